@@ -1,0 +1,147 @@
+"""What generated packages build on: format 1.
+
+Users store generated packages, so everything here keeps its meaning in later releases. Nothing
+else in the runtime is imported by generated code, except `Op` and `RunOptions`.
+
+A package is a folder:
+
+    __init__.py        loads an op's module on first use
+    manifest.json      format, ops, kernels and build options
+    _planning.py       the integer helpers that planners call
+    prelude.cl         goes before every kernel file
+    <module>.py        one per op: its `Definition`, and an `Op` subclass with typed signatures
+    <module>.cl        one per op: its kernels
+    specs/<name>.op    the specs that it came from, with all they import
+
+A kernel takes its geometry (one struct, by value), then its buffers, then, if its launch lists
+`faults`, a `__global uint *` status word and a `uint` token. On fault number n it writes token + n
+to the word, unless the word is already set. Tokens are not 0. All launches are one-dimensional.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+
+FORMAT = 1
+
+# Stands for the workspace among a launch's buffers; the others go by their tensor's name.
+WORKSPACE = "$workspace"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One argument of an op.
+
+    `type` is a type's name or a type variable's, for a tensor or a scalar. An argument that is not
+    `required` reaches the planner as None when it is left out, or is None. `default` is only for display.
+    """
+
+    name: str
+    kind: Literal["tensor", "int", "bool", "scalar", "ints", "choice"]
+    type: str | None = None
+    required: bool = True
+    choices: tuple[str, ...] = ()
+    default: str | None = None
+
+
+class Layout(NamedTuple):
+    """A tensor as a planner sees it. Strides and offset count elements from the start of its buffer."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    scale: float = 1.0
+    zero_point: int = 0
+
+
+class Target(NamedTuple):
+    """The device as a planner sees it."""
+
+    # Whether to take kernels' GPU forms. On such a target, every buffer starts on a 128-byte boundary.
+    gpu: bool
+    compute_units: int
+    largest_group: int
+    local_bytes: int
+    # How many floats its vector registers hold.
+    lanes: int
+    language: Literal["opencl", "gles"] = "opencl"
+
+
+class Launch(NamedTuple):
+    """One kernel run, of `groups` work-groups of `group_size` items each."""
+
+    name: str
+    schedule: str
+    # Build options, as `-DNAME=value`. The same options always select the same kernel.
+    options: tuple[str, ...]
+    groups: int
+    group_size: int
+    geometry: bytes
+    # An absent optional tensor, or an empty one, is passed as a null pointer.
+    buffers: tuple[str, ...]
+    # The message of each checked read.
+    faults: tuple[str, ...] = ()
+    # False if the planner has proved that none of them can happen, so no wait need read the status.
+    may_fault: bool = False
+    # Why each faster kernel was passed over, as (kernel, reason).
+    passed_over: tuple[tuple[str, str], ...] = ()
+
+
+class Call(Protocol):
+    """One call, as its planner works through it. Planners are pure: they only talk to this."""
+
+    # The type's name for each type variable.
+    types: Mapping[str, str]
+    # By parameter name: a `Layout`, int, bool, float, tuple of ints or str; or None if left out.
+    # A scalar is already rounded to its type (to f32 for a quantized one).
+    arguments: Mapping[str, Any]
+    # None while the call is only validated and its outputs inferred. The planner then stops after them.
+    target: Target | None
+
+    def refuse(self, message: str) -> NoReturn:
+        """Raises the `ArgumentError`, with the op's name before the message."""
+
+    def output(self, name: str, dtype: str, shape: tuple[int, ...], scale: float = 1.0, zero_point: int = 0) -> Layout:
+        """Declares the next output, and gives its layout: that of `out`, else contiguous.
+
+        The call's own scale and zero point win over these; a scale of 0 here means that it must have them.
+        """
+
+    def window(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The start and extent of the box to write, in an output of this shape."""
+
+    def reserve(self, workspace_bytes: int) -> None:
+        """Says how much workspace the launches use. This does not depend on strides, offsets or window."""
+
+    def wants(self, kernel: str, profitable: bool) -> bool:
+        """Whether to take a kernel if it can do the job: `profitable`, unless the call is steered."""
+
+    def knob(self, kernel: str, name: str, value: int) -> int:
+        """A kernel's tunable setting: `value`, unless the call is steered or tuned."""
+
+    def launch(self, launch: Launch) -> None:
+        """Queues a launch behind the ones before. Planners leave out those with no work."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """All that the runtime knows of an op."""
+
+    format: int
+    name: str
+    signature: str
+    # The types that each variable ranges over.
+    type_variables: Mapping[str, Sequence[str]]
+    parameters: Sequence[Parameter]
+    outputs: Sequence[str]
+    planner: Callable[[Call], None]
+    # The stem of its kernel file, and of the spec in `specs/` that defines it.
+    module: str
+    spec: str
+    # False if it uses `repeat`, and so refuses a partial window.
+    windows: bool = True
+    # Inputs that `out` may be, element for element, without a copy.
+    in_place: Sequence[str] = ()
