@@ -145,3 +145,5 @@ class Definition:
     windows: bool = True
     # Inputs that `out` may be, element for element, without a copy.
     in_place: Sequence[str] = ()
+    # The type or variable that a variable is when neither a tensor nor `dtype=` fixes it.
+    type_defaults: Sequence[tuple[str, str]] = ()

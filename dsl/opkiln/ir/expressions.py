@@ -281,8 +281,8 @@ class Checked(Expr):
     message: str
 
 
-TRUE = Const(TRUTH, True)
-FALSE = Const(TRUTH, False)
+TRUE: Expr = Const(TRUTH, True)
+FALSE: Expr = Const(TRUTH, False)
 
 
 def integer(value: int) -> Const:

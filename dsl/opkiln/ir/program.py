@@ -121,11 +121,15 @@ class Store:
 
     The subscript is inside the tensor. It holds each parallel index once, alone or plus a host value,
     and host values elsewhere.
+
+    A `scatter`, which only passes make, is different: it raises an element of an i32 temp to `value` if
+    that is larger, at any subscript, and does nothing outside the temp.
     """
 
     tensor: Tensor
     subscript: Expr
     value: Expr
+    scatter: bool = False
 
 
 @dataclass(frozen=True)
@@ -205,6 +209,8 @@ class Op:
     body: tuple[Statement, ...]
     laws: tuple[Law, ...] = ()
     examples: tuple[Example, ...] = ()
+    # For `<U: number = T>`: the type or variable that U is when neither a tensor nor `dtype=` fixes it.
+    type_defaults: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
