@@ -1,0 +1,63 @@
+"""Finds the specs and ops that a command line names."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from opkiln.cli.failures import CommandError
+from opkiln.diagnostics import SpecError
+from opkiln_runtime import Op
+
+SPECS_HELP = "a .op file, a folder of them, or a family of the standard library"
+
+
+def spec_paths(names: Iterable[str]) -> list[Path]:
+    """The `.op` files that files, folders and library families stand for, each once."""
+    found: dict[Path, Path] = {}
+    for name in names:
+        for path in _paths_of(name):
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+def find_op(spec: str, name: str) -> Op:
+    """Compiles the op of this name, from a file, a folder or a library family."""
+    from opkiln.emit import generate
+    from opkiln_runtime.package import from_files
+
+    package = from_files(generate(check_all(spec_paths([spec]))))
+    if name not in package.__all__:
+        raise CommandError(f"{spec} has no op {name!r}{suggestion(name, package.__all__)}")
+    op: Op = getattr(package, name)
+    return op
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    """The end of a message about an unknown name."""
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f"; did you mean {close[0]!r}?"
+    return f"; there are: {', '.join(known)}" if known else ""
+
+
+def _paths_of(name: str) -> list[Path]:
+    path = Path(name)
+    families = {family.stem: family for family in _specs_in(Path(str(files("opkiln.specs"))))}
+    if path.is_dir() and (inside := _specs_in(path)):
+        return inside
+    if path.is_file() and path.suffix == ".op":
+        return [path]
+    if name in families:
+        return [families[name]]
+    if path.is_dir():
+        raise CommandError(f"{name}: this folder holds no .op file")
+    if path.exists():
+        raise CommandError(f"{name}: a spec is a file whose name ends in .op")
+    if path.suffix or len(path.parts) > 1:
+        raise CommandError(f"{name}: no such file or folder")
+    raise CommandError(f"{name}: no such file, folder or library family{suggestion(name, list(families))}")
+
+
+def _specs_in(folder: Path) -> list[Path]:
+    # Editors leave hidden files such as `.#softmax.op` beside the one that is open.
+    return sorted(path for path in folder.glob("*.op") if path.is_file() and not path.name.startswith("."))
