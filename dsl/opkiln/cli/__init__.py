@@ -11,8 +11,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from opkiln.cli.failures import UsageError
-from opkiln_runtime import Error
+from opkiln.cli.failures import UsageError, describe
 
 COMMANDS = {
     "gen": "write a package of kernels and wrappers from specs",
@@ -46,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("OPKILN_TRACEBACK"):
             raise
-        print(_message(error), file=sys.stderr)
+        print(describe(error), file=sys.stderr)
         return _FAULT
     return status
 
@@ -79,20 +78,3 @@ class _PrintVersion(argparse.Action):
 
         print(f"opkiln {version('opkiln')}")
         parser.exit()
-
-
-def _message(error: Exception) -> str:
-    from opkiln.diagnostics import SpecError
-
-    match error:
-        case SpecError():
-            return str(error)
-        case Error() | IndexError():
-            return f"error: {error}"
-        case OSError(filename=str() as path):
-            return f"error: {path}: {error.strerror}"
-        case OSError():
-            return f"error: {error}"
-        case MemoryError():
-            return f"error: out of memory. {error}".strip()
-    return f"internal error: {type(error).__name__}: {error}\nThis is a bug; OPKILN_TRACEBACK=1 shows where it arose."

@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
 from opkiln.cli.failures import CommandError
-from opkiln.diagnostics import SpecError
+from opkiln.diagnostics import Diagnostic, SpecError
+from opkiln.ir.program import Module
 from opkiln_runtime import Op
 
 SPECS_HELP = "a .op file, a folder of them, or a family of the standard library"
@@ -21,16 +23,36 @@ def spec_paths(names: Iterable[str]) -> list[Path]:
     return list(found.values())
 
 
+def check_all(paths: Iterable[Path]) -> list[Module]:
+    """Checks every file. The `SpecError` holds the errors of them all."""
+    # `opkiln fmt` uses this module too, and should not wait for the checker to load.
+    from opkiln.checking import check_file
+
+    modules: list[Module] = []
+    diagnostics: list[Diagnostic] = []
+    for path in paths:
+        try:
+            modules.append(check_file(path))
+        except SpecError as error:
+            diagnostics += error.diagnostics
+    if diagnostics:
+        raise SpecError(diagnostics)
+    return modules
+
+
 def find_op(spec: str, name: str) -> Op:
     """Compiles the op of this name, from a file, a folder or a library family."""
     from opkiln.emit import generate
     from opkiln_runtime.package import from_files
 
-    package = from_files(generate(check_all(spec_paths([spec]))))
-    if name not in package.__all__:
-        raise CommandError(f"{spec} has no op {name!r}{suggestion(name, package.__all__)}")
-    op: Op = getattr(package, name)
-    return op
+    modules = check_all(spec_paths([spec]))
+    for module in modules:
+        for checked in module.ops:
+            if checked.name == name:
+                op: Op = getattr(from_files(generate([replace(module, ops=(checked,))])), name)
+                return op
+    known = [checked.name for module in modules for checked in module.ops]
+    raise CommandError(f"{spec} has no op {name!r}{suggestion(name, known)}")
 
 
 def suggestion(name: str, known: Sequence[str]) -> str:

@@ -1,0 +1,96 @@
+"""`opkiln gen`: writes a package of kernels and wrappers."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from opkiln import writing
+from opkiln.cli.failures import CommandError, UsageError, describe
+from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths
+from opkiln.emit import generate
+from opkiln_runtime import Error
+
+_POLL_SECONDS = 0.2
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("specs", nargs="+", metavar="SPEC", help=SPECS_HELP)
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="the package's folder")
+    parser.add_argument("--target", choices=("opencl", "gles"), default="opencl", help="the kernels' language")
+    parser.add_argument(
+        "--host", choices=("python", "c"), action="append", default=[], help="also write launch code in this language"
+    )
+    parser.add_argument("--templates", type=Path, metavar="DIR", help="templates that override the built-in ones")
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if DIR is out of date")
+    parser.add_argument("--watch", action="store_true", help="write again whenever a spec or template is saved")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.check and arguments.watch:
+        raise UsageError("--check and --watch do not go together")
+    if arguments.templates and not arguments.templates.is_dir():
+        raise CommandError(f"{arguments.templates}: no such folder of templates")
+    if arguments.check:
+        return _report_drift(_changes(arguments))
+    if arguments.watch:
+        _watch(arguments)
+    _write(arguments)
+    return 0
+
+
+def _changes(arguments: argparse.Namespace) -> writing.Changes:
+    modules = check_all(spec_paths(arguments.specs))
+    hosts = tuple(sorted(set(arguments.host) - {"python"}))
+    files = generate(modules, target=arguments.target, hosts=hosts, templates=arguments.templates)
+    return writing.compare(arguments.output, files)
+
+
+def _write(arguments: argparse.Namespace) -> None:
+    changes = _changes(arguments)
+    writing.apply(changes)
+    summary = f"{len(changes.writes)} written, {len(changes.removals)} removed" if changes else "up to date"
+    print(f"{changes.folder}: {summary}", flush=True)
+
+
+def _report_drift(changes: writing.Changes) -> int:
+    if not changes:
+        print(f"{changes.folder}: up to date")
+        return 0
+    for name in changes.writes:
+        path = changes.folder / name
+        print(f"{path}: {'differs' if path.exists() else 'is missing'}", file=sys.stderr)
+    for name in changes.removals:
+        print(f"{changes.folder / name}: is no longer generated", file=sys.stderr)
+    raise CommandError(f"{changes.folder} is out of date; run the same command without --check")
+
+
+def _watch(arguments: argparse.Namespace) -> NoReturn:
+    # A folder stays watched while it is empty, as it is for a moment when an editor saves by renaming.
+    folders = {path.parent for path in spec_paths(arguments.specs)}
+    print("watching; Ctrl-C stops", flush=True)
+    seen = None
+    while True:
+        if (state := _snapshot(folders, arguments.templates)) != seen:
+            seen = state
+            try:
+                _write(arguments)
+            except (Error, OSError) as error:
+                print(describe(error), file=sys.stderr, flush=True)
+        time.sleep(_POLL_SECONDS)
+
+
+def _snapshot(folders: set[Path], templates: Path | None) -> dict[Path, tuple[int, int]]:
+    """The time and size of every input. Specs import their neighbours, so those count too."""
+    paths = [path for folder in folders for path in folder.glob("*.op")]
+    if templates:
+        paths += templates.rglob("*")
+    state = {}
+    for path in paths:
+        try:
+            status = path.stat()
+        except OSError:
+            continue
+        state[path] = (status.st_mtime_ns, status.st_size)
+    return state
