@@ -1,0 +1,212 @@
+"""Evaluates expressions, each over the loop indices that it depends on and no others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from opkiln.ir.expressions import (
+    Apply,
+    Attribute,
+    Checked,
+    Comprehension,
+    Const,
+    Convert,
+    Expr,
+    Fold,
+    Index,
+    Load,
+    Named,
+    Reduce,
+    Symbol,
+    Tensor,
+    TypeTest,
+    Widen,
+)
+from opkiln.ir.types import Instantiation, Scalar
+from opkiln.reference import conversions, floats, integers, reductions, vectors
+from opkiln.reference.memory import Contents
+from opkiln.reference.precision import Rules
+from opkiln.reference.scopes import Scope
+from opkiln.reference.values import (
+    ALWAYS,
+    Floats,
+    Integers,
+    both,
+    decided,
+    index,
+    known,
+    mapped,
+    select,
+    shape_of,
+    spread,
+)
+
+# How many terms of a reduction are held at a time, unless it has more results than that.
+CHUNK = 1 << 16
+
+
+class Environment(Protocol):
+    """Where names get their values."""
+
+    types: Instantiation
+
+    def lookup(self, node: Symbol | Attribute, rules: Rules) -> Any:
+        """A Python value, or an expression to evaluate in the node's place."""
+
+
+class Evaluator:
+    """Gives `Integers`, `Floats`, or for a vector a tuple of `Integers`."""
+
+    def __init__(
+        self, environment: Environment, rules: Rules, contents: Callable[[Tensor], Contents] | None = None
+    ) -> None:
+        self.environment = environment
+        self.rules = rules
+        self._contents = contents
+
+    def scalar_type(self, node: Expr) -> Scalar:
+        return node.type.at(self.environment.types)
+
+    def value(self, node: Expr, scope: Scope) -> Any:
+        scope = scope.home(node)
+        if node not in scope.values:
+            scope.values[node] = self._computed(node, scope)
+        return scope.values[node]
+
+    def _computed(self, node: Expr, scope: Scope) -> Any:
+        match node:
+            case Apply():
+                return self._applied(node, scope)
+            case Const(value=value):
+                return conversions.literal(value, self.scalar_type(node), self.rules)
+            case Symbol() | Attribute():
+                found = self.environment.lookup(node, self.rules)
+                if isinstance(found, Expr):
+                    return self.value(found, scope)
+                literal = partial(conversions.literal, scalar=self.scalar_type(node), rules=self.rules)
+                return tuple(map(literal, found)) if node.vector else literal(found)
+            case TypeTest(subject=subject, among=among):
+                return known(np.bool_(subject.at(self.environment.types) in among))
+            case Named(value=inner) | Checked(value=inner):
+                return self.value(inner, scope)
+            case Load(tensor=tensor, subscript=subscript) if self._contents:
+                return self._contents(tensor).read(self.value(subscript, scope))
+            case Widen() | Convert():
+                return self._converted(node, scope)
+            case Reduce(term=term):
+                chunks = partial(self.chunks, node, scope, lambda inner: self.value(term, inner))
+                return reductions.reduced(node, self.scalar_type(term), self.rules, chunks)
+            case Fold():
+                return self.fold(node, scope)
+            case Comprehension(element=element):
+                return tuple(self.value(element, inner) for inner in self.each(node, scope))
+        raise TypeError(f"a {type(node).__name__} has no value here")
+
+    def _converted(self, node: Widen | Convert, scope: Scope) -> Any:
+        source, target = self.scalar_type(node.value), self.scalar_type(node)
+        quantized = (source if isinstance(node, Widen) else target).kind == "quantized"
+        quantization = tuple(self.value(part, scope) for part in node.quantization if quantized)
+        value = self.value(node.value, scope)
+        if isinstance(node, Widen):
+            return conversions.widen(value, source, self.rules, quantization)
+        return conversions.convert(value, source, target, self.rules, node.saturate, quantization)
+
+    def _applied(self, node: Apply, scope: Scope) -> Any:
+        operation = node.operation
+        if operation in ("select", "and", "or") and not node.operands[0].vector:
+            # What is not needed is not computed: it may be costly, or name what the host has not defined.
+            verdict = decided(self.value(node.operands[0], scope))
+            if operation == "select" and verdict is not None:
+                return self.value(node.operands[1 if verdict else 2], scope)
+            if verdict is (operation == "or"):
+                return known(np.bool_(verdict))
+        operands = [self.value(operand, scope) for operand in node.operands]
+        if operation == "code":
+            return operands[0]
+        if operation == "from_code":
+            return conversions.clamp(operands[0], self.scalar_type(node))
+        if operation in vectors.OPERATIONS:
+            return vectors.OPERATIONS[operation](*operands)
+        if operation == "select":
+            if not node.vector:
+                return select(*operands)
+            condition, a, b = operands
+            conditions = condition if node.operands[0].vector else (condition,) * len(a)
+            return tuple(map(select, conditions, a, b))
+        if node.vector:
+            return tuple(map(partial(integers.apply, operation), *operands))
+        if isinstance(operands[0], Floats):
+            return floats.apply(operation, self.scalar_type(node.operands[0]), self.rules, *operands)
+        return integers.apply(operation, *operands)
+
+    def length(self, loop: Index, scope: Scope) -> int:
+        """The most values that an index takes."""
+        extent = self.value(loop.extent, scope)
+        if loop.vector:
+            return math.prod(max(size, 0) for size in vectors.on_host(extent))
+        return int(np.max(extent.high, initial=0))
+
+    def entered(self, loop: Index, scope: Scope, start: int, stop: int) -> Scope:
+        """A scope in which an index takes a run of its values, along a new axis."""
+        ordinals = known(scope.along_new_axis(start, stop))
+        value = vectors.unravel(ordinals, self.value(loop.extent, scope)) if loop.vector else ordinals
+        return Scope(scope, {loop: value}, axes=1)
+
+    def each(self, node: Comprehension, scope: Scope) -> Iterator[Scope]:
+        return (Scope(scope, {node.index: index(place)}) for place in range(self.length(node.index, scope)))
+
+    def chunks(self, node: Reduce, scope: Scope, term: Callable[[Scope], Any]) -> Iterator[reductions.Chunk]:
+        """What `term` gives for a reduction's indices, with all of those along the first axis."""
+        room = max(CHUNK // max(math.prod(scope.shape_over(node)), 1), 1)
+        for inner, lengths, within in self._boxes(node.indices, scope, room):
+            included = both(within, self.value(node.condition, inner))
+            verdict = decided(included)
+            # A position is counted from the chunks, so that there none may be left out.
+            if verdict is False and not node.kind.startswith("arg"):
+                continue
+            terms = term(inner)
+            shape = np.broadcast_shapes(lengths + (1,) * scope.depth, shape_of(terms, included))
+            flat = (math.prod(lengths), *shape[len(lengths) :])
+            yield reductions.Chunk(
+                _reshaped(spread(terms, shape), flat), ALWAYS if verdict else _reshaped(spread(included, shape), flat)
+            )
+
+    def _boxes(
+        self, loops: tuple[Index, ...], scope: Scope, room: int
+    ) -> Iterator[tuple[Scope, tuple[int, ...], Integers]]:
+        """Covers the indices' values with boxes of at most `room` points: scope, axis lengths and what is in range."""
+        if not loops:
+            yield scope, (), ALWAYS
+            return
+        loop, others = loops[0], loops[1:]
+        length = self.length(loop, scope)
+        inside = math.prod(self.length(other, scope) for other in others if other.extent.free.isdisjoint(loops))
+        step = max(room // max(inside, 1), 1)
+        for start in range(0, length, step):
+            stop = min(start + step, length)
+            entered, within = self.entered(loop, scope, start, stop), ALWAYS
+            if not loop.extent.on_host:
+                within = integers.apply("lt", entered.values[loop], self.value(loop.extent, scope))
+            for inner, lengths, rest in self._boxes(others, entered, max(room // (stop - start), 1)):
+                yield inner, (*lengths, stop - start), both(within, rest)
+
+    def fold(self, node: Fold, scope: Scope, watch: Callable[[Scope, Integers], None] | None = None) -> Any:
+        """Runs a fold. `watch` sees each step's scope, and where that step is taken."""
+        state, extent = self.value(node.start, scope), self.value(node.index.extent, scope)
+        for place in range(self.length(node.index, scope)):
+            inner = Scope(scope, {node.index: index(place), node.accumulator: state})
+            taken = integers.apply("lt", index(place), extent)
+            if watch:
+                watch(inner, taken)
+            following = self.value(node.step, inner)
+            state = following if decided(taken) else select(taken, following, state)
+        return state
+
+
+def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:
+    return mapped(lambda array: array.reshape(shape), value)
