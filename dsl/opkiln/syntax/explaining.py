@@ -12,7 +12,7 @@ from opkiln.syntax.layout import CLOSERS, indentation
 from opkiln.syntax.tokens import ITEM_WORDS, RESERVED, Token, refusal
 
 _STATEMENT_WORDS = ("let", "dim", "require", "temp", "for", "repeat", "if", "return", "law", "example")
-_OPERATORS = frozenset("+ - * / // % ** << >> & | ^ ?? == != < <= > >= ~= and or if is ( [ .".split())  # noqa: SIM905
+OPERATORS = frozenset("+ - * / // % ** << >> & | ^ ?? == != < <= > >= ~= and or if is ( [ .".split())  # noqa: SIM905
 _KINDS = {"NAME": "a name", "STRING": "a string", "NEWLINE": "the end of the line", "$END": "the end of the line"}
 _BREAK_HINT = "a newline ends a statement; to go on in the next line, put the expression in parentheses"
 
@@ -59,6 +59,9 @@ def explain(tokens: Sequence[Token], stuck: Stuck, unclosed: Sequence[Token]) ->
         return refusal("E009", message, word.span, f"call it something else, such as `{word.text}_`")
     if error := _bracket_error(line, found, unclosed) or _generator_error(line, found):
         return error
+    if [token.text for token in line] == ["law"]:
+        hint = 'a law is `law "name": claim`'
+        return refusal("E007", f"expected the law's name as a string, but found {_quote(found)}", found.span, hint)
     if found.kind == "NAME" and len(line) == 1 and line[0].kind == "NAME" and "=" in stuck.expected:
         hint = _suggestion(line[0].text, _STATEMENT_WORDS) or "to name a value, write `let name = value`"
         return refusal("E007", f"no statement begins with `{line[0].text}` and a name", line[0].span, hint)
@@ -153,7 +156,7 @@ def _describe(expected: frozenset[str]) -> str:
     if {"NAME", "STRING"} <= expected:
         return "a type"
     # Any operator may follow an expression; what would end it says more.
-    endings = expected - _OPERATORS if "**" in expected else expected - {"[", ".", "("} or expected
+    endings = expected - OPERATORS if "**" in expected else expected - {"[", ".", "("} or expected
     if "NEWLINE" in endings:
         endings -= {"}"}
     words = sorted({_KINDS.get(kind, f"`{kind}`") for kind in endings - set(KEYWORD_BEFORE)})
@@ -171,6 +174,10 @@ def _hint(line: Sequence[Token], found: Token, expected: frozenset[str]) -> str 
         return "statements belong inside an op or a fn" if is_statement else _suggestion(found.text, ITEM_WORDS)
     if line and line[0].text == "import":
         return "write `import name`, one to a line, to read name.op"
+    if line and line[0].kind == "let" and found.kind == ":":
+        return "a `let` takes its value's type; to choose one, cast the value, as in `f32(e)`"
+    if line and line[0].text == "example" and "NAME" in expected and "INTEGER" not in expected:
+        return "an example names each value, as in `example (x = [1, 2]) -> (y = [2, 4])`"
     if "->" in expected and "fails" not in expected:
         return "an op names its outputs, as in `-> (y: T[N])`"
     if previous == "->":
@@ -181,13 +188,13 @@ def _hint(line: Sequence[Token], found: Token, expected: frozenset[str]) -> str 
         return "a conditional expression is `a if condition else b`"
     if found.kind == "=" and "==" in expected:
         return "to compare, write `==`"
-    if "=" in expected and found.kind in _OPERATORS and "**" not in expected and line[0].kind == "NAME":
+    if "=" in expected and found.kind in OPERATORS and "**" not in expected and line[0].kind == "NAME":
         return "a statement stores with a plain `=`; to accumulate, use a reduction such as `sum`"
-    if (found.kind == "NEWLINE" and previous in _OPERATORS) or (not line and found.kind in _OPERATORS):
+    if (found.kind == "NEWLINE" and previous in (*OPERATORS, "=")) or (not line and found.kind in OPERATORS):
         return _BREAK_HINT
     if expected == {":"}:
         return "a type must follow, as in `x: f32[N]`"
-    if found.kind == "NAME":
+    if found.kind == "NAME" and len(found.text) > 1:
         return _suggestion(found.text, sorted(word for word in expected if word.islower()))
     return None
 

@@ -81,14 +81,14 @@ def _physical_lines(source: Source) -> list[list[Token]]:
             rows.append([])
         elif token.kind != "COMMENT":
             rows[-1].append(token)
-            _check_length(rows[-1])
+            _check_length(rows[-1][0], len(rows[-1]))
     return [row for row in rows if row]
 
 
-def _check_length(tokens: Sequence[Token]) -> None:
-    if len(tokens) > limits.STATEMENT_TOKENS:
+def _check_length(first: Token, length: int) -> None:
+    if length > limits.STATEMENT_TOKENS:
         message = f"this statement is longer than the limit of {limits.STATEMENT_TOKENS} tokens"
-        raise refusal("E002", message, tokens[0].span, "split it with `let`, or pass long data as a tensor")
+        raise refusal("E002", message, first.span, "split it with `let`, or pass long data as a tensor")
 
 
 def _lines(rows: Sequence[Sequence[Token]]) -> Iterator[Line]:
@@ -98,7 +98,6 @@ def _lines(rows: Sequence[Sequence[Token]]) -> Iterator[Line]:
         if unclosed:
             end = _indented(rows, start)
         tokens = [token for row in rows[start:end] for token in row]
-        _check_length(tokens)
         yield Line(tokens, [bracket for bracket in unclosed if bracket.span.start <= tokens[-1].span.start])
         start = end
 
@@ -106,7 +105,10 @@ def _lines(rows: Sequence[Sequence[Token]]) -> Iterator[Line]:
 def _balanced(rows: Sequence[Sequence[Token]], start: int) -> tuple[int, list[Token]]:
     """The row after the logical line that begins at `start`, and the brackets left open if that line has no end."""
     opened: list[Token] = []
+    length = 0
     for end in range(start + 1, len(rows) + 1):
+        length += len(rows[end - 1])
+        _check_length(rows[start][0], length)
         for token in rows[end - 1]:
             if token.kind in ("(", "["):
                 opened.append(token)

@@ -8,7 +8,7 @@ from itertools import accumulate, chain, islice
 
 from opkiln.diagnostics import Diagnostic, Source, Span, SpecError
 from opkiln.syntax import automaton, layout, limits, tree
-from opkiln.syntax.explaining import explain
+from opkiln.syntax.explaining import OPERATORS, explain
 from opkiln.syntax.layout import Line
 from opkiln.syntax.reading import make_source
 from opkiln.syntax.tokens import Token, leaf, tokenize
@@ -27,10 +27,14 @@ def _file(source: Source) -> tree.File:
     items: list[tree.Item] = []
     broken: set[str] = set()
     errors: list[Diagnostic] = []
+    is_dangling = False  # The line before broke off in mid-expression, so an indented one is the rest of it.
     for lines in layout.items(source):
         name, first = lines[0].item_name, lines[0].tokens[0]
         # After a mistake with braces, the rest of a body turns up outside any item.
         is_leftover = bool(errors) and not name and (first.kind == "}" or layout.indentation(first) > 0)
+        if is_leftover and is_dangling:
+            continue
+        is_dangling = lines[-1].tokens[-1].kind in OPERATORS | {"="}
         if not is_leftover and (item := _item(lines)):
             items.append(item)
             continue
@@ -39,7 +43,9 @@ def _file(source: Source) -> tree.File:
         if len(errors) > limits.ERRORS:
             message = f"there are more than {limits.ERRORS} syntax errors; the rest are not shown"
             raise SpecError([*errors[:-1], Diagnostic("E012", message, errors[-1].span)])
-        broken.update([name] if name else [token.text for token in lines[0].tokens[:2] if token.kind == "NAME"])
+        if not is_leftover:
+            # In `def f(...)` or `opp f(...)`, the second word is the name that the author meant.
+            broken.update([name] if name else [token.text for token in lines[0].tokens[1:2] if token.kind == "NAME"])
     return tree.File(source, tuple(items), frozenset(broken), tuple(errors))
 
 
@@ -99,7 +105,7 @@ def _line_errors(line: Line, *, is_statement: bool) -> Sequence[Diagnostic]:
     if malformed := list(islice(_token_errors(line), limits.ERRORS + 1)):
         return malformed
     depths = list(accumulate(((token.kind == "{") - (token.kind == "}") for token in line.tokens), initial=0))
-    closed = -min(depths) if is_statement else 0
+    closed = min(-min(depths), limits.DEPTH // 2)
     before = ["fn f() {", *["if c {"] * closed] if is_statement else []
     after = ["}"] * (len(before) + depths[-1])
     return _errors([*map(_scaffold, before), line, *map(_scaffold, after)])

@@ -1,0 +1,1 @@
+"""What editors need: the formatter, the language server and a Pygments lexer."""
