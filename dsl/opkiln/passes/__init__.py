@@ -1,0 +1,72 @@
+"""Passes from a checked op to the blocks that the schedules turn into kernels, one launch for each.
+
+Each pass is a pure function from `Op` to `Op`. After `optimize`:
+
+- A block loads a tensor that it stores only at the subscript that it stores, or in another row.
+- In an op without `repeat`, no output is loaded. A block that stores outputs stores nothing else, and all of each, at
+  `join(*block.indices)`. Blocks that store the same output have `when`s that exclude each other.
+- A block's heavy reductions depend on all of its parallel indices, or on all but its `sweep_index`.
+- A value that is only moved is a `Load`, or `Convert(Widen(...))` of one stored type, under any `select` or `Checked`.
+"""
+
+from __future__ import annotations
+
+from opkiln.ir.program import Op
+from opkiln.passes.alternation import alternate_buffers
+from opkiln.passes.analysis.cost import is_heavy
+from opkiln.passes.analysis.placement import sweep_index
+from opkiln.passes.grouping import group_indices
+from opkiln.passes.hazards import remove_hazards
+from opkiln.passes.hoisting import hoist_reductions
+from opkiln.passes.inlining import inline_temps
+from opkiln.passes.merging import merge_blocks
+from opkiln.passes.moves import expose_moves
+from opkiln.passes.outputs import draft_outputs
+from opkiln.passes.pieces import join_pieces
+from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
+from opkiln.passes.sharing import share_reductions
+from opkiln.passes.splitting import split_blocks
+from opkiln.passes.versions import number_versions
+
+__all__ = ["is_heavy", "optimize", "sweep_index"]
+
+# Merging two readers can leave a temp with one, and inlining can give two blocks something to share.
+_FUSION_ROUNDS = 4
+
+
+def _fuse(op: Op) -> Op:
+    for _ in range(_FUSION_ROUNDS):
+        before, op = op, merge_blocks(inline_temps(op))
+        if op.body == before.body:
+            break
+    return op
+
+
+PIPELINE = (
+    drop_dead_stores,
+    share_reductions,
+    split_blocks,
+    draft_outputs,
+    join_pieces,
+    number_versions,
+    drop_dead_stores,
+    hoist_reductions,
+    drop_dead_stores,
+    _fuse,
+    share_reductions,
+    # Inlining a broadcast can take an index out of a reduction.
+    hoist_reductions,
+    group_indices,
+    alternate_buffers,
+    remove_hazards,
+    expose_moves,
+    drop_dead_stores,
+    drop_dead_definitions,
+)
+
+
+def optimize(op: Op) -> Op:
+    """An op with the same results, fused, in the form that the schedules need."""
+    for run in PIPELINE:
+        op = run(op)
+    return op

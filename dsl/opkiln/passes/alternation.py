@@ -1,0 +1,79 @@
+"""Lets a `repeat` that replaces its state in every turn alternate between two buffers, instead of copying."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opkiln.ir.build import ONE, ZERO, all_of, any_of, apply, join, rewriter, sub
+from opkiln.ir.expressions import Expr, Load, Tensor, integer, new_index
+from opkiln.ir.program import Block, Op, Repeat, Statement, Store, blocks
+from opkiln.passes.analysis.access import loaded, mentions, stored, writers
+from opkiln.passes.analysis.conditions import conjuncts, exclusive, implies
+from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.editing import Temps, each_block, rewrite
+from opkiln.passes.hazards import hazards
+
+_TWO = integer(2)
+
+
+def alternate_buffers(op: Op) -> Op:
+    return replace(op, body=_alternating(op.body, Shapes(op), Temps(op)))
+
+
+def _alternating(statements: tuple[Statement, ...], shapes: Shapes, temps: Temps) -> tuple[Statement, ...]:
+    body: list[Statement] = []
+    for statement in statements:
+        if isinstance(statement, Block):
+            body.append(statement)
+            continue
+        loop = replace(statement, body=_alternating(statement.body, shapes, temps))
+        after: list[Statement] = []
+        for state in writers(loop.body):
+            when = _replaced_when(state, loop, shapes)
+            if when is None:
+                continue
+            pair = temps.new(f"{state.name}_pair", state.type, join(_TWO, state.shape))
+            p, last = new_index("p", state.shape), apply("mod", apply("max", loop.count, ZERO), _TWO)
+            body.append(Block((p,), (Store(pair, join(ZERO, p), Load(state.type, state, p, True)),), when))
+            after.append(Block((p,), (Store(state, p, Load(state.type, pair, join(last, p), True)),), when))
+            loop = _through(pair, state, loop)
+        body += [loop, *after]
+    return tuple(body)
+
+
+def _replaced_when(state: Tensor, loop: Repeat, shapes: Shapes) -> Expr | None:
+    """The condition under which the loop uses `state`, if each turn then computes all of it anew, once, from itself."""
+    places = [n for n, statement in enumerate(loop.body) if state in stored(statement)]
+    writing = [each for each in loop.body[places[0] : places[-1] + 1] if state in stored(each) | loaded(each)]
+    cases = [each for each in writing if isinstance(each, Block) and state in stored(each)]
+    if cases != writing or not any(state in hazards(case) for case in cases):
+        return None
+    stores = [(case, store) for case in cases for store in case.stores if store.tensor is state]
+    if not all(shapes.whole(*each) for each in stores) or not exclusive(*(case.when for case, _ in stores)):
+        return None
+    users = [block for block in blocks(loop.body) if state in stored(block) | loaded(block)]
+    steady = [test for test in conjuncts(cases[0].when) if not mentions(test, frozenset({loop.counter}))]
+    when = all_of(test for test in steady if all(implies(user.when, test) for user in users))
+    return when if implies(when, any_of(case.when for case in cases)) else None
+
+
+def _through(pair: Tensor, state: Tensor, loop: Repeat) -> Repeat:
+    old = apply("mod", loop.counter, _TWO)
+    new = sub(ONE, old)
+    last = max(n for n, statement in enumerate(loop.body) if state in stored(statement))
+
+    def moved(statements: tuple[Statement, ...], half: Expr) -> tuple[Statement, ...]:
+        def from_half(node: Expr) -> Expr:
+            if isinstance(node, Load) and node.tensor is state:
+                return Load(node.type, pair, join(half, node.subscript), node.proved)
+            return node
+
+        def to_half(store: Store) -> Store:
+            return Store(pair, join(new, store.subscript), store.value) if store.tensor is state else store
+
+        change = rewriter(from_half)
+        return each_block(
+            statements, lambda block: [rewrite(replace(block, stores=tuple(map(to_half, block.stores))), change)]
+        )
+
+    return replace(loop, body=(*moved(loop.body[: last + 1], old), *moved(loop.body[last + 1 :], new)))

@@ -1,0 +1,227 @@
+"""Fusion of a block into those that read its temps, where that repeats no real work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opkiln.ir.build import ONE, apply, items
+from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Load, Tensor, walk
+from opkiln.ir.program import Block, Op, Repeat, Statement
+from opkiln.passes.analysis.access import can_raise, counters, loaded, loads, mentions, roots, stored, writers
+from opkiln.passes.analysis.arithmetic import linear
+from opkiln.passes.analysis.conditions import bare, both, exclusive, implies, needed
+from opkiln.passes.analysis.cost import contractions, fits, is_heavy, loop_indices, reductions, work
+from opkiln.passes.analysis.placement import sweep_index
+from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.forwarding import adopt_indices, forward
+from opkiln.passes.grouping import well_placed
+from opkiln.passes.hazards import hazards
+
+# In additions per element: what a trip through memory is worth, and what may be redone for every term of a window.
+_REPEATED_WORK = 32
+_REUSED_WORK = 6
+# A reader becomes one block for each `when` of a producer with reductions.
+_MOST_VARIANTS = 8
+
+
+def inline_temps(op: Op) -> Op:
+    """Chains collapse first, so that each is judged as a whole when it meets a reader that repeats it."""
+    for once_only in (True, False):
+        op = replace(op, body=_Inliner(op, once_only).inline(op.body))
+    return op
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A block that reads the temps, and the producers of which one has run when it does."""
+
+    reader: Block
+    cases: tuple[Block, ...]
+
+    @property
+    def loads(self) -> list[Load]:
+        return [load for load in loads(self.reader) if load.tensor in stored(self.cases[0])]
+
+
+class _Inliner:
+    def __init__(self, op: Op, once_only: bool) -> None:
+        self._once_only = once_only
+        self._shapes = Shapes(op)
+        self._counters = counters(op.body)
+
+    def inline(
+        self, statements: tuple[Statement, ...], outside: frozenset[Tensor] = frozenset()
+    ) -> tuple[Statement, ...]:
+        """`outside` holds the tensors that statements other than these use."""
+        body = list(statements)
+        temps = [tensor for tensor in writers(statements) if tensor.role == "temp" and tensor not in outside]
+        for temp in temps if self._once_only else reversed(temps):
+            body = self._without(temp, body, outside) or body
+        for n, statement in enumerate(body):
+            if isinstance(statement, Repeat):
+                others = (loaded(other) | stored(other) for other in (*body[:n], *body[n + 1 :]))
+                body[n] = replace(statement, body=self.inline(statement.body, outside.union(*others)))
+        return tuple(body)
+
+    def _without(self, temp: Tensor, body: list[Statement], outside: frozenset[Tensor]) -> list[Statement] | None:
+        """`body` with a temp inlined, along with those that the same blocks store."""
+        temps = next((stored(statement) for statement in body if temp in stored(statement)), frozenset())
+        producers = {n: each for n, each in enumerate(body) if stored(each) & temps}
+        if not temps or temps & outside or not self._define(list(producers.values()), temps):
+            return None
+        uses: dict[int, _Use] = {}
+        for n, statement in enumerate(body):
+            if loaded(statement) & temps:
+                use = _use(n, body, producers)
+                if use is None:
+                    return None
+                uses[n] = use
+        fused = self._fused(list(uses.values())) if uses else None
+        if fused is None:
+            return None
+        replacements = dict(zip(uses, fused, strict=True))
+        return [new for n, old in enumerate(body) if n not in producers for new in replacements.get(n, [old])]
+
+    def _define(self, producers: list[Statement], temps: frozenset[Tensor]) -> bool:
+        """Whether each producer gives all elements of all the temps, and no two of them run."""
+        whens = []
+        for block in producers:
+            if isinstance(block, Repeat) or stored(block) != temps or len(block.stores) != len(temps):
+                return False
+            if not all(store.tensor.role == "temp" and self._shapes.whole(block, store) for store in block.stores):
+                return False
+            whens.append(block.when)
+        return exclusive(*whens) and not any(mentions(when, self._counters) for when in whens)
+
+    def _fused(self, uses: list[_Use]) -> list[list[Block]] | None:
+        cases = list(dict.fromkeys(case for use in uses for case in use.cases))
+        if not all(self._keeps_checks(case, uses) for case in cases):
+            return None
+        if any(reductions(*roots(case)) for case in cases):
+            variants = [[_Use(_under(use.reader, case, use), (case,)) for case in use.cases] for use in uses]
+            flat = [variant for each in variants for variant in each]
+            if len(flat) > _MOST_VARIANTS or not exclusive(*(variant.reader.when for variant in flat)):
+                return None
+        elif self._worth_repeating(uses, max(work(*roots(case)) for case in cases)):
+            variants = [[use] for use in uses]
+        else:
+            return None
+        fused = [[self._forwarded(variant) for variant in each] for each in variants]
+        complete = [[block for block in each if block is not None] for each in fused]
+        return complete if complete == fused else None
+
+    def _forwarded(self, use: _Use) -> Block | None:
+        producer = use.cases[0]
+        use = replace(use, reader=adopt_indices(producer, use.reader, self._shapes))
+        reduces = bool(reductions(*roots(producer)))
+        if reduces and not self._needed_once(use):
+            return None
+        fused = forward(use.cases, use.reader, self._shapes)
+        if not fits(*roots(fused)) or len(hazards(fused)) > len(hazards(use.reader)):
+            return None
+        return fused if not reduces or _schedulable(fused, use) else None
+
+    def _needed_once(self, use: _Use) -> bool:
+        """Whether the reader takes one element for each value of some of its parallel indices."""
+        subscripts = {load.subscript for load in use.loads}
+        if len(subscripts) > 1 or len({store.subscript for store in use.cases[0].stores}) > 1:
+            return False
+        parts = self._shapes.divide(use.loads[0].subscript, items(use.cases[0].stores[0].subscript))
+        if parts is None or not all(load.proved for load in use.loads):
+            return False
+        indices = [
+            bare(item) for part in parts for item in (items(part) if part.vector else [part]) if not item.on_host
+        ]
+        return len(set(indices)) == len(indices) and set(indices) <= set(use.reader.indices)
+
+    def _worth_repeating(self, uses: list[_Use], cost: int) -> bool:
+        """Whether a map costs less to compute at every load than to store."""
+        counts = [len({load.subscript for load in use.loads}) for use in uses]
+        times = max(counts) if exclusive(*(use.reader.when for use in uses[: _MOST_VARIANTS + 1])) else sum(counts)
+        reusing = [use for use in uses if any(_reused(load, use.reader) for load in use.loads)]
+        if self._once_only:
+            return times == 1 and not reusing
+        for use in reusing:
+            operands = set(walk(*contractions(*roots(use.reader))))
+            if cost > _REUSED_WORK or (operands & set(use.loads) and any(len(loads(case)) > 1 for case in use.cases)):
+                return False
+        return cost * (times - 1) <= _REPEATED_WORK
+
+    def _keeps_checks(self, case: Block, uses: list[_Use]) -> bool:
+        """A checked read must still raise, so some reader must need every element that it goes into."""
+        return all(
+            any(implies(case.when, use.reader.when) and self._needs_all(use.reader, store.tensor) for use in uses)
+            for store in case.stores
+            if can_raise(store.value)
+        )
+
+    def _needs_all(self, reader: Block, temp: Tensor) -> bool:
+        def covers(node: Expr) -> bool:
+            if not isinstance(node, Load) or node.tensor is not temp:
+                return False
+            match bare(node.subscript):
+                case Apply(operation="align", operands=(position, shape)):
+                    return self._shapes.same(shape, temp.shape) and all(isinstance(p, Index) for p in items(position))
+                case Apply(
+                    operation="take", operands=(Index(extent=Apply(operation="take", operands=(shape, order))), back)
+                ):
+                    return self._shapes.same(shape, temp.shape) and self._shapes.same(back, apply("inverse", order))
+            return self._shapes.spans(node.subscript, temp.shape)
+
+        need = needed(roots(reader), covers, known=lambda _: True)
+        return need is TRUE or (need.on_host and implies(reader.when, need))
+
+
+def _use(place: int, body: list[Statement], producers: dict[int, Statement]) -> _Use | None:
+    """How the statement at `place` reads the temps, if their values could as well be computed there."""
+    reader = body[place]
+    if isinstance(reader, Repeat):
+        return None
+    cases = {
+        n: each for n, each in producers.items() if isinstance(each, Block) and not exclusive(each.when, reader.when)
+    }
+    for n, case in cases.items():
+        if n >= place or any(loaded(case) & stored(between) for between in body[n:place]):
+            return None
+    return _Use(reader, tuple(cases.values())) if cases else None
+
+
+def _under(reader: Block, case: Block, use: _Use) -> Block:
+    return reader if len(use.cases) == 1 else replace(reader, when=both(reader.when, case.when))
+
+
+def _reused(load: Load, reader: Block) -> bool:
+    """Whether one element may be loaded many times: in a window, a broadcast, a gather or an enlargement."""
+    loops = [node for node in walk(*roots(reader)) if load.free.intersection(loop_indices(node))]
+    around = {index for loop in loops for index in (*loop.free, *loop.binds) if isinstance(index, Index)}
+    if (around or set(reader.indices) - {sweep_index(reader)}) - load.free or load.subscript.loads:
+        return True
+    reduced = load.free - set(reader.indices)
+    for item in map(bare, items(load.subscript)):
+        if item.free & reduced and len(item.free) > 1:
+            return True
+        if not item.vector and any(_enlarges(term) for term, _ in linear(item)):
+            return True
+    return False
+
+
+def _enlarges(term: Expr) -> bool:
+    return any(
+        isinstance(node, Convert) or (isinstance(node, Apply) and node.operation == "floordiv")
+        for node in walk(term)
+        if node.free
+    )
+
+
+def _schedulable(fused: Block, use: _Use) -> bool:
+    """Whether a producer's reductions run as well in the fused block as they did in their own."""
+    if not well_placed(fused):
+        return False
+    own = contractions(*roots(use.cases[0]))
+    if own and any(map(is_heavy, reductions(*roots(use.reader)))):
+        return False
+    if contractions(*roots(use.reader)) and any(map(is_heavy, reductions(*roots(use.cases[0])))):
+        return False
+    broadcast = [index for index in fused.indices if index not in use.loads[0].free and index.extent is not ONE]
+    # A sweep computes heavy reductions once for each row, but neither windows nor tiles of a contraction.
+    return not broadcast or (not own and all(map(is_heavy, reductions(*roots(use.cases[0])))))
