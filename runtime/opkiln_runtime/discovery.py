@@ -1,0 +1,128 @@
+"""Chooses a device and opens it, once per process."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any, NamedTuple
+
+from opkiln_runtime import forking
+from opkiln_runtime.bounded import Bounded
+from opkiln_runtime.devices import Device
+from opkiln_runtime.dtypes import describe
+from opkiln_runtime.errors import ArgumentError, DeviceError
+from opkiln_runtime.opencl import drivers, probe
+from opkiln_runtime.opencl.backend import OpenCLBackend, open_device, queue_identity
+
+_KINDS = ("gpu", "accelerator", "cpu", "simulator")
+_ADVICE = (
+    "For a GPU, install its maker's OpenCL driver. For the CPU, install one with `pip install 'pyopencl[pocl]'` "
+    "(it needs `ld`, from binutils) or, if that one cannot build for this processor, "
+    "`pip install intel-opencl-rt intel-cmplr-lib-rt`."
+)
+
+_lock = threading.RLock()
+_chosen: dict[str, Device] = {}
+_own: dict[int, Device] = {}
+_on_users_queues: Bounded[int, Device] = Bounded(64)
+
+
+class Finding(NamedTuple):
+    """One device that a driver lists."""
+
+    name: str
+    platform: str
+    kind: str
+    driver: str
+    # Why it cannot be used, or None if a kernel built and ran on it.
+    problem: str | None
+
+
+def survey() -> list[Finding]:
+    """Every OpenCL device, probed, in the order in which `device()` tries them."""
+    forking.check()
+    with _lock:
+        return [
+            Finding(each.name.strip(), each.platform.name, drivers.kind(each), each.driver_version, _problem(each))
+            for each in _ranked()
+        ]
+
+
+def device(which: str | None = None, *, queue: Any = None) -> Device:
+    """The best device on which a kernel really builds and runs.
+
+    `which`, or else OPKILN_DEVICE, narrows the choice to "cpu", "gpu", "oclgrind", or the devices with that
+    text in their or their platform's name. With `queue`, all work goes to that `pyopencl.CommandQueue`.
+    """
+    forking.check()
+    if queue is not None:
+        if which is not None:
+            raise ArgumentError("device: give a name or a queue, not both")
+        return _on_queue(queue)
+    if which is None:
+        which = os.environ.get("OPKILN_DEVICE", "")
+    if not isinstance(which, str):
+        raise ArgumentError(f'device: expected "cpu", "gpu" or part of a name, not {describe(which)}')
+    which = which.strip().lower()
+    if which not in _chosen:
+        with _lock:
+            _chosen[which] = _choose(which)
+    return _chosen[which]
+
+
+def _on_queue(queue: Any) -> Device:
+    identity = queue_identity(queue)
+    with _lock:
+        known = _own.get(identity) or _on_users_queues.get(identity)
+        return known or _on_users_queues.remember(identity, Device(OpenCLBackend(queue)))
+
+
+def _ranked() -> list[Any]:
+    def rank(each: Any) -> tuple[int, bool]:
+        # A GPU with memory of its own is the faster one. Otherwise the loader's order stands.
+        return _KINDS.index(drivers.kind(each)), bool(each.host_unified_memory)
+
+    return sorted(drivers.installed(), key=rank)
+
+
+def _matches(each: Any, which: str) -> bool:
+    if which in _KINDS:
+        return drivers.kind(each) == which
+    if drivers.kind(each) == "simulator" and "oclgrind" not in which:
+        return False
+    return which in f"{each.name} {each.platform.name} {each.platform.version}".lower()
+
+
+def _choose(which: str) -> Device:
+    candidates = [each for each in _ranked() if _matches(each, which)]
+    if which == "simulator" or "oclgrind" in which:
+        candidates = candidates or list(drivers.oclgrind())
+        if not candidates:
+            raise DeviceError("Oclgrind was not found. On Debian and Ubuntu, install the package oclgrind.")
+    problems = []
+    for each in candidates:
+        try:
+            if (problem := _problem(each)) is None:
+                return _open(each)
+        except DeviceError as error:
+            problem = str(error)
+        problems.append(f"  {each.name} ({each.platform.name}): {problem}")
+    if problems:
+        raise DeviceError("\n".join(["no OpenCL device could build and run a kernel:", *problems, _ADVICE]))
+    if others := ", ".join(f"{each.name} ({drivers.kind(each)})" for each in _ranked()):
+        asked = f"OPKILN_DEVICE={which}" if which == os.environ.get("OPKILN_DEVICE", "").lower() else repr(which)
+        raise DeviceError(f"no device matches {asked}. The devices are: {others}. {_ADVICE}")
+    raise DeviceError(f"no OpenCL driver was found. {_ADVICE}")
+
+
+@functools.cache
+def _problem(each: Any) -> str | None:
+    return probe.problem(each)
+
+
+@functools.cache
+def _open(each: Any) -> Device:
+    opened = Device(open_device(each))
+    _own[queue_identity(opened.queue)] = opened
+    return opened

@@ -1,0 +1,37 @@
+"""What becomes of devices in a forked child.
+
+A driver's threads do not survive `fork`, so a child that called into it would wait for ever.
+"""
+
+from __future__ import annotations
+
+import os
+
+from opkiln_runtime.errors import DeviceError
+
+driver_started = False
+# True in a child whose parent had started a driver.
+stranded = False
+
+
+def check() -> None:
+    if stranded:
+        raise DeviceError(
+            "this process was forked after its parent opened a device, and drivers do not survive a fork. "
+            'Start workers with multiprocessing.get_context("spawn"), or fork before the first use of a device'
+        )
+
+
+def starting_driver() -> None:
+    global driver_started
+    check()
+    driver_started = True
+
+
+def _in_child() -> None:
+    global stranded
+    stranded = driver_started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

@@ -1,0 +1,1 @@
+"""The OpenCL backend. No other part of the runtime calls pyopencl."""

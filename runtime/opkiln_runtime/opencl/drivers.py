@@ -1,0 +1,148 @@
+"""Finds OpenCL drivers, also those that are installed but that the loader was never told of."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import shutil
+import site
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyopencl as cl
+
+from opkiln_runtime import forking, storage
+
+_NVIDIA = "libnvidia-opencl.so.1"
+_NVIDIA_SIGNS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/usr/lib/wsl/lib/libcuda.so.1")
+_OCLGRIND = (
+    "/usr/lib/oclgrind/liboclgrind-rt-icd.so",
+    "/usr/lib64/liboclgrind-rt-icd.so",
+    "/usr/local/lib/liboclgrind-rt-icd.so",
+)
+
+
+def _libraries_in(folder: Path) -> list[str]:
+    """What a folder's .icd files name."""
+    libraries = []
+    for path in sorted(folder.glob("*.icd")):
+        with contextlib.suppress(OSError, UnicodeError):
+            libraries.append(path.read_text().strip())
+    return libraries
+
+
+def libraries() -> list[str] | None:
+    """The registered drivers and then the unregistered ones; None if the loader needs no help."""
+    vendors = os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH")
+    if vendors and not Path(vendors).is_dir():
+        return None  # The user has named a single driver.
+    registered = _libraries_in(Path(vendors or "/etc/OpenCL/vendors"))
+    bundled = _libraries_in(Path(cl.__file__).parent / ".libs")
+
+    found = _libraries_in(Path(sys.prefix, "etc/OpenCL/vendors"))
+    # Intel's wheel registers itself under a path that does not exist.
+    found += [str(Path(prefix, "lib/libintelocl.so")) for prefix in (sys.prefix, site.getuserbase())]
+    found = [library for library in found if os.access(library, os.R_OK)]
+    if any(map(os.path.exists, _NVIDIA_SIGNS)) and not any("nvidia" in library for library in registered):
+        found.append(_NVIDIA)
+    extra = [library for library in dict.fromkeys(found) if library not in registered + bundled]
+    return registered + extra if extra else None
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _scratch_folder() -> Path:
+    folder, owner = tempfile.mkdtemp(prefix="opkiln-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
+    return Path(folder)
+
+
+def _settings() -> dict[str, str]:
+    settings = {}
+    if names := libraries():
+        folder = _scratch_folder()
+        for number, library in enumerate(names):
+            (folder / f"{number:02}.icd").write_text(library + "\n")
+        settings["OCL_ICD_VENDORS"] = str(folder)
+    # PoCL builds in its cache folder, and offers no device if it cannot write there.
+    if not storage.can_write(Path(os.environ.get("POCL_CACHE_DIR") or storage.user_cache() / "pocl" / "kcache")):
+        settings["POCL_CACHE_DIR"] = str(_scratch_folder())
+    return settings
+
+
+@functools.cache
+def installed() -> tuple[Any, ...]:
+    """Every `pyopencl.Device` that a driver lists, whether or not it works."""
+    forking.starting_driver()
+    devices: list[Any] = []
+    # The loader and the drivers read these once, at the first query.
+    with _environment(_settings()), contextlib.suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with contextlib.suppress(cl.Error):
+                devices += platform.get_devices()
+    return tuple(devices)
+
+
+@functools.cache
+def oclgrind() -> tuple[Any, ...]:
+    """Oclgrind's device, if it is installed.
+
+    It is slow to load, so that waits until someone asks. The loader takes no new driver by then, but it
+    passes on calls for any driver's objects.
+    """
+    forking.starting_driver()
+    for path in filter(os.path.exists, _OCLGRIND):
+        with contextlib.suppress(OSError):
+            find = ctypes.CDLL(path).clGetExtensionFunctionAddress
+            find.restype = ctypes.c_void_p
+            signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p)
+            platform = ctypes.c_void_p()
+            signature(find(b"clIcdGetPlatformIDsKHR"))(1, ctypes.byref(platform), None)
+            if platform.value:
+                return tuple(cl.Platform.from_int_ptr(platform.value).get_devices())
+    return ()
+
+
+def kind(device: Any) -> str:
+    if "oclgrind" in device.name.lower():
+        return "simulator"
+    if device.type & cl.device_type.GPU:
+        return "gpu"
+    return "cpu" if device.type & cl.device_type.CPU else "accelerator"
+
+
+def is_pocl(device: Any) -> bool:
+    return bool(device.platform.name == "Portable Computing Language")
+
+
+@functools.cache
+def _processor() -> str:
+    """A CPU driver may give two processors one name, yet compile for each one's own instructions."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        wanted = ("cpu family", "model", "flags", "Features", "CPU part")
+        return "".join(line for line in itertools.takewhile(str.strip, lines) if line.startswith(wanted))
+    return ""
+
+
+def fingerprint(device: Any) -> str:
+    parts = device.platform.name, device.platform.version, device.name, device.version, device.driver_version
+    return storage.digest(*parts, _processor() if kind(device) == "cpu" else "")

@@ -1,0 +1,116 @@
+"""Builds programs, and keeps them in memory and on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+import pyopencl as cl
+
+from opkiln_runtime import storage
+from opkiln_runtime.bounded import Bounded
+from opkiln_runtime.errors import DeviceError
+from opkiln_runtime.opencl import drivers
+
+_IN_MEMORY = 1024
+_MOST_UNSAVED = 64
+_SAVING_SECONDS = 1.0
+
+
+# `pyopencl.Program` adds a cache of its own and warns of every build log; the class that it wraps does neither.
+def from_source(context: Any, device: Any, source: str, options: str) -> Any:
+    program = cl._cl._Program(context, source)
+    program._build(options=options.encode(), devices=[device])
+    return program
+
+
+def _from_binary(context: Any, device: Any, binary: bytes, options: str) -> Any:
+    program = cl._cl._Program(context, [device], [binary])
+    program._build(options=options.encode(), devices=[device])
+    return program
+
+
+class Instance:
+    """A kernel object, and the arguments that are set on it."""
+
+    __slots__ = ("geometry", "kernel", "serials", "token")
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self.geometry: bytes | None = None
+        self.serials = [0] * kernel.num_args
+        self.token = 0
+
+
+class Kernel(threading.local):
+    """A built kernel. Setting arguments is not thread-safe, so each thread sees an instance of its own."""
+
+    def __init__(self, program: Any, name: str) -> None:
+        self.instance = Instance(cl.Kernel(program, name))
+
+
+class Programs:
+    def __init__(self, context: Any, device: Any) -> None:
+        self._context, self._device = context, device
+        self._fingerprint = drivers.fingerprint(device)
+        self._options = ["-cl-std=CL1.2"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if drivers.kind(device) != "gpu":
+            # These compile in our process, and count their warnings on its standard error.
+            self._options.append("-w")
+        self._kernels: Bounded[tuple[str, str, tuple[str, ...]], Kernel] = Bounded(_IN_MEMORY)
+        self._unsaved: list[tuple[str, Any]] = []
+        self._lock = threading.Lock()
+        self.compiled = 0
+
+    def kernel(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
+        key = source, name, options
+        if known := self._kernels.get(key):
+            return known
+        with self._lock:
+            return self._kernels.get(key) or self._kernels.remember(key, self._build(source, name, options))
+
+    def _build(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
+        flags = " ".join([*self._options, *options])
+        entry = f"programs/{storage.digest(self._fingerprint, flags, source)}"
+        if binary := storage.load(entry):
+            with contextlib.suppress(cl.Error):
+                return _kernel(_from_binary(self._context, self._device, binary, flags), name)
+        try:
+            program = from_source(self._context, self._device, source, flags)
+            kernel = _kernel(program, name)
+        except cl.Error as error:
+            raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
+        self.compiled += 1
+        if drivers.is_pocl(self._device):
+            if len(self._unsaved) < _MOST_UNSAVED:
+                self._unsaved.append((entry, program))
+        elif drivers.kind(self._device) != "simulator":
+            self._save(entry, program)
+        return kernel
+
+    def save_pending(self) -> None:
+        """Saves PoCL's programs, for a moment at most. The queue must be idle.
+
+        PoCL's binary holds machine code only for launches that have run, and asking for it compiles one
+        more variant. So this waits for the process's end. What is left out is still in PoCL's own,
+        slower cache, and a later process saves it.
+        """
+        deadline = time.monotonic() + _SAVING_SECONDS
+        while self._unsaved and time.monotonic() < deadline:
+            self._save(*self._unsaved.pop(0))
+
+    def _save(self, entry: str, program: Any) -> None:
+        if not storage.can_write(storage.folder() / "programs"):
+            return
+        with contextlib.suppress(cl.Error):
+            devices = program.get_info(cl.program_info.DEVICES)
+            storage.store(entry, bytes(program.get_info(cl.program_info.BINARIES)[devices.index(self._device)]))
+
+
+def _kernel(program: Any, name: str) -> Kernel:
+    names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+    return Kernel(program, names[0] if len(names) == 1 and names[0] else name)

@@ -1,0 +1,110 @@
+"""A call's launches, built and ready to queue on any memory of the layouts they were planned for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from opkiln_runtime import layouts
+from opkiln_runtime.abi import WORKSPACE, Launch, Layout
+from opkiln_runtime.backend import NO_MEMORY, Memory, OutOfMemoryError, Step
+from opkiln_runtime.devices import Device
+from opkiln_runtime.faults import Status
+from opkiln_runtime.tensor import Tensor, layout_key
+
+_STATUS = "$status"
+
+
+class Built(NamedTuple):
+    launch: Launch
+    step: Step
+
+
+class Routine:
+    """Holds no tensor. Its caller passes the memories named in `given`, and it allocates the rest."""
+
+    def __init__(
+        self,
+        device: Device,
+        built: Sequence[Built],
+        workspace_bytes: int,
+        given: Sequence[str],
+        outputs: Mapping[str, Layout],
+    ) -> None:
+        self.device = device
+        self.workspace_bytes = workspace_bytes
+        pool = device._pool
+        fresh = {name: layout for name, layout in outputs.items() if name not in given}
+        self._fresh = [
+            (pool.size_class(layouts.byte_count(layout)), layout, layout_key(device, layout))
+            for layout in fresh.values()
+        ]
+        pool.check(workspace_bytes, "the workspace")
+        self._scratch = 0 if WORKSPACE in given else pool.size_class(workspace_bytes)
+        self._takes_turns = WORKSPACE in given and workspace_bytes > 0
+        self._checked = any(launch.faults for launch, _ in built)
+        self.may_fault = any(launch.faults and launch.may_fault for launch, _ in built)
+
+        # The order in which `run` appends to the memories. The last one stands for all that are absent.
+        names = [*given, *fresh, *[WORKSPACE] * bool(self._scratch), *[_STATUS] * self._checked]
+        slots = {name: slot for slot, name in enumerate(names)}
+        self._steps = [
+            (step, [slots.get(name, -1) for name in (*launch.buffers, *[_STATUS] * bool(launch.faults))])
+            for launch, step in built
+        ]
+        self._simple = not (self._scratch or self._takes_turns or self._checked)
+
+    def run(self, memories: list[Memory]) -> list[Tensor]:
+        """Queues the launches, and gives the outputs that it allocated."""
+        device = self.device
+        results = []
+        for size, layout, key in self._fresh:
+            memory = device._pool.take(size)
+            memories.append(memory)
+            results.append(Tensor(device, memory, layout, key))
+        if not self._simple:
+            self._run_with_care(memories, results)
+            return results
+        memories.append(NO_MEMORY)
+        for step, slots in self._steps:
+            try:
+                step(memories, slots)
+            except OutOfMemoryError:
+                self._retry(step, memories, slots)
+        return results
+
+    def _run_with_care(self, memories: list[Memory], results: Sequence[Tensor]) -> None:
+        if self._scratch:
+            memories.append(self.device._pool.take(self._scratch))
+        status: Status | None = None
+        if self._checked:
+            status = self.device._faults.status()
+            memories.append(status.memory)
+        memories.append(NO_MEMORY)
+        if status is None or not self.may_fault:
+            self._queue(memories)
+            return
+        for result in results:
+            result._status = status
+        with status.lock:
+            status.unread = True
+            self._queue(memories)
+
+    def _queue(self, memories: Sequence[Memory]) -> None:
+        if self._takes_turns:
+            with self.device._turn:
+                self._queue_steps(memories)
+        else:
+            self._queue_steps(memories)
+
+    def _queue_steps(self, memories: Sequence[Memory]) -> None:
+        for step, slots in self._steps:
+            try:
+                step(memories, slots)
+            except OutOfMemoryError:
+                self._retry(step, memories, slots)
+
+    def _retry(self, step: Step, memories: Sequence[Memory], slots: Sequence[int]) -> None:
+        """GPU drivers find a buffer its memory only when a launch first uses it."""
+        self.device._pool.relieve()
+        step(memories, slots)

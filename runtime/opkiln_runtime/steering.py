@@ -1,0 +1,29 @@
+"""Overrides a planner's choices, so that checks and tuning can reach every kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from opkiln_runtime.op import Op
+
+SomeOp = TypeVar("SomeOp", bound="Op")
+
+
+@dataclass(frozen=True)
+class Steering:
+    # Forces kernels' GPU or CPU forms.
+    gpu: bool | None = None
+    # These run wherever they are legal, and the general kernel runs otherwise.
+    kernels: frozenset[str] | None = None
+    # Settings by (kernel, knob).
+    knobs: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    # Changes the op's kernel text, but not the prelude, before it is built.
+    edit: Callable[[str], str] | None = None
+
+
+def steer(op: SomeOp, steering: Steering) -> SomeOp:
+    """A copy of an op that plans under `steering`, and ignores the tuning file."""
+    return type(op)(op.files, steering)
