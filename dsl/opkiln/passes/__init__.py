@@ -24,6 +24,8 @@ from opkiln.passes.moves import expose_moves
 from opkiln.passes.outputs import draft_outputs
 from opkiln.passes.pieces import join_pieces
 from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
+from opkiln.passes.scans import linearise_scans
+from opkiln.passes.scatters import scatter_searches
 from opkiln.passes.sharing import share_reductions
 from opkiln.passes.splitting import split_blocks
 from opkiln.passes.versions import number_versions
@@ -45,6 +47,8 @@ def _fuse(op: Op) -> Op:
 PIPELINE = (
     drop_dead_stores,
     share_reductions,
+    linearise_scans,
+    scatter_searches,
     split_blocks,
     draft_outputs,
     join_pieces,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opkiln.ir.build import all_of, apply, items, join, select, substitute
 from opkiln.ir.expressions import TRUE, Accumulator, Expr, Index, Reduce, Tensor, new_index
-from opkiln.ir.program import Block, Op
+from opkiln.ir.program import Block, Op, Store
 from opkiln.ir.types import TRUTH
 from opkiln.passes.analysis.access import can_raise, counters, mentions, roots
 from opkiln.passes.analysis.arithmetic import largest
@@ -74,7 +74,8 @@ class _Hoister:
         need = _need(nodes[0], block)
         when = both(block.when, need) if need.on_host else block.when
         guard = all_of((*(apply("lt", index, index.extent) for index in ragged), TRUE if need.on_host else need))
-        stores, values = [], {}
+        stores: list[Store] = []
+        values: dict[Expr, Expr] = {}
         for node in nodes:
             value = renamed(select(guard, unproved(node, ragged), zero(node.type)))
             temp, producer = self._temps.compute(name_of(node, block, "reduced"), own, value, shape=shape)
