@@ -106,6 +106,7 @@ class Op(Caller):
     def _forget(self) -> None:
         """Makes later calls plan afresh."""
         self._shortcuts.clear()
+        self._array_shortcuts.clear()
         self._planner.forget()
 
     def __repr__(self) -> str:

@@ -84,7 +84,8 @@ class _Call:
 
     def _past_literals(self, scale: float, zero_point: int) -> tuple[float, int]:
         """A literal's scale only serves to hold it exactly, so an output inherits the first real input's instead."""
-        literal, real = [], []
+        literal: list[tuple[float, int]] = []
+        real: list[tuple[float, int]] = []
         for name, value in self.arguments.items():
             if isinstance(value, Layout) and value.dtype in CODES:
                 (literal if name in self.bound.literals else real).append((value.scale, value.zero_point))

@@ -12,10 +12,9 @@ from typing import Any
 @functools.cache
 def _tuple_type(names: tuple[str, ...]) -> Any:
     fields = [name + "_" if keyword.iskeyword(name) else name for name in names]
-    made: Any = collections.namedtuple("Outputs", fields, rename=True)  # type: ignore[misc]
+    base = collections.namedtuple("Outputs", fields, rename=True)  # type: ignore[misc]
     # Pickle finds classes by name, and this one is in no module.
-    made.__reduce__ = lambda self: (pack, (names, tuple(self)))
-    return made
+    return type("Outputs", (base,), {"__slots__": (), "__reduce__": lambda self: (pack, (names, tuple(self)))})
 
 
 def pack(names: Sequence[str], values: Sequence[Any]) -> Any:

@@ -53,6 +53,8 @@ class Routine:
             for launch, step in built
         ]
         self._simple = not (self._scratch or self._takes_turns or self._checked)
+        # Set if queuing this step is all that `run` does.
+        self.only_step = self._steps[0] if self._simple and not fresh and len(built) == 1 else None
 
     def run(self, memories: list[Memory]) -> list[Tensor]:
         """Queues the launches, and gives the outputs that it allocated."""
@@ -70,7 +72,7 @@ class Routine:
             try:
                 step(memories, slots)
             except OutOfMemoryError:
-                self._retry(step, memories, slots)
+                self.retry(step, memories, slots)
         return results
 
     def _run_with_care(self, memories: list[Memory], results: Sequence[Tensor]) -> None:
@@ -102,9 +104,9 @@ class Routine:
             try:
                 step(memories, slots)
             except OutOfMemoryError:
-                self._retry(step, memories, slots)
+                self.retry(step, memories, slots)
 
-    def _retry(self, step: Step, memories: Sequence[Memory], slots: Sequence[int]) -> None:
+    def retry(self, step: Step, memories: Sequence[Memory], slots: Sequence[int]) -> None:
         """GPU drivers find a buffer its memory only when a launch first uses it."""
         self.device._pool.relieve()
         step(memories, slots)

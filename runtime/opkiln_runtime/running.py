@@ -1,4 +1,4 @@
-"""Runs a bound call of any kind. `shortcuts` repeats those on device tensors without coming here."""
+"""Runs a bound call of any kind. `shortcuts` repeats the common ones without coming here."""
 
 from __future__ import annotations
 
@@ -21,12 +21,17 @@ from opkiln_runtime.tensor import Tensor, Workspace
 from opkiln_runtime.windows import Box
 
 
-class Repeatable(NamedTuple):
-    """What it takes to run a call again on other device tensors of the same layouts."""
+class Ran(NamedTuple):
+    """A call's results, and what it takes to run it again on other data of the same layouts."""
 
+    results: list[Any]
     routine: Routine
-    # What the routine is given, by name: the call's device tensors in its order, then its literals.
+    # What the routine was given, by name: the call's tensors in its order, its literals, then new outputs.
     operands: Mapping[str, Tensor]
+    # Whether the routine ran on the call's own device tensors, and nothing else had to be done.
+    on_given_tensors: bool
+    # Whether it ran on the call's own arrays, wherever they start, and wrote whole new ones.
+    on_given_arrays: bool
 
 
 def named_device(op: str, options: Mapping[str, Any], values: Mapping[str, Any]) -> Device | None:
@@ -51,8 +56,7 @@ def named_device(op: str, options: Mapping[str, Any], values: Mapping[str, Any])
     return device
 
 
-def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> tuple[list[Any], Repeatable | None]:
-    """Gives one result for each output."""
+def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     definition = planner.definition
     outputs = planner.outputs(bound)
     window = planning.partial_window(definition, bound.options.get("window"), outputs)
@@ -79,8 +83,10 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> tuple
 
     as_given = all(stage.tensors[name] is each or name in bound.literals for name, each in bound.tensors.items())
     all_or_none = len(targets) == len(bound.out) and len(targets) in (0, len(outputs))
-    repeatable = as_given and all_or_none and not adopted and not stage.waits
-    return [results[name] for name in definition.outputs], Repeatable(routine, operands) if repeatable else None
+    on_tensors = as_given and all_or_none and not adopted and not stage.waits
+    lent = stage.lent_anywhere.issuperset(operands.keys() - bound.literals)
+    on_arrays = lent and not on_device and not bound.out and window is None
+    return Ran([results[name] for name in definition.outputs], routine, operands, on_tensors, on_arrays)
 
 
 def _results_stay_on_device(bound: Bound) -> bool:

@@ -1,4 +1,4 @@
-"""The hot path: a call on device tensors that is like an earlier one goes straight to its launches.
+"""The hot path: a call that is like an earlier one goes straight to its launches.
 
 Two calls are alike if their keys are equal. A key holds every argument's value and Python type, and every
 tensor's device and layout, so whatever was checked for the first call holds for the second.
@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from opkiln_runtime import binding, forking, results, running
+from opkiln_runtime import binding, discovery, forking, host, results, running
 from opkiln_runtime.abi import WORKSPACE, Definition
-from opkiln_runtime.backend import Memory
+from opkiln_runtime.backend import NO_MEMORY, Memory, OutOfMemoryError
 from opkiln_runtime.binding import Bound
 from opkiln_runtime.bounded import Bounded
 from opkiln_runtime.devices import Device
 from opkiln_runtime.dtypes import ITEM_BYTES
 from opkiln_runtime.planner import CACHED_CALLS, Planner
+from opkiln_runtime.running import Ran
 from opkiln_runtime.tensor import Tensor, Workspace
 
 # Stands for a value that cannot be part of a key. No key that holds it is ever stored.
@@ -29,56 +30,100 @@ _OWN_TOKENS = frozenset({int, str, type(None), type, type(Ellipsis), Device})
 _LONGEST_SEQUENCE = 32
 
 
-def _token(value: Any, memories: list[Memory]) -> Hashable:
-    """Python holds 1, 1.0 and True equal, and 0.0 and -0.0. Their tokens differ."""
+def _token(value: Any, data: list[Any]) -> object:
+    """A value's part of a key. The memory or array that the key leaves out is added to `data`."""
     kind = type(value)
     if kind in _OWN_TOKENS:
-        return value  # type: ignore[no-any-return]
+        return value
     if kind is Tensor or kind is Workspace:
-        memories.append(value._memory)
-        return value._key  # type: ignore[no-any-return]
+        data.append(value._memory)
+        return value._key
+    # Python holds 1, 1.0 and True equal, and 0.0 and -0.0. Their tokens must differ.
     if kind is float:
-        return kind, value or math.copysign(math.inf, value), not value
+        return kind, value, math.copysign(1.0, value)
     if kind is bool or isinstance(value, np.dtype):
         return kind, value
     if isinstance(value, np.generic):
         return kind, value.tobytes()
+    if kind is np.ndarray and value.size and value.flags.c_contiguous and value.flags.aligned:
+        data.append(value)
+        return kind, value.dtype, value.shape
     if kind is slice:
         value = value.start, value.stop, value.step
     elif not isinstance(value, tuple | list) or len(value) > _LONGEST_SEQUENCE:
         return _UNKEYED
-    tokens = [_token(item, memories) for item in value]
+    tokens = [_token(item, data) for item in value]
     return _UNKEYED if _UNKEYED in tokens else (kind, *tokens)
 
 
 class Shortcut:
-    __slots__ = ("apart", "literals", "may_fault", "out", "outputs", "run")
+    """Repeats a call on device tensors."""
 
-    def __init__(self, definition: Definition, bound: Bound, repeatable: running.Repeatable) -> None:
-        routine, operands = repeatable
-        self.run = routine.run
+    __slots__ = ("apart", "literals", "only_step", "out", "outputs", "routine")
+
+    def __init__(self, definition: Definition, bound: Bound, ran: Ran) -> None:
+        routine, operands = ran.routine, ran.operands
+        self.routine = routine
+        self.only_step = routine.only_step
         self.outputs = definition.outputs
         self.literals = [tensor._memory for name, tensor in operands.items() if name in bound.literals]
+        if self.only_step and -1 in self.only_step[1]:
+            self.literals.append(NO_MEMORY)
         # The keyword that holds the outputs, if the caller gives them.
-        self.out = None
+        self.out = ""
         if bound.out:
             self.out = next(word for word, meaning in binding.spellings(definition).items() if meaning == "$out")
-        self.may_fault = routine.may_fault
+        if type(bound.options.get("out")) is not Tensor:
+            self.only_step = None
 
         def in_place(name: str, output: str) -> bool:
             a, b = operands[name]._layout, operands[output]._layout
-            same = a[1:4] == b[1:4] and ITEM_BYTES[a.dtype] == ITEM_BYTES[b.dtype]
-            return same and name in definition.in_place and output != WORKSPACE
+            same = (a.shape, a.strides, a.offset) == (b.shape, b.strides, b.offset)
+            return same and ITEM_BYTES[a.dtype] == ITEM_BYTES[b.dtype] and name in definition.in_place
 
         # The pairs of memories that must differ. Where they do not, the long way looks closer.
         slots = {name: slot for slot, name in enumerate(operands) if name not in bound.literals}
-        written = [name for name in slots if name in bound.out or name == WORKSPACE]
         self.apart = [
-            (slots[name], slots[output])
-            for output in written
+            (slots[name], slots[written])
+            for written in slots
             for name in slots
-            if name != output and not in_place(name, output)
+            if name != written and (written == WORKSPACE or (written in bound.out and not in_place(name, written)))
         ]
+
+    def given_outputs(self, out: Any) -> Any:
+        tensors = binding.listed(out)
+        for tensor in tensors if self.routine.may_fault else ():
+            tensor._status = tensor.device._faults.status()
+        return results.pack(self.outputs, tensors)
+
+
+class ArrayShortcut:
+    """Repeats a call on contiguous NumPy arrays, on a device that works in the host's memory."""
+
+    def __init__(self, bound: Bound, ran: Ran, names_device: bool) -> None:
+        self._routine = ran.routine
+        self._names_device = names_device
+        self._literals = [tensor._memory for name, tensor in ran.operands.items() if name in bound.literals]
+        self._outputs = [tensor._layout for name, tensor in ran.operands.items() if name not in bound.tensors]
+
+    def applies(self) -> bool:
+        return self._names_device or discovery.device() is self._routine.device
+
+    def run(self, arrays: Sequence[host.Array]) -> list[host.Array]:
+        device = self._routine.device
+        outputs = [host.empty(layout.dtype, layout.shape) for layout in self._outputs]
+
+        def lent(arrays: Sequence[host.Array], writable: bool) -> list[Memory]:
+            flat = [array.reshape(-1).view(np.uint8) for array in arrays]
+            return [Memory(device._backend.borrow(data, writable), data.nbytes) for data in flat]
+
+        memories = [*lent(arrays, False), *self._literals, *lent(outputs, True)]
+        try:
+            self._routine.run(memories)
+        finally:
+            device._backend.wait()
+        device._faults.check()
+        return outputs
 
 
 class Caller(ABC):
@@ -86,44 +131,67 @@ class Caller(ABC):
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
-        self._shortcuts: Bounded[tuple[Hashable, ...], Shortcut] = Bounded(CACHED_CALLS)
+        self._shortcuts: Bounded[tuple[object, ...], Shortcut] = Bounded(CACHED_CALLS)
+        self._array_shortcuts: Bounded[tuple[object, ...], ArrayShortcut] = Bounded(CACHED_CALLS)
 
     @abstractmethod
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Bound, Device | None]:
         """The call, and the device to use if it names none."""
 
+    # A launch takes only microseconds, so this spells out what further calls would say more neatly.
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        key: list[Hashable] = [len(args), *kwargs]
+        key: list[object] = []
         memories = []
-        for value in (*args, *kwargs.values()) if kwargs else args:
+        for value in args:
             if type(value) is Tensor:
                 key.append(value._key)
                 memories.append(value._memory)
             else:
-                key.append(_token(value, memories))
+                key.append(value if type(value) is int else (_token(value, memories),))
+        for word in kwargs:
+            value = kwargs[word]
+            key.append(word)
+            if type(value) is Tensor:
+                key.append(value._key)
+                memories.append(value._memory)
+            else:
+                key.append(value if type(value) is int else (_token(value, memories),))
         shortcut = self._shortcuts.get(tuple(key))
         if shortcut is None or forking.stranded:
-            return self._call_in_full(args, kwargs, key)
+            return self._call_in_full(args, kwargs, tuple(key), memories)
         for one, other in shortcut.apart:
             if memories[one] is memories[other]:
-                return self._call_in_full(args, kwargs, key)
+                return self._call_in_full(args, kwargs, tuple(key), memories)
         if shortcut.literals:
             memories += shortcut.literals
-        values = shortcut.run(memories)
-        if shortcut.out is None:
-            return values[0] if len(values) == 1 else results.pack(shortcut.outputs, values)
-        out = kwargs[shortcut.out]
-        if type(out) is Tensor and not shortcut.may_fault:
-            return out
-        given = binding.listed(out)
-        for tensor in given if shortcut.may_fault else ():
-            tensor._status = tensor.device._faults.status()
-        return results.pack(shortcut.outputs, given)
+        if shortcut.only_step:
+            step, slots = shortcut.only_step
+            try:
+                step(memories, slots)
+            except OutOfMemoryError:
+                shortcut.routine.retry(step, memories, slots)
+            return kwargs[shortcut.out]
+        values = shortcut.routine.run(memories)
+        if shortcut.out:
+            return shortcut.given_outputs(kwargs[shortcut.out])
+        return values[0] if len(values) == 1 else results.pack(shortcut.outputs, values)
 
-    def _call_in_full(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Sequence[Hashable]) -> Any:
+    def _call_in_full(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], key: tuple[object, ...], data: Sequence[Any]
+    ) -> Any:
         definition = self._planner.definition
+        on_arrays = self._array_shortcuts.get(key)
+        if on_arrays and not forking.stranded and on_arrays.applies():
+            return results.pack(definition.outputs, on_arrays.run(data))
+
         bound, fallback = self._bind(args, kwargs)
-        values, repeatable = running.run(self._planner, bound, fallback)
-        if repeatable and _UNKEYED not in key:
-            self._shortcuts.remember(tuple(key), Shortcut(definition, bound, repeatable))
-        return results.pack(definition.outputs, values)
+        ran = running.run(self._planner, bound, fallback)
+        # An array that stood for a setting would be in `data`, and its value in no key.
+        operands = len(bound.tensors) - len(bound.literals) + ("workspace" in bound.options)
+        if (_UNKEYED,) not in key and len(data) == operands:
+            if ran.on_given_tensors:
+                self._shortcuts.remember(key, Shortcut(definition, bound, ran))
+            elif ran.on_given_arrays and all(type(each) is np.ndarray for each in data):
+                names_device = fallback is not None or "device" in bound.options
+                self._array_shortcuts.remember(key, ArrayShortcut(bound, ran, names_device))
+        return results.pack(definition.outputs, ran.results)

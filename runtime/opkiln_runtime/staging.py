@@ -69,6 +69,8 @@ class Stage:
         # Whether the run ends with a wait. It must, once host memory is lent to the device.
         self.waits = waits
         self.tensors: dict[str, Tensor] = {}
+        # The operands whose own memory is used, by a device that does not mind where it starts.
+        self.lent_anywhere: set[str] = set()
         self._lent_outputs: list[Memory] = []
         self._detours: list[tuple[Tensor, host.Array]] = []
 
@@ -77,11 +79,14 @@ class Stage:
             self.tensors[name] = self._copied(source) if copy else source
             return
         if source.array.size and self._alignment and not literal:
-            if copy or not self._reachable(source):
+            in_place = not copy and self._reachable(source)
+            if not in_place:
                 self._device._pool.check(source.array.nbytes, name)
                 source = host.packed(source)
             if self.waits or source.array.nbytes > _CHEAP_COPY_BYTES:
                 self.tensors[name] = self._lend(source, writable=False)
+                if in_place and self._alignment == 1:
+                    self.lent_anywhere.add(name)
                 return
         self.tensors[name] = self._device._upload(source)
 
@@ -95,6 +100,8 @@ class Stage:
         elif self._alignment and self._reachable(destination):
             self.tensors[name] = self._lend(destination, writable=True)
             self._lent_outputs.append(self.tensors[name]._memory)
+            if self._alignment == 1:
+                self.lent_anywhere.add(name)
         else:
             self.tensors[name] = Tensor(self._device, self._device._pool.allocate(layouts.byte_count(layout)), layout)
             self._detours.append((self.tensors[name], destination.array))
@@ -111,7 +118,7 @@ class Stage:
             if window is None and array.flags.c_contiguous and array.dtype.isnative:
                 backend.read(tensor._memory.buffer, 0, array.reshape(-1).view("u1"))
             else:
-                part = (*window.slices, ...) if window else ...
+                part: Any = (*window.slices, ...) if window else ...
                 array[part] = tensor[part].numpy()
 
     def _reachable(self, tensor: HostTensor) -> bool:

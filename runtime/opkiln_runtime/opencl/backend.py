@@ -112,7 +112,8 @@ class OpenCLBackend(Backend):
         # PoCL's CPU devices work on the very bytes. Others may have a copy, which a map brings back.
         if self.traits.host_alignment != 1:
             with self._command():
-                mapped: Any = cl.enqueue_map_buffer(self.queue, buffer, cl.map_flags.READ, 0, (size,), np.uint8)[0]
+                byte = np.dtype(np.uint8)
+                mapped: Any = cl.enqueue_map_buffer(self.queue, buffer, cl.map_flags.READ, 0, (size,), byte)[0]
                 mapped.base.release(self.queue)
 
     def read(self, buffer: Any, offset: int, into: host.Array) -> None:
