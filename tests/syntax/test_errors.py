@@ -105,7 +105,7 @@ def test_one_run_reports_every_error():
     [
         pytest.param("#" * limits.FILE_BYTES, "E002", id="file"),
         pytest.param("y = " + "1+" * 400_000 + "1", "E002", id="line"),
-        pytest.param("y = [" + "1,\n" * limits.STATEMENT_TOKENS + "]", "E002", id="statement"),
+        pytest.param("y = [" + "1,\n" * limits.ITEM_TOKENS + "]", "E002", id="item"),
         pytest.param("y = " + "a" * 101, "E006", id="name"),
         pytest.param("y = " + "9" * 10_000, "E006", id="number"),
         pytest.param('y = "' + "a" * 1001 + '"', "E006", id="string"),
@@ -117,6 +117,7 @@ def test_one_run_reports_every_error():
         pytest.param("y = x" + "[0]" * 200, "E010", id="subscripts"),
         pytest.param("if a {\n" * 200 + "}\n" * 200, "E010", id="blocks"),
         pytest.param("if a {} else " * 200 + "{}", "E010", id="else-if"),
+        pytest.param("y = " + '"\\' * 400_000, "E004", id="unclosed strings"),
         pytest.param("y = $\n" * 5000, "E012", id="errors"),
     ],
 )

@@ -15,6 +15,7 @@ from opkiln.syntax import limits
 from opkiln.syntax.tokens import INFIX_WORDS, ITEM_WORDS, Token, refusal, tokenize
 
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
+TOO_DEEP = "E010"
 
 # Outside a comment or a string, two words in a row that can only begin an item.
 _ITEM_START = re.compile(rf"({'|'.join(ITEM_WORDS)})[^\S\n]+(?!(?:if|else|for|and|or)\b)([A-Za-z_]\w*)", re.ASCII)
@@ -42,16 +43,19 @@ class Line:
 
 def items(source: Source) -> Iterator[list[Line]]:
     """The lines of each item. An item ends where its braces balance, or where another plainly begins."""
-    item: list[Line] = []
-    depth = 0
-    for line in _lines(_physical_lines(source)):
-        if item and (depth <= 0 or line.item_name):
+    for rows in _stretches(source):
+        item: list[Line] = []
+        depth = 0
+        for line in _lines(rows):
+            if item and (depth <= 0 or line.item_name):
+                yield item
+                item, depth = [], 0
+            item.append(line)
+            depth += line.braces
+            if depth > limits.DEPTH:
+                raise too_deep(line.tokens[-1].span)
+        if item:
             yield item
-            item, depth = [], 0
-        item.append(line)
-        depth += line.braces
-    if item:
-        yield item
 
 
 def indentation(token: Token) -> int:
@@ -67,28 +71,34 @@ def after_continuation(lines: Sequence[Line], position: int) -> int:
 
 def too_deep(span: Span) -> SpecError:
     message = f"this is nested more than {limits.DEPTH} levels deep"
-    return refusal("E010", message, span, "each operator of a chain counts as a level; name some parts with `let`")
+    return refusal(TOO_DEEP, message, span, "each operator of a chain counts as a level; name some parts with `let`")
 
 
 def _item_start(token: Token) -> re.Match[str] | None:
     return _ITEM_START.match(token.span.source.text, token.span.start)
 
 
-def _physical_lines(source: Source) -> list[list[Token]]:
-    rows: list[list[Token]] = [[]]
+def _stretches(source: Source) -> Iterator[list[list[Token]]]:
+    """The rows (physical lines) from one sure beginning of an item to the next. Their limit bounds all later work."""
+    rows: list[list[Token]] = []
+    length = 0
+    begins_row = True
     for token in tokenize(source):
-        if token.kind == "NEWLINE":
+        if token.kind in ("NEWLINE", "COMMENT"):
+            begins_row = True
+            continue
+        if begins_row:
+            if rows and (found := _item_start(token)) and found[2] not in INFIX_WORDS:
+                yield rows
+                rows, length = [], 0
             rows.append([])
-        elif token.kind != "COMMENT":
-            rows[-1].append(token)
-            _check_length(rows[-1][0], len(rows[-1]))
-    return [row for row in rows if row]
-
-
-def _check_length(first: Token, length: int) -> None:
-    if length > limits.STATEMENT_TOKENS:
-        message = f"this statement is longer than the limit of {limits.STATEMENT_TOKENS} tokens"
-        raise refusal("E002", message, first.span, "split it with `let`, or pass long data as a tensor")
+            begins_row = False
+        rows[-1].append(token)
+        length += 1
+        if length > limits.ITEM_TOKENS:
+            message = f"this item is longer than the limit of {limits.ITEM_TOKENS} tokens"
+            raise refusal("E002", message, rows[0][0].span, "split it into fns and ops, or pass long data as a tensor")
+    yield rows
 
 
 def _lines(rows: Sequence[Sequence[Token]]) -> Iterator[Line]:
@@ -105,10 +115,7 @@ def _lines(rows: Sequence[Sequence[Token]]) -> Iterator[Line]:
 def _balanced(rows: Sequence[Sequence[Token]], start: int) -> tuple[int, list[Token]]:
     """The row after the logical line that begins at `start`, and the brackets left open if that line has no end."""
     opened: list[Token] = []
-    length = 0
     for end in range(start + 1, len(rows) + 1):
-        length += len(rows[end - 1])
-        _check_length(rows[start][0], length)
         for token in rows[end - 1]:
             if token.kind in ("(", "["):
                 opened.append(token)
@@ -118,9 +125,7 @@ def _balanced(rows: Sequence[Sequence[Token]], start: int) -> tuple[int, list[To
                 opened.pop()
             elif opened and (token.kind in (")", "]") or token.kind in _STATEMENT_ONLY):
                 return end, opened
-        if end == len(rows) or ((found := _item_start(rows[end][0])) and not (opened and found[2] in INFIX_WORDS)):
-            break
-        if not opened and not _continues(rows[start], rows[end - 1][-1], rows[end][0]):
+        if end < len(rows) and not opened and not _continues(rows[start], rows[end - 1][-1], rows[end][0]):
             break
     return end, opened
 

@@ -35,25 +35,21 @@ def _file(source: Source) -> tree.File:
         if is_leftover and is_dangling:
             continue
         is_dangling = lines[-1].tokens[-1].kind in OPERATORS | {"="}
-        if not is_leftover and (item := _item(lines)):
-            items.append(item)
-            continue
+        if not is_leftover:
+            try:
+                items.append(_parse_lines(lines))
+                continue
+            except SpecError as error:
+                if error.diagnostics[0].code == layout.TOO_DEEP:
+                    raise SpecError([*errors, *error.diagnostics]) from None
+            # In `def f(...)` or `opp f(...)`, the second word is the name that the author meant.
+            broken.update([name] if name else [token.text for token in lines[0].tokens[1:2] if token.kind == "NAME"])
         found = _statement_errors(lines) if is_leftover else _item_errors(lines)
         errors += islice(found, limits.ERRORS + 1 - len(errors))
         if len(errors) > limits.ERRORS:
             message = f"there are more than {limits.ERRORS} syntax errors; the rest are not shown"
             raise SpecError([*errors[:-1], Diagnostic("E012", message, errors[-1].span)])
-        if not is_leftover:
-            # In `def f(...)` or `opp f(...)`, the second word is the name that the author meant.
-            broken.update([name] if name else [token.text for token in lines[0].tokens[1:2] if token.kind == "NAME"])
     return tree.File(source, tuple(items), frozenset(broken), tuple(errors))
-
-
-def _item(lines: Sequence[Line]) -> tree.Item | None:
-    try:
-        return _parse_lines(lines)
-    except SpecError:
-        return None
 
 
 def _parse_lines(lines: Sequence[Line]) -> tree.Item:

@@ -27,7 +27,7 @@ _TOKEN = re.compile(
     | (?P<NEWLINE>\n)
     | (?P<COMMENT>\#.*)
     | (?P<STRING>"(?:[^"\\\n]|\\.)*+")
-    | (?P<INVALID>["\u201c-\u201e][^"\u201c-\u201e\n]*["\u201c-\u201e]?
+    | (?P<INVALID>".* | [\u201c-\u201e][^"\u201c-\u201e\n]*["\u201c-\u201e]?
         | ['\u2018\u2019][^'\u2018\u2019\n]*['\u2018\u2019]? | [^\0-\x7f]+ | .)
     | \Z)""",
     re.VERBOSE | re.ASCII,
@@ -129,9 +129,9 @@ def _string(token: Token) -> tree.String:
 def _invalid(token: Token) -> SpecError:
     character, span = token.text[0], token.span
     if character == '"':
-        character, span = token.text[-1], Span(span.source, span.end - 1, span.end)
-        if character not in "\u201c\u201d\u201e":
-            return refusal("E004", "this string is not closed", token.span, 'a string ends with " on the same line')
+        if not (curly := re.search("[\u201c-\u201e]", token.text)):
+            return refusal("E004", "this string is not closed", span, 'a string ends with " on the same line')
+        character, span = curly[0], Span(span.source, span.start + curly.start(), span.start + curly.end())
     return refusal("E003", f"{_character_name(character)} is not part of the language", span, _meant(character))
 
 
