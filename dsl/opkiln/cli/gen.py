@@ -2,8 +2,8 @@
 
 import argparse
 import sys
-import time
 from pathlib import Path
+from time import sleep
 from typing import NoReturn
 
 from opkiln import writing
@@ -78,7 +78,7 @@ def _watch(arguments: argparse.Namespace) -> NoReturn:
                 _write(arguments)
             except (Error, OSError) as error:
                 print(describe(error), file=sys.stderr, flush=True)
-        time.sleep(_POLL_SECONDS)
+        sleep(_POLL_SECONDS)
 
 
 def _snapshot(folders: set[Path], templates: Path | None) -> dict[Path, tuple[int, int]]:

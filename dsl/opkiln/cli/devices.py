@@ -1,0 +1,19 @@
+"""`opkiln devices`: lists the OpenCL devices, best first, and probes each."""
+
+import argparse
+
+from opkiln_runtime import device
+from opkiln_runtime.discovery import survey
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes no arguments."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for finding in survey():
+        state = "works" if finding.problem is None else f"does not work: {finding.problem}"
+        print(f"{finding.kind}: {finding.name}\n  {finding.platform}, driver {finding.driver}\n  {state}")
+    # If none works, this raises the error that says what to install.
+    print(f"default: {device().name}")
+    return 0
