@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from opkiln_runtime import host, layouts
 from opkiln_runtime.abi import Definition, Layout
