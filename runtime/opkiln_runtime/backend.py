@@ -13,7 +13,7 @@ from opkiln_runtime.errors import DeviceError
 from opkiln_runtime.host import Array
 
 # Never reused, unlike addresses, so a kernel can tell that an argument is unchanged without holding it.
-serials = itertools.count(1)
+_serials = itertools.count(1)
 
 
 class Memory:
@@ -21,10 +21,10 @@ class Memory:
 
     __slots__ = ("__weakref__", "buffer", "serial", "size")
 
-    def __init__(self, buffer: Any, size: int) -> None:
+    def __init__(self, buffer: Any, size: int, serial: int = 0) -> None:
         self.buffer = buffer
         self.size = size
-        self.serial = next(serials)
+        self.serial = serial or next(_serials)
 
 
 # What a kernel gets for an absent or empty tensor.
@@ -111,15 +111,15 @@ class Backend(ABC):
         """A buffer that is these very bytes. They must outlive the work that uses it."""
         raise DeviceError(f"{self.traits.name} cannot work in the host's memory")
 
-    def publish(self, buffer: Any, size: int) -> None:  # noqa: B027 (optional)
+    def publish(self, buffer: Any, size: int) -> None:  # noqa: B027
         """Makes what was written to a borrowed buffer visible to the host by the next wait."""
 
     def adopt(self, array: Any) -> Adopted:
         """Wraps an array of the API's own library without a copy."""
         raise DeviceError(f"{self.traits.name} cannot use a {type(array).__name__}")
 
-    def follow(self, adopted: Sequence[Any]) -> None:  # noqa: B027 (optional)
+    def follow(self, adopted: Sequence[Any]) -> None:  # noqa: B027
         """Makes what is queued next wait for the work that adopted arrays' owners have queued on them."""
 
-    def precede(self, adopted: Sequence[Any]) -> None:  # noqa: B027 (optional)
+    def precede(self, adopted: Sequence[Any]) -> None:  # noqa: B027
         """Makes the owners' later work on adopted arrays wait for what is queued now."""

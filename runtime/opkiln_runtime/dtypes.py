@@ -56,7 +56,10 @@ def type_name(dtype: Any) -> str:
     if isinstance(dtype, np.dtype):
         name = _BY_DTYPE.get(dtype) or _BY_NUMPY_NAME.get(dtype.name)
     elif isinstance(dtype, type):
-        name = _BY_NUMPY_NAME.get(np.dtype(dtype).name)
+        try:
+            name = _BY_NUMPY_NAME.get(np.dtype(dtype).name)
+        except TypeError:
+            name = None
     else:
         text = str(dtype).removeprefix("torch.")
         name = text if text in ITEM_BYTES else _BY_NUMPY_NAME.get(text)

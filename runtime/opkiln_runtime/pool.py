@@ -1,55 +1,59 @@
-"""Device memory, with freed buffers kept for the next request of their size."""
+"""Device memory, with freed buffers kept for the next request of their size.
+
+Queued work may still be using a freed buffer. That is safe, as its next user queues behind that work.
+
+No Python code runs when memory is freed, only dict methods as weak references' callbacks: Python drops any
+exception in a finalizer, so a `__del__` would now and then swallow the user's Ctrl-C.
+"""
 
 from __future__ import annotations
 
 import gc
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from opkiln_runtime.backend import NO_MEMORY, Backend, Memory, OutOfMemoryError, serials
+from opkiln_runtime.backend import NO_MEMORY, Backend, Memory, OutOfMemoryError
 from opkiln_runtime.errors import DeviceError
 from opkiln_runtime.host import Array
 
-# Also about what a driver spends on a buffer of any size, so the limit on idle bytes bounds their number.
+# Also about what a driver spends on a buffer of any size, so the limit on bytes bounds their number.
 _SMALLEST = 1024
-_MOST_IDLE_BYTES = 2 << 30
+_MOST_BYTES = 4 << 30
 
 
-class Lease(Memory):
-    """Memory that goes back to its pool when the last tensor on it does.
+@dataclass(slots=True)
+class _Kept:
+    """A buffer that the pool keeps, and the memory that it was last handed out as."""
 
-    Queued work may still be using it. That is safe, as its next user queues behind that work.
-    """
-
-    __slots__ = ("pool", "reusable")
-
-    def __init__(self, pool: Pool, buffer: Any, size: int, serial: int, reusable: bool) -> None:
-        self.buffer = buffer
-        self.size = size
-        self.serial = serial
-        self.reusable = reusable
-        self.pool = pool
-
-    def __del__(self) -> None:
-        # The collector can run this in the middle of anything, so it must take no lock.
-        pool, size = self.pool, self.size
-        pool.used_bytes -= size
-        if self.reusable and size <= pool.idle_limit:
-            if pool.idle_bytes + size > pool.idle_limit:
-                pool.release()
-            pool.idle_bytes += size
-            pool.idle.setdefault(size, []).append((self.buffer, self.serial))
+    buffer: Any
+    size: int
+    on_free: Callable[[Any], None]
+    user: weakref.ref[Memory]
 
 
 class Pool:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.traits = backend.traits
-        self.idle: dict[int, list[tuple[Any, int]]] = {}
-        self.idle_bytes = 0
-        self.used_bytes = 0
         # A simulator finds stray accesses by the edges of buffers, so it gets fresh ones of the exact size.
-        self.idle_limit = 0 if self.traits.kind == "simulator" else min(self.traits.memory_bytes // 4, _MOST_IDLE_BYTES)
+        self.limit = 0 if self.traits.kind == "simulator" else min(self.traits.memory_bytes // 4, _MOST_BYTES)
+        # By serial. Those in use count towards the limit too, as they may all become idle at any moment.
+        self._kept: dict[int, _Kept] = {}
+        self.kept_bytes = 0
+        # The serials of the idle ones, by size.
+        self._idle: dict[int, dict[int, Any]] = {}
+        # The memory in use that goes back to the driver when it is freed, by serial.
+        self._others: dict[int, tuple[int, weakref.ref[Memory]]] = {}
+        # At least `held_bytes`, and cheaper to keep up.
+        self._estimate = 0
+
+    @property
+    def held_bytes(self) -> int:
+        """All that has been taken from the driver and not given back."""
+        return self.kept_bytes + sum(size for size, _ in self._others.copy().values())
 
     def check(self, size: int, what: str = "a tensor") -> None:
         if size > self.traits.largest_allocation:
@@ -61,7 +65,7 @@ class Pool:
     def size_class(self, size: int) -> int:
         """The size of the buffer that serves a request: at most an eighth more."""
         self.check(size)
-        if not 0 < size <= self.idle_limit:
+        if not 0 < size <= self.limit:
             return size
         step = 1 << max(size.bit_length() - 4, 0)
         return min(max(-(-size // step) * step, _SMALLEST), self.traits.largest_allocation)
@@ -69,23 +73,27 @@ class Pool:
     def take(self, size: int) -> Memory:
         """Memory of a size that `size_class` gave."""
         try:
-            buffer, serial = self.idle[size].pop()
-        except LookupError:
-            return self._create(size, lambda: self.backend.allocate(size), reusable=True)
-        self.idle_bytes -= size
-        self.used_bytes += size
-        return Lease(self, buffer, size, serial, True)
+            serial, _ = self._idle[size].popitem()
+            kept = self._kept[serial]
+        except KeyError:
+            return self._create(size, partial(self.backend.allocate, size), keep=size <= self.limit)
+        memory = Memory(kept.buffer, size, serial)
+        kept.user = weakref.ref(memory, kept.on_free)
+        return memory
 
     def allocate(self, size: int) -> Memory:
         return self.take(self.size_class(size))
 
     def upload(self, data: Array) -> Memory:
         self.check(data.nbytes)
-        return self._create(data.nbytes, lambda: self.backend.upload(data), reusable=False)
+        return self._create(data.nbytes, partial(self.backend.upload, data), keep=False)
 
     def release(self) -> None:
-        """Gives the idle buffers back to the driver."""
-        self.idle, self.idle_bytes = {}, 0
+        """Gives the idle buffers back to the driver, and those in use once they are freed."""
+        kept, self._kept, self._idle, self.kept_bytes = self._kept, {}, {}, 0
+        for each in kept.copy().values():
+            if memory := each.user():
+                self._count(memory)
 
     def relieve(self) -> None:
         """Frees all that can be freed, before a request that failed is made again."""
@@ -93,14 +101,15 @@ class Pool:
         self.release()
         self.backend.wait()
 
-    def _create(self, size: int, create: Callable[[], Any], reusable: bool) -> Memory:
+    def _count(self, memory: Memory) -> None:
+        self._others[memory.serial] = memory.size, weakref.ref(memory, partial(self._others.pop, memory.serial))
+
+    def _create(self, size: int, create: Callable[[], Any], keep: bool) -> Memory:
         if not size:
             return NO_MEMORY
-        # Drivers promise more memory than there is, and the system kills a process that then touches it.
-        if self.used_bytes + self.idle_bytes + size > self.traits.memory_bytes:
-            self.relieve()
-            if self.used_bytes + size > self.traits.memory_bytes:
-                raise self._exhausted(size)
+        if keep and self.kept_bytes + size > self.limit:
+            self.release()
+        self._make_room(size)
         try:
             buffer = create()
         except OutOfMemoryError:
@@ -109,11 +118,28 @@ class Pool:
                 buffer = create()
             except OutOfMemoryError:
                 raise self._exhausted(size) from None
-        self.used_bytes += size
-        return Lease(self, buffer, size, next(serials), reusable)
+        memory = Memory(buffer, size)
+        self._estimate += size
+        if keep:
+            on_free = partial(self._idle.setdefault(size, {}).__setitem__, memory.serial)
+            self._kept[memory.serial] = _Kept(buffer, size, on_free, weakref.ref(memory, on_free))
+            self.kept_bytes += size
+        else:
+            self._count(memory)
+        return memory
+
+    def _make_room(self, size: int) -> None:
+        """Drivers promise more memory than there is, and the system kills a process that then touches it."""
+        room = self.traits.memory_bytes - size
+        if self._estimate > room:
+            if self.held_bytes > room:
+                self.relieve()
+            self._estimate = self.held_bytes
+            if self._estimate > room:
+                raise self._exhausted(size)
 
     def _exhausted(self, size: int) -> DeviceError:
         return DeviceError(
             f"{self.traits.name} is out of memory: {size:,} bytes were asked for, and tensors and workspaces "
-            f"already hold {self.used_bytes:,} of its {self.traits.memory_bytes:,}"
+            f"already hold {self.held_bytes:,} of its {self.traits.memory_bytes:,}"
         )

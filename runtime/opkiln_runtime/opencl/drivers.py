@@ -28,6 +28,8 @@ _OCLGRIND = (
     "/usr/local/lib/liboclgrind-rt-icd.so",
 )
 
+_scratch: list[Path] = []
+
 
 def _libraries_in(folder: Path) -> list[str]:
     """What a folder's .icd files name."""
@@ -71,9 +73,15 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 def _scratch_folder() -> Path:
-    folder, owner = tempfile.mkdtemp(prefix="opkiln-"), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
-    return Path(folder)
+    _scratch.append(Path(tempfile.mkdtemp(prefix="opkiln-")))
+    return _scratch[-1]
+
+
+# Registered on import, and so run after the backends' last work with the driver.
+@atexit.register
+def _remove_scratch() -> None:
+    for folder in () if forking.stranded else _scratch:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _settings() -> dict[str, str]:
