@@ -43,6 +43,15 @@ _FOLDS: dict[str, Callable[..., int]] = {
     "abs": abs,
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
+    "sign": lambda a: (a > 0) - (a < 0),
+    # A result that does not fit is not folded, so these need not work out one that is huge.
+    "pow": lambda a, b: a ** min(b, 64 + b % 2) if b >= 0 else 1 << 63,
+    "shl": lambda a, b: a << b if 0 <= b < 64 else 0,
+    "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
+    "bit_and": operator.and_,
+    "bit_or": operator.or_,
+    "bit_xor": operator.xor,
+    "bit_not": operator.invert,
     "min": min,
     "max": max,
     "lt": operator.lt,
@@ -284,6 +293,8 @@ def _size(vector: Expr) -> Expr | None:
 
 
 def _take(vector: Expr, positions: Expr) -> Expr | None:
+    if _is(vector, "take") and _is(positions, "inverse") and positions.children[0] is vector.children[1]:
+        return vector.children[0]
     return pack(*(apply("element", vector, each) for each in items(positions))) if _is(positions, "pack") else None
 
 
@@ -326,6 +337,9 @@ def _within(position: Expr, size: Expr) -> Expr:
         bare = bare.value
     if isinstance(bare, Index) and bare.extent is size:
         return TRUE
+    if _is(bare, "take") and _is(bare.children[1], "inverse") and isinstance(group := bare.children[0], Index):
+        if apply("take", group.extent, bare.children[1]) is size:
+            return TRUE
     if position.vector:
         return Apply(TRUTH, "inside", (position, size))
     above = TRUE if isinstance(bare, Index) else apply("le", ZERO, position)

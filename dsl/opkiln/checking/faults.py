@@ -1,0 +1,77 @@
+"""What checking can refuse, and the limits that it holds specs to. docs/errors.md explains each code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from enum import Enum
+
+from opkiln.diagnostics import Span
+
+MAX_RANK = 8
+MAX_VECTOR = 64
+MAX_CALL_DEPTH = 32
+MAX_IMPORT_DEPTH = 32
+MAX_INSTANTIATIONS = 4096
+# Of one op, with all its calls expanded.
+MAX_EXPRESSIONS = 20_000
+MAX_EXPRESSION_DEPTH = 150
+
+
+class Code(Enum):
+    UNKNOWN_NAME = "E020"
+    DUPLICATE = "E021"
+    IMPORT = "E022"
+    CYCLE = "E023"
+    LIMIT = "E024"
+    MISPLACED = "E025"
+    ANNOTATION = "E026"
+    WRONG_KIND = "E027"
+    ARGUMENTS = "E028"
+    OPERAND = "E030"
+    MIXED_TYPES = "E031"
+    NARROWING = "E032"
+    LITERAL = "E033"
+    SATURATE = "E034"
+    CHOICE = "E035"
+    TENSOR_TYPE = "E036"
+    RANK = "E040"
+    SHAPE = "E041"
+    NOT_ON_HOST = "E042"
+    ALWAYS_FAILS = "E043"
+    OPTIONAL = "E044"
+    TARGET = "E050"
+    RACE = "E051"
+    UNWRITTEN = "E052"
+    READ_TOO_EARLY = "E053"
+    EXAMPLE = "E060"
+
+
+class Fault(Exception):
+    """An error in a spec. Without a `span`, it points at the innermost expression or statement."""
+
+    def __init__(self, code: Code, message: str, hint: str | None = None, span: Span | None = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.hint, self.span = code, message, hint, span
+
+
+class Cascade(Exception):
+    """Work cannot go on because of an error that is already reported."""
+
+
+class Exhausted(Exception):
+    """A spec went past a limit, so checking stops altogether."""
+
+    def __init__(self, message: str, span: Span | None = None) -> None:
+        super().__init__(message)
+        self.message, self.span = message, span
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    names = sorted(set(known))
+    close = [each for each in names if each.lower() == name.lower()] or get_close_matches(name, names, n=1)
+    return f"did you mean {close[0]}?" if close else None
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
