@@ -50,7 +50,9 @@ def _traits(device: Any) -> Traits:
 
 def open_device(device: Any) -> OpenCLBackend:
     try:
-        return OpenCLBackend(cl.CommandQueue(cl.Context([device])))
+        # Intel's driver forgets a context that only its queue refers to, so it needs a name until the backend has it.
+        context = cl.Context([device])
+        return OpenCLBackend(cl.CommandQueue(context))
     except cl.Error as error:
         raise DeviceError(f"{device.name} could not be opened: {error}") from None
 
