@@ -1,0 +1,158 @@
+"""`opkiln check`: tests ops against their specs."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+from tqdm import tqdm
+
+from opkiln.cli.failures import CommandError, UsageError
+from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths, suggestion
+from opkiln.emit import generate
+from opkiln.ir.program import Module
+from opkiln.ir.types import BY_NAME
+from opkiln.testing import campaign, oclgrind
+from opkiln.testing.campaign import Job
+from opkiln.testing.findings import Tally
+from opkiln.testing.repro import Origin, attribute
+from opkiln.testing.settings import PROFILES, Settings
+from opkiln.testing.subject import kernels_of
+from opkiln_runtime import device
+from opkiln_runtime.package import from_files
+
+_SHOWN_FAILURES = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("specs", nargs="+", metavar="SPECS", help=SPECS_HELP)
+    add("--op", action="append", metavar="NAME", help="check only this op; may be repeated")
+    add("--kernel", action="append", metavar="NAME", help="check only this kernel or schedule; may be repeated")
+    add("--type", action="append", choices=BY_NAME, metavar="TYPE", help="check only this type; may be repeated")
+    add("--profile", choices=PROFILES, default="default", help="how hard to try")
+    add("--examples", type=_positive, metavar="N", help="cases for each op, in place of the profile's")
+    add("--builds", type=_positive, metavar="N", help="driver builds for each op, in place of the profile's")
+    add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same cases (default: 0)")
+    add("--jobs", type=_positive, default=_cores(), metavar="N", help="processes to use (default: one for each core)")
+    add("--device", metavar="NAME", help='"cpu", "gpu" or part of a name')
+    add("--oclgrind", action="store_true", help="run under Oclgrind, which finds stray accesses and races")
+    add("--mutate", action="store_true", help="plant faults in the kernels, and count how many are caught")
+    add("--sample", type=_positive, metavar="N", help="with --mutate: try only N of the faults, drawn by the seed")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = _settings(arguments)
+    paths = spec_paths(arguments.specs)
+    chosen = _chosen(dict(zip(paths, check_all(paths), strict=True)), arguments.op or [])
+    name = device(settings.device).name
+    print(f"checking {len(chosen)} op{'s' * (len(chosen) != 1)} on {name}, with seed {settings.seed}", flush=True)
+    jobs = _jobs(chosen, settings)
+    if arguments.mutate:
+        return _mutate(list(jobs), arguments.sample, arguments.jobs)
+    return _check(jobs, len(chosen), arguments.jobs)
+
+
+def _cores() -> int:
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Each process holds a compiler and a device context.
+    return min(available, 8)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    if arguments.sample and not arguments.mutate:
+        raise UsageError("--sample goes with --mutate")
+    if arguments.oclgrind and arguments.device:
+        raise UsageError("--oclgrind is a device of its own, so it does not go with --device")
+    settings = replace(PROFILES[arguments.profile], seed=arguments.seed, device=arguments.device)
+    if arguments.oclgrind or arguments.device == oclgrind.NAME:
+        settings = settings.simulated()
+    return replace(
+        settings,
+        examples=arguments.examples or settings.examples,
+        builds=arguments.builds or settings.builds,
+        kernels=tuple(arguments.kernel or ()),
+        types=tuple(BY_NAME[name] for name in arguments.type or ()) or settings.types,
+    )
+
+
+def _chosen(modules: dict[Path, Module], names: list[str]) -> list[tuple[Path, Module]]:
+    """Each op to check, as a module of its own."""
+    known = [op.name for module in modules.values() for op in module.ops]
+    for name in names:
+        if name not in known:
+            raise CommandError(f"there is no op {name!r}{suggestion(name, known)}")
+    if not known:
+        raise CommandError("there is no op to check")
+    ops = [(path, module, op) for path, module in modules.items() for op in module.ops]
+    return [(path, replace(module, ops=(op,))) for path, module, op in ops if not names or op.name in names]
+
+
+def _jobs(chosen: list[tuple[Path, Module]], settings: Settings) -> Iterator[Job]:
+    """Leaves out the ops that have none of the kernels or types that were asked for."""
+    types, count = set(map(str, settings.types)), 0
+    for path, module in chosen:
+        name = module.ops[0].name
+        op = getattr(from_files(generate([module])), name)
+        names = {word for kernel in kernels_of(op) for word in (kernel.name, kernel.schedule)}
+        typed = all(len(domain) == 1 or types.intersection(domain) for domain in op.definition.type_variables.values())
+        if typed and (not settings.kernels or names.intersection(settings.kernels)):
+            count += 1
+            yield Job(op, Origin(attribute(f"opkiln.load({str(path)!r})", name), settings.device), settings)
+    if not count:
+        raise CommandError("no op has the kernels and types that were asked for")
+
+
+def _bar(total: int, unit: str) -> "tqdm[Any]":
+    """Shows only on a terminal."""
+    shape = "{percentage:3.0f}%|{bar}| {n:.0f}/{total} " + unit + " [{elapsed}<{remaining}] {desc}"
+    return tqdm(total=total, disable=None, leave=False, bar_format=shape, smoothing=0)
+
+
+def _say(text: str) -> None:
+    tqdm.write(text)
+    sys.stdout.flush()
+
+
+def _check(jobs: Iterator[Job], count: int, processes: int) -> int:
+    started, total, failed, shares = time.monotonic(), Tally(), [], dict[Job, float]()
+    with _bar(count, "ops") as bar:
+        for state in campaign.run_in_children(jobs, processes):
+            name = state.job.op.definition.name
+            shares[state.job] = state.finished / state.tasks
+            bar.set_description_str(name, refresh=False)
+            bar.update(sum(shares.values()) - bar.n)
+            if state.done:
+                _say(_described(name, state.tally))
+                total.add(state.tally)
+                failed += [name] * bool(state.tally.failures)
+    verdict = f"{len(failed)} of {len(shares)} failed: {', '.join(failed)}" if failed else f"{len(shares)} passed"
+    unreached = f", {len(total.unreached)} kernels not reached" * bool(total.unreached)
+    print(f"{verdict} ({total.cases} cases, {total.builds} builds{unreached}, {time.monotonic() - started:.0f} s)")
+    return int(bool(failed))
+
+
+def _described(name: str, tally: Tally) -> str:
+    lines = [f"{name}: {'FAILED' if tally.failures else 'ok'} ({tally.summary()})"]
+    lines += [f"  note: {note}" for note in sorted(tally.unreached + tally.notes)]
+    # Many builds of one kernel often show the same fault, and the shortest report shows it best.
+    failures = sorted(tally.failures, key=lambda text: (len(text), text))
+    distinct = list({text.partition(":")[0]: text for text in reversed(failures)}.values())
+    shown = sorted(distinct, key=failures.index)[:_SHOWN_FAILURES]
+    lines += [indent(text, "  ") + "\n" for text in shown]
+    return "\n".join(lines + [f"  and {len(failures) - len(shown)} more"] * (len(failures) > len(shown)))
+
+
+def _mutate(jobs: list[Job], sample: int | None, processes: int) -> int:
+    raise NotImplementedError

@@ -1,0 +1,227 @@
+"""An op's check, as tasks that can run in this process or in several.
+
+A `Survey` chooses the variants and does what needs no build. Each `Batch` that it sends back runs one
+variant's cases. Both report in `Tally`s.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from opkiln.testing import cases, examples, refusals, repro, solving
+from opkiln.testing.cases import Case
+from opkiln.testing.drafts import Draft
+from opkiln.testing.findings import Fault, Tally
+from opkiln.testing.repro import Origin
+from opkiln.testing.rig import Rig, builds_of
+from opkiln.testing.settings import Settings
+from opkiln.testing.shrinking import Shrinker
+from opkiln.testing.subject import Kernel, Subject, subject_of
+from opkiln.testing.variants import Chooser, Stream, Variant
+from opkiln.testing.workers import Lost, Pool, Send
+from opkiln_runtime import Op
+from opkiln_runtime.steering import Steering, steer
+
+_LAW_EVERY = 3
+_REFUSAL_ROUNDS = 3
+_FEWEST_TURNS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """An op to check."""
+
+    op: Op
+    origin: Origin
+    settings: Settings
+
+    @property
+    def subject(self) -> Subject:
+        return subject_of(self.op)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The kernels that the settings ask for, in the order in which they get their builds."""
+        chosen, kernels = self.settings.kernels, list(self.subject.kernels)
+        if not self.settings.thorough:
+            Random(f"{self.settings.seed} {self.subject.name}").shuffle(kernels)
+        return [each for each in kernels if not chosen or each.name in chosen or each.schedule in chosen]
+
+    def chooser(self) -> Chooser:
+        settings = self.settings
+        return Chooser(self.subject, settings.device, settings.seed, settings.limits, settings.types)
+
+
+@dataclass(frozen=True)
+class Running:
+    """Sent before a case goes to the device, so that it is known if the process dies."""
+
+    steering: Steering
+    case: Case
+    kernels: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    job: Job
+    variant: Variant
+    number: int
+    count: int
+
+    def __call__(self, send: Send) -> None:
+        job, tally = self.job, Tally()
+        rig = Rig(job.subject, steer(job.op, self.variant.steering), job.settings.device)
+        stream = self.stream(rig)
+        for number in range(self.count):
+            case = stream.case(number)
+            send(Running(self.variant.steering, case, tuple(sorted(name for name, _ in self.variant.builds))))
+            outcome = rig.run(case, laws=number % _LAW_EVERY == 0)
+            tally.count(outcome)
+            if outcome.fault:
+                tally.failures.append(self._shrunk(rig, case, outcome.fault))
+                break
+            turns = self._draft(case).turns if outcome.inconclusive else 0
+            if turns > _FEWEST_TURNS:
+                stream.limits = replace(stream.limits, turns=max(turns // 3, _FEWEST_TURNS))
+                tally.notes = ["error bounds grow too wide over long sequences, so short ones are used"]
+        send(tally)
+
+    def stream(self, rig: Rig) -> Stream:
+        settings = self.job.settings
+        return Stream(rig, self.variant, f"{settings.seed} {rig.subject.name} {self.number}", settings.limits)
+
+    def _draft(self, case: Case) -> Draft:
+        return Draft(self.job.subject.unknowns, self.variant.statics, case.choices, Random(0))
+
+    def _shrunk(self, rig: Rig, case: Case, fault: Fault) -> str:
+        def test(candidate: Case) -> Fault | None:
+            try:
+                if not self.variant.accepts(rig.plan(candidate).kernels):
+                    return None
+            except Exception:  # Running it gives the same error, as a fault.
+                return rig.run(candidate).fault
+            return rig.run(candidate, laws=fault.kind == "law").fault
+
+        # A program that does not build fails on any call, and each try would wait for the compiler again.
+        if "could not build" not in fault.text:
+            case, fault = Shrinker(rig.subject, self.variant.statics, test).shrink(case, fault)
+        return repro.report(rig.subject, self.job.origin, self.variant.steering, case, fault)
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    job: Job
+
+    def __call__(self, send: Send) -> None:
+        job, settings = self.job, self.job.settings
+        rig = Rig(job.subject, steer(job.op, Steering()), settings.device)
+        chooser = job.chooser()
+        found = batches(job, chooser)
+        for batch in found:
+            send(batch)
+        tally = Tally(builds=len(chooser.builds))
+        tally.unreached = [f"no case reached {each.name}, whose guard is: {each.guard}" for each in chooser.unreached]
+        if chooser.unplannable:
+            tally.failures.append(self._unplannable(chooser.unplannable))
+        rng = Random(f"{settings.seed} {job.subject.name} refusals")
+        for batch in found[: _REFUSAL_ROUNDS if settings.thorough else 1]:
+            draft = solving.construct(job.subject.unknowns, batch.variant.statics, rng, settings.limits, "small")
+            if draft and (case := cases.outline(job.subject, draft)):
+                tally.add(refusals.check_refusals(job.subject, job.origin, rig.device, case, rng))
+        tally.add(self._examples(rig, send))
+        send(tally)
+
+    def _unplannable(self, variant: Variant) -> str:
+        job, rng = self.job, Random(0)
+        rig = Rig(job.subject, steer(job.op, variant.steering), job.settings.device)
+        draft = Draft(job.subject.unknowns, variant.statics, variant.witness.choices, rng)
+        case = cases.filled(job.subject, draft, variant.witness, rng, "ties")
+        fault = rig.run(case).fault
+        assert fault is not None
+        return Batch(job, variant, 0, 0)._shrunk(rig, case, fault)
+
+    def _examples(self, rig: Rig, send: Send) -> Tally:
+        job, tally, built = self.job, Tally(), set()
+        for example in job.subject.checked.examples:
+            problem, case = examples.check_example(job.subject, example)
+            tally.examples += 1
+            if problem:
+                tally.failures.append(problem)
+            elif case and job.settings.thorough and not job.settings.kernels and rig.supports(case):
+                case = case.placed(replace(case.placement, guard=rig.guard))
+                send(Running(Steering(), case, ()))
+                if fault := rig.run(case).fault:
+                    text = repro.report(job.subject, job.origin, Steering(), case, fault)
+                    tally.failures.append(f"{example.where}: in the example, {text}")
+                else:
+                    built |= builds_of(rig.plan(case).kernels)
+        tally.builds = len(built)
+        return tally
+
+
+def batches(job: Job, chooser: Chooser) -> list[Batch]:
+    settings = job.settings
+    variants = list(chooser.variants(job.kernels, settings.builds, every_kernel=settings.thorough))
+    count = math.ceil(settings.examples / max(len(variants), 1))
+    return [Batch(job, variant, number, count) for number, variant in enumerate(variants)]
+
+
+def run_here(job: Job) -> Tally:
+    """Checks one op in this process, up to its first failure."""
+    total, tasks = Tally(), list[Survey | Batch]([Survey(job)])
+
+    def receive(message: object) -> None:
+        if isinstance(message, Batch):
+            tasks.append(message)
+        elif isinstance(message, Tally):
+            total.add(message)
+
+    while tasks and not total.failures:
+        tasks.pop(0)(receive)
+    total.conclude()
+    return total
+
+
+@dataclass
+class Progress:
+    """Where one op's check stands."""
+
+    job: Job
+    tally: Tally = field(default_factory=Tally)
+    tasks: int = 1
+    finished: int = 0
+
+    @property
+    def done(self) -> bool:
+        return self.finished == self.tasks
+
+
+def run_in_children(jobs: Iterator[Job] | Sequence[Job], processes: int) -> Iterator[Progress]:
+    """Checks ops in child processes, and yields an op's progress whenever one of its tasks ends."""
+    pool = Pool[Survey | Batch](processes)
+    states: dict[Job, Progress] = {}
+    running: dict[Survey | Batch, Running] = {}
+    for task, message in pool.run(map(Survey, jobs)):
+        state = states.setdefault(task.job, Progress(task.job))
+        if isinstance(message, Running):
+            running[task] = message
+        elif isinstance(message, Batch):
+            state.tasks += 1
+            pool.add(replace(message, job=task.job))
+        elif isinstance(message, Tally | Lost):
+            last = running.pop(task, None)
+            state.tally.add(message if isinstance(message, Tally) else _lost(task.job, last, message))
+            state.finished += 1
+            if state.done:
+                states.pop(task.job).tally.conclude()
+            yield state
+
+
+def _lost(job: Job, last: Running | None, lost: Lost) -> Tally:
+    if last is None:
+        return Tally(failures=[f"{lost.reason}, before any case ran"])
+    fault = Fault("crash", f"{lost.reason} at or before this call, which is not shrunk", last.kernels)
+    return Tally(failures=[repro.report(job.subject, job.origin, last.steering, last.case, fault)])

@@ -1,0 +1,152 @@
+"""One valid call with its data, as plain values that can travel between processes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from opkiln import reference
+from opkiln.ir.types import BY_NAME, Scalar
+from opkiln.testing import chance, values
+from opkiln.testing.drafts import Draft
+from opkiln.testing.placement import Placement
+from opkiln.testing.subject import Subject
+from opkiln.testing.unknowns import Choices
+from opkiln.testing.values import Array
+from opkiln_runtime import ArgumentError, layouts
+from opkiln_runtime.abi import Layout
+from opkiln_runtime.dtypes import CODES
+from opkiln_runtime.host import HostTensor
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    types: Mapping[str, Scalar]
+    # What the call was made from, for shrinking to change.
+    choices: Choices
+    # Contiguous layouts, of the inputs that are present and of the outputs.
+    inputs: Mapping[str, Layout]
+    outputs: Mapping[str, Layout]
+    # The parameters that are given and are no tensors.
+    settings: Mapping[str, Any]
+    # Any of `dtype`, `out_scale` and `out_zero_point`.
+    options: Mapping[str, Any]
+    data: Mapping[str, Array] = field(default_factory=dict)
+    placement: Placement = field(default_factory=Placement)
+
+    @property
+    def window(self) -> tuple[slice, ...] | None:
+        return self.placement.window(next(iter(self.outputs.values())).shape)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments as the reference takes them."""
+        tensors = {name: HostTensor(self.data[name], each.dtype, *each[4:]) for name, each in self.inputs.items()}
+        return {**tensors, **self.settings}
+
+    @property
+    def quantization(self) -> dict[str, tuple[float | None, int | None]]:
+        return dict.fromkeys(self.outputs, (self.options.get("out_scale"), self.options.get("out_zero_point")))
+
+    def keywords(self, subject: Subject, tensors: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+        """The op's keyword arguments, in its signature's order, with these tensors and further run options."""
+        given = {**tensors, **self.settings}
+        ordered = {each.name: given[each.name] for each in subject.checked.parameters if each.name in given}
+        options = {**self.options, **options}
+        return ordered | {subject.keywords[name]: value for name, value in options.items() if value is not None}
+
+    def placed(self, placement: Placement) -> Case:
+        """The case in other memory. An axis that its view repeats takes the values of its first element."""
+        data = dict(self.data)
+        for name, array in data.items():
+            strides = placement.view(name).lay_out(self.inputs[name], 0)[0].strides
+            if 0 in strides:
+                firsts = tuple(slice(None) if stride else slice(1) for stride in strides)
+                data[name] = np.array(np.broadcast_to(array[firsts], array.shape), order="C")
+        return replace(self, data=data, placement=placement)
+
+
+def outline(subject: Subject, draft: Draft) -> Case | None:
+    """A draft as a call without data. None if the spec refuses it after all, as when a scalar rounds out of range."""
+    unknowns, types = subject.unknowns, draft.statics.types
+    inputs = {
+        name: layouts.contiguous(str(each.tensor.type.at(types)), draft.shape(name), *_rounded(draft, name))
+        for name, each in unknowns.tensors.items()
+        if draft.present(name)
+    }
+    settings = {name: draft.choices[name] for name in unknowns.parameters if draft.choices[name] is not None}
+    options: dict[str, Any] = {}
+    scaled = [name for name in unknowns.outputs if draft.choices.get(f"{name}.scale") is not None]
+    if scaled:
+        scale, zero_point = _rounded(draft, scaled[0])
+        options = {"out_scale": scale, "out_zero_point": zero_point if len(unknowns.outputs) == 1 else 0}
+    if dtype := _dtype(subject, types, inputs):
+        options["dtype"] = dtype
+    try:
+        return with_outputs(subject, Case(types, draft.choices, inputs, {}, settings, options))
+    except ArgumentError:
+        return None
+
+
+def with_outputs(subject: Subject, case: Case) -> Case:
+    """Infers a case's outputs from the spec. Raises `ArgumentError` if the spec refuses it."""
+    shaped = {name: reference.Shaped(each.shape, each.scale, each.zero_point) for name, each in case.inputs.items()}
+    given = case.options.get("out_scale"), case.options.get("out_zero_point")
+    quantization = dict.fromkeys(subject.unknowns.outputs, given)
+    inferred = reference.infer(subject.checked, case.types, {**shaped, **case.settings}, quantization).outputs
+    names = {tensor.name: str(tensor.type.at(case.types)) for tensor in subject.checked.outputs}
+    return replace(case, outputs={name: layouts.contiguous(names[name], *each) for name, each in inferred.items()})
+
+
+def _rounded(draft: Draft, tensor: str) -> tuple[float, int]:
+    scale, zero_point = draft.quantization(tensor)
+    return float(np.float32(scale)), zero_point
+
+
+def open_variables(subject: Subject, present: Mapping[str, object]) -> list[str]:
+    """The type variables that `dtype=` sets in a call with these tensors."""
+    tensors = [each for each in subject.op.definition.parameters if each.kind == "tensor"]
+    fixed = {each.type for each in tensors if each.name in present}
+    free = [name for name in subject.op.definition.type_variables if name not in fixed]
+    return [name for name in free if all(each.type != name for each in tensors)] or free
+
+
+def _dtype(subject: Subject, types: Mapping[str, Scalar], inputs: Mapping[str, Layout]) -> str | None:
+    defaults, domains = dict(subject.checked.type_defaults), subject.op.definition.type_variables
+    for name in open_variables(subject, inputs):
+        default = defaults.get(name, "")
+        if len(domains[name]) > 1 and types.get(default, BY_NAME.get(default)) is not types[name]:
+            return str(types[name])
+    return None
+
+
+def filled(subject: Subject, draft: Draft, case: Case, rng: Random, kind: str, *, astray: bool = False) -> Case:
+    """Gives a case data of one of the `values.KINDS`. `astray` puts one subscript out of its range."""
+    generator = np.random.default_rng(rng.randrange(1 << 32))
+    data = {}
+    for name, layout in case.inputs.items():
+        type_ = BY_NAME[layout.dtype]
+        low, high = draft.ends(subject.unknowns.tensors[name].range)
+        if layout.dtype in CODES:
+            low, high = (
+                None if end is None else np.ceil(end / layout.scale) + layout.zero_point for end in (low, high)
+            )
+        own = rng.choice(values.TAME) if len(case.inputs) > 1 and chance.happens(rng, 30) else kind
+        subscripts = type_.kind == "integer" and name in subject.unknowns.subscripts
+        if subscripts:
+            longest = max(max(each.shape, default=1) for each in case.inputs.values())
+            low, high = low or 0, rng.choice((1, 2, 3, longest)) if high is None else high
+            own = rng.choice(("wide", "wide", "special", "ramp"))
+        array = data[name] = values.draw(generator, type_, layout.shape, own, low, high)
+        if subscripts and astray and array.size:
+            ends = [end for end in (high, low - 1, *type_.limits) if type_.limits[0] <= end <= type_.limits[1]]
+            array.flat[rng.randrange(array.size)] = rng.choice(ends)
+    return replace(case, data=data).placed(case.placement)
+
+
+def evaluate(subject: Subject, case: Case, precision: reference.Precision = reference.OPENCL) -> reference.Evaluation:
+    return reference.evaluate(subject.checked, case.types, case.arguments, case.quantization, precision=precision)

@@ -1,0 +1,45 @@
+"""How hard a check tries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opkiln.ir.types import STORABLE, Scalar
+from opkiln.testing import oclgrind
+from opkiln.testing.solving import Limits
+
+# Oclgrind interprets each instruction. This much work still holds a row that is longer than a work-group.
+_SIMULATED_WORK = 700
+_SIMULATED_SHARE = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    # For each op: how many cases run, and how many driver builds they may take.
+    examples: int
+    builds: int
+    # The most work in one case, in elements.
+    work: int
+    # Whether every kernel and every example runs on the device, even if that takes more builds.
+    thorough: bool = True
+    seed: int = 0
+    device: str | None = None
+    # The names of kernels or of schedules to keep to. Empty means all.
+    kernels: tuple[str, ...] = ()
+    types: tuple[Scalar, ...] = STORABLE
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.work)
+
+    def simulated(self) -> Settings:
+        """These settings, scaled down for Oclgrind."""
+        examples = max(self.examples // _SIMULATED_SHARE, 1)
+        return replace(self, device=oclgrind.NAME, work=min(self.work, _SIMULATED_WORK), examples=examples)
+
+
+PROFILES = {
+    "quick": Settings(examples=36, builds=3, work=12_000, thorough=False),
+    "default": Settings(examples=400, builds=20, work=40_000),
+    "soak": Settings(examples=4000, builds=100, work=300_000),
+}

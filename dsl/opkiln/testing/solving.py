@@ -1,0 +1,248 @@
+"""Constructs valid calls: draws a small one, repairs it until every `require` holds, then enlarges it.
+
+A repair changes one choice that a failed condition depends on. It takes its candidates from the
+values inside that condition, and so needs to know nothing about the operator.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from opkiln.ir.expressions import Apply, Expr, walk
+from opkiln.testing import chance
+from opkiln.testing.drafts import Draft, Problem
+from opkiln.testing.unknowns import Choices, Statics, Unknowns
+
+_RESTARTS = 12
+_REPAIRS = 120
+_HINTS = 40
+_GROWTH = {
+    "small": (),
+    "vector": (chance.VECTOR_EDGES,),
+    "tile": (chance.TILE_EDGES,),
+    "vectors": (chance.VECTOR_EDGES, chance.VECTOR_EDGES + chance.TILE_EDGES),
+    "tiles": (chance.TILE_EDGES, chance.TILE_EDGES, chance.VECTOR_EDGES),
+    "round": (chance.ROUND_SIZES, chance.ROUND_SIZES[:6], chance.ROUND_SIZES[:3]),
+    "group": (chance.GROUP_EDGES,),
+    "long": (chance.LONG_SIZES,),
+    "empty": ((0,),),
+}
+# Sizes take turns in this order, so that even a few cases differ in kind.
+SIZES = (
+    *("tile", "vectors", "long", "tiles", "small", "group", "vector", "round"),
+    *("tiles", "long", "vectors", "group", "small", "empty", "tile", "round"),
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most work that a call may be, in elements, and the most turns of a sequential loop."""
+
+    work: int
+    turns: int = 64
+
+    def admit(self, draft: Draft) -> bool:
+        return draft.work <= self.work and draft.turns <= self.turns
+
+
+def construct(
+    unknowns: Unknowns, statics: Statics, rng: Random, limits: Limits, size: str, start: Choices | None = None
+) -> Draft | None:
+    """A valid call of one of the `SIZES`, like `start` if that is given. None if none was found."""
+    search = Random(rng.randrange(1 << 32))
+    for attempt in range(_RESTARTS):
+        busy = size != "empty" and attempt < _RESTARTS - 3
+        first = Draft(unknowns, statics, start or {}, search if attempt else rng, busy)
+        if start:
+            first = first.changed(_smaller(first, search), search)
+        draft = repair(first, search)
+        draft = draft and _reduce(draft, search, limits)
+        # A call on scalars has nothing to enlarge.
+        if draft is not None and (lengths(draft) or not _GROWTH[size] or attempt > 2):
+            return _grow(draft, _GROWTH[size], rng, search, limits)
+    return None
+
+
+def repair(draft: Draft, rng: Random, kept: Collection[str] = (), attempts: int = _REPAIRS) -> Draft | None:
+    """A valid call near this one. The `kept` choices move seldom, and then not far."""
+    for attempt in range(attempts):
+        if not draft.problems:
+            return draft
+        problem = draft.problems[0] if chance.happens(rng, 60) else rng.choice(draft.problems)
+        names = [name for name in draft.unknowns.sources(*problem.culprits) if _movable(draft, name)]
+        if not names:
+            if problem is draft.problems[0]:
+                return None
+            continue
+        (name,) = rng.choices(names, [1 if name in kept else 8 for name in names])
+        value = _nudged(draft.value(name), rng) if name in kept else _moved(draft, name, problem, rng)
+        if value == draft.value(name) or not _allowed(draft, name, value, attempt > attempts // 2):
+            continue
+        candidate = draft.changed({name: value}, rng)
+        if candidate.distance < draft.distance or (candidate.distance == draft.distance and chance.happens(rng, 12)):
+            draft = candidate
+    return None if draft.problems else draft
+
+
+def lengths(draft: Draft) -> list[tuple[str, int | None, int]]:
+    """Each integer that sets the call's size, as (choice, position in it, value)."""
+    found: list[tuple[str, int | None, int]] = []
+    for name in (*draft.unknowns.sizes, *draft.unknowns.shaping):
+        value = draft.value(name)
+        if _movable(draft, name):
+            found += [(name, *item) for item in enumerate(value)] if isinstance(value, tuple) else [(name, None, value)]
+    return found
+
+
+def replaced(draft: Draft, name: str, position: int | None, value: int) -> Choices:
+    if position is None:
+        return {name: value}
+    old = draft.value(name)
+    return {name: (*old[:position], value, *old[position + 1 :])}
+
+
+def _movable(draft: Draft, name: str) -> bool:
+    return name in draft.choices and name not in draft.statics.choices
+
+
+def _allowed(draft: Draft, name: str, value: Any, may_be_empty: bool) -> bool:
+    """Empty tensors satisfy most conditions, and so would be the answer to nearly every repair."""
+    sizes = value if isinstance(value, tuple) else (value,)
+    if name not in draft.unknowns.sizes:
+        return all(abs(size) < 1 << 62 for size in sizes if isinstance(size, int))
+    may_be_empty = may_be_empty or any(size == 0 for other, _, size in lengths(draft) if other in draft.unknowns.sizes)
+    return len(sizes) <= chance.MAX_RANK and all((0 if may_be_empty else 1) <= size < 1 << 31 for size in sizes)
+
+
+def _smaller(draft: Draft, rng: Random) -> Choices:
+    def reset(size: int) -> int:
+        return size if 0 < size <= 3 else rng.choice(chance.SMALL_SIZES)
+
+    sizes = {name: draft.value(name) for name in draft.unknowns.sizes}
+    return {name: tuple(map(reset, old)) if isinstance(old, tuple) else reset(old) for name, old in sizes.items()}
+
+
+def _reduce(draft: Draft, rng: Random, limits: Limits, kept: Collection[str] = ()) -> Draft | None:
+    """Shortens axes, the `kept` ones last, until the call is within the limits."""
+    for attempt in range(16):
+        if limits.admit(draft):
+            return draft
+        long = [each for each in lengths(draft) if abs(each[2]) > 1]
+        if not long:
+            return None
+        longest = max(long, key=lambda each: abs(each[2]))
+        others = [each for each in long if each[0] not in kept or abs(each[2]) < abs(longest[2])]
+        name, position, value = rng.choice(others) if kept and others and attempt < 8 else longest
+        shorter = draft.changed(replaced(draft, name, position, value // 3 + 1 if 2 < abs(value) < 1e6 else 1), rng)
+        draft = repair(shorter, rng, (name,), _REPAIRS // 3) or draft
+    return None
+
+
+def _grow(draft: Draft, pools: tuple[tuple[int, ...], ...], rng: Random, search: Random, limits: Limits) -> Draft:
+    grown: set[tuple[str, int | None]] = set()
+    for pool in pools:
+        for _ in range(3):
+            places = [place for place in _weighted_places(draft) if place not in grown]
+            if not places:
+                return draft
+            name, position = place = rng.choice(places)
+            size = rng.choice([size for size in pool if size <= limits.work] or chance.GROUP_EDGES)
+            larger = repair(draft.changed(replaced(draft, name, position, size), search), search, (name,), 60)
+            larger = larger and _reduce(larger, search, limits, (name,))
+            # A longer stride makes a call smaller.
+            if larger is not None and (name in draft.unknowns.sizes or larger.work > draft.work):
+                draft = larger
+                grown.add(place)
+                break
+    return draft
+
+
+def _weighted_places(draft: Draft) -> list[tuple[str, int | None]]:
+    """Where a call can grow. Innermost and pinned axes, which kernels vectorise or reduce, come up more often."""
+    places: list[tuple[str, int | None]] = []
+    for name, position, _ in lengths(draft):
+        last = position is None or position == len(draft.value(name)) - 1
+        weight = 2 if last else 1
+        if name in draft.unknowns.sizes:
+            tensor, item = draft.unknowns.sizes[name]
+            weight = 6 if tensor.axes[item].pin is not None else 5 if last else 3
+        places += [(name, position)] * weight
+    return places
+
+
+def _nudged(value: Any, rng: Random) -> Any:
+    if isinstance(value, tuple) and value:
+        position = rng.randrange(len(value))
+        return (*value[:position], _nudged(value[position], rng), *value[position + 1 :])
+    if isinstance(value, int) and not isinstance(value, bool):
+        step = rng.choice((1, 2, 3, 4, 8, 16, 64))
+        return rng.choice((value + rng.randint(-3, 3), value - value % step, value + -value % step))
+    return value
+
+
+def _moved(draft: Draft, name: str, problem: Problem, rng: Random) -> Any:
+    value, parameter = draft.value(name), draft.unknowns.parameters.get(name)
+    if name.endswith(".present"):
+        return not value
+    if name.endswith(".scale"):
+        return chance.scale(rng)
+    hints = _hints(draft, problem, rng)
+    if name.endswith(".zero_point"):
+        low, high = draft.unknowns.tensor(name.rpartition(".")[0]).type.at(draft.statics.types).limits
+        return rng.choice([0, *(hint for hint in hints if isinstance(hint, int) and low <= hint <= high)])
+    if parameter is not None and (parameter.kind not in ("int", "ints") or chance.happens(rng, 25)):
+        reals = [hint for hint in hints if isinstance(hint, float)] if isinstance(value, float) else []
+        return rng.choice(reals) if reals and chance.happens(rng, 30) else draft.draw(parameter, rng)
+    numbers = [hint for hint in hints if isinstance(hint, int)]
+    vectors = [hint for hint in hints if isinstance(hint, tuple) and hint != value]
+    if not isinstance(value, tuple):
+        return _moved_integer(value, numbers, rng)
+    if not value or chance.happens(rng, 45):
+        return _moved_vector(value, vectors, numbers + draft.unknowns.wildcards, rng)
+    position = rng.randrange(len(value))
+    beside = [vector[position - len(value)] for vector in vectors if len(vector) >= len(value) - position]
+    return (*value[:position], _moved_integer(value[position], beside * 3 + numbers, rng), *value[position + 1 :])
+
+
+def _hints(draft: Draft, problem: Problem, rng: Random) -> list[Any]:
+    """The values that appear in a problem, and the gap between the two sides of each comparison in it."""
+    nodes: list[Expr] = [node for node in walk(*problem.culprits) if not node.free]
+    hints: list[Any] = []
+    for node in nodes if len(nodes) <= _HINTS else rng.sample(nodes, _HINTS):
+        hints.append(draft.evaluate(node))
+        if isinstance(node, Apply) and node.operation in ("eq", "le", "lt") and not node.vector:
+            a, b = map(draft.evaluate, node.operands)
+            hints += [a - b] * 2 if type(a) is type(b) is int else []
+    hints += [draft.value(name) for name in draft.unknowns.sources(*problem.culprits)]
+    flat = [(hint, hint if isinstance(hint, tuple) else (hint,)) for hint in hints]
+    return [hint for hint, values in flat if not any(isinstance(value, bool | str) for value in values)]
+
+
+def _moved_integer(value: int, hints: list[int], rng: Random) -> int:
+    hint = rng.choice(hints) if hints else 1
+    unit = abs(hint) or 1
+    divisor = math.prod(chance.factors(rng, unit, 2)[:1])
+    small = rng.choice(chance.SMALL_SIZES)
+    steps = (value + hint, value - hint, value + 1, value - 1, value // 2, value + -value % unit)
+    return rng.choice((hint, hint, hint + 1, hint - 1, *steps, unit * small, divisor, small, 1, -1))
+
+
+def _moved_vector(value: tuple[int, ...], hints: list[tuple[int, ...]], numbers: list[int], rng: Random) -> Any:
+    """A whole new vector: another's copy, a shape that broadcasts to it or has its size, or another length."""
+    other = rng.choice(hints) if hints else value
+    kind = rng.choice(("copy", "broadcast", "factors", "factors", "length"))
+    if kind == "copy":
+        return other
+    if kind == "broadcast":
+        return tuple(1 if chance.happens(rng, 30) else size for size in other[rng.randint(0, len(other)) // 2 :])
+    if kind == "length":
+        return rng.choice((value[1:], (rng.choice(chance.SMALL_SIZES), *value)))
+    product = rng.choice(numbers) if numbers and chance.happens(rng, 30) else math.prod(other)
+    sizes = list(chance.factors(rng, abs(product), rng.choice((len(value), rng.randint(1, 4)))))
+    if sizes and (wildcards := [number for number in numbers if -2 <= number < 0]) and chance.happens(rng, 35):
+        sizes[rng.randrange(len(sizes))] = rng.choice(wildcards)
+    return tuple(sizes)
