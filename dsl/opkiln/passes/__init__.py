@@ -28,6 +28,7 @@ from opkiln.passes.scans import linearise_scans
 from opkiln.passes.scatters import scatter_searches
 from opkiln.passes.sharing import share_reductions
 from opkiln.passes.splitting import split_blocks
+from opkiln.passes.subscripts import simplify_subscripts
 from opkiln.passes.versions import number_versions
 
 __all__ = ["is_heavy", "optimize", "sweep_index"]
@@ -38,7 +39,7 @@ _FUSION_ROUNDS = 4
 
 def _fuse(op: Op) -> Op:
     for _ in range(_FUSION_ROUNDS):
-        before, op = op, merge_blocks(inline_temps(op))
+        before, op = op, merge_blocks(simplify_subscripts(inline_temps(op)))
         if op.body == before.body:
             break
     return op
@@ -46,6 +47,7 @@ def _fuse(op: Op) -> Op:
 
 PIPELINE = (
     drop_dead_stores,
+    simplify_subscripts,
     share_reductions,
     linearise_scans,
     scatter_searches,

@@ -74,9 +74,12 @@ def each_block(body: Iterable[Statement], change: Callable[[Block], Iterable[Sta
     return tuple(changed)
 
 
-def rewrite(block: Block, change: Callable[[Expr], Expr]) -> Block:
+def rewrite(block: Block, change: Callable[[Expr], Expr], indices: Iterable[Index] | None = None) -> Block:
+    """`block` with its expressions changed. Unless new `indices` are given, `change` may only alter their extents."""
+    if indices is None:
+        indices = (replace(index, extent=change(index.extent)) for index in block.indices)
     stores = (replace(store, subscript=change(store.subscript), value=change(store.value)) for store in block.stores)
-    return replace(block, stores=tuple(stores))
+    return Block(tuple(indices), tuple(stores), block.when)
 
 
 def replacing(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:

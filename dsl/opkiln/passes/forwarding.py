@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 
 from opkiln.ir.build import convert, items, join, rebuild, select, substitute, type_test
@@ -96,11 +95,12 @@ def adopt_indices(producer: Block, reader: Block, shapes: Shapes) -> Block:
         return reader
     order = sorted(producer.indices, key=parts.index)
     indices = tuple(new_index(index.name, index.extent) for index in order)
-    adopted = replace(reader, indices=indices)
     clean = shapes.divide(join(*indices), reader.indices) is not None
-    if not shapes.same(domain(adopted), domain(reader)) or not (clean or reductions(*roots(producer))):
+    if not shapes.same(join(*(index.extent for index in indices)), domain(reader)) or not (
+        clean or reductions(*roots(producer))
+    ):
         return reader
     if any(store.subscript is not position for store in reader.stores):
         return reader
     values: dict[Expr, Expr] = dict(zip(reader.indices, shapes.cut(join(*indices), reader.indices), strict=True))
-    return rewrite(adopted, replacing(values | {position: join(*indices)}))
+    return rewrite(reader, replacing(values | {position: join(*indices)}), indices)

@@ -30,9 +30,7 @@ def with_one_sweep(block: Block) -> Block:
     if block.indices[first : first + len(run)] != run:
         return block
     group, change = _merging(run)
-    merged = rewrite(
-        replace(block, indices=(*block.indices[:first], group, *block.indices[first + len(run) :])), change
-    )
+    merged = rewrite(block, change, (*block.indices[:first], group, *block.indices[first + len(run) :]))
     return block if any(root.free.intersection(run) for root in roots(merged)) else merged
 
 

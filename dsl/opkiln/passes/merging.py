@@ -81,4 +81,4 @@ def _over(block: Block, model: Block, shapes: Shapes) -> Block | None:
         return None
     values: dict[Expr, Expr] = dict(zip(block.indices, parts, strict=True))
     values[join(*block.indices)] = join(*model.indices)
-    return rewrite(replace(block, indices=model.indices), replacing(values))
+    return rewrite(block, replacing(values), model.indices)

@@ -19,10 +19,13 @@ class Shapes:
         self._meanings: dict[Expr, Expr] = {step.symbol: step.value for step in op.steps if isinstance(step, Define)}
         self._resolved: dict[Expr, Expr] = {}
         for parameter in op.parameters:
-            if isinstance(parameter, TensorParameter) and not parameter.tensor.optional:
-                actual = Attribute(INT, parameter.name, "shape")
-                if parameter.tensor.shape is not actual and all(axes.binds for axes in parameter.axes):
-                    self._meanings[actual] = parameter.tensor.shape
+            if isinstance(parameter, TensorParameter):
+                # The signature's own names say more than the slices of a shape that define them.
+                for axes in parameter.axes:
+                    if axes.binds:
+                        self._meanings.pop(axes.size, None)
+                if not parameter.tensor.optional and all(axes.binds for axes in parameter.axes):
+                    self._meanings[Attribute(INT, parameter.name, "shape")] = parameter.tensor.shape
         for step in op.steps:
             if isinstance(step, Define):
                 self.resolve(step.symbol)  # In this order, a long chain of definitions needs no deep recursion.
@@ -62,6 +65,8 @@ class Shapes:
 
     def divide(self, vector: Expr, like: Sequence[Expr]) -> list[Expr] | None:
         """`vector` in parts as long as those of `like`, if that cuts none of its items in two."""
+        if len(like) == 1 and like[0].vector:
+            return [vector]
         rest, parts = list(items(vector)), []
         for model in like:
             lengths = range(len(rest) + 1) if model.vector else [1] if rest and not rest[0].vector else []
