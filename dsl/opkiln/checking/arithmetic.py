@@ -10,13 +10,23 @@ from functools import reduce
 from opkiln.checking import reach
 from opkiln.checking.context import Context
 from opkiln.checking.faults import Code, Fault, did_you_mean
-from opkiln.checking.promotion import adapt, as_int, check_literals, common_type, firm, fits, floating, operand_type
+from opkiln.checking.promotion import (
+    adapt,
+    as_int,
+    check_literals,
+    common_type,
+    firm,
+    fits,
+    floating,
+    nearest,
+    operand_type,
+)
 from opkiln.checking.values import Loose, Number, bare
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
-from opkiln.ir.expressions import Apply, Const, Convert, Expr, Index, Reduce
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Index, Reduce
 from opkiln.ir.operations import ELEMENTWISE
-from opkiln.ir.types import F32, INT, STRING, TRUTH, Scalar, Type, derive
+from opkiln.ir.types import F32, F64, INT, STRING, TRUTH, Scalar, Type, derive
 
 _LARGEST_EXPANDED_POWER = 4
 
@@ -115,7 +125,12 @@ def compare(cx: Context, symbol: str, a: Number, b: Number) -> Expr:
         _check_choice(cx, right, left)
     if isinstance(a, Expr) and isinstance(b, Expr) and (a.type == INT) != (b.type == INT):
         return _compare_with_int(operation, a, b, type_)
-    return apply(operation, adapt(a, type_), adapt(b, type_))
+    if type_ != INT and isinstance(a, Expr) and isinstance(b, Expr) and Scalar.INT in (*a.type.table, *b.type.table):
+        type_ = derive(_longest, type_)
+    left, right = adapt(a, type_), adapt(b, type_)
+    if isinstance(left, Const) and isinstance(right, Const) and type_ in (F32, F64) and operation != "close":
+        return TRUE if getattr(operator, operation)(nearest(left), nearest(right)) else FALSE
+    return apply(operation, left, right)
 
 
 def _check_choice(cx: Context, parameter: Expr, text: Expr) -> None:
@@ -164,9 +179,7 @@ def choose(cx: Context, condition: Expr, a: Number, b: Number) -> Number:
         return Loose(lambda type_: build.select(test, adapt(a, type_), adapt(b, type_)))
     if either == STRING:
         return build.select(test, left, right)
-    own = [each.type if isinstance(each, Expr) and each.type != INT else either for each in (a, b)]
-    if isinstance(a, Loose) != isinstance(b, Loose):
-        own[isinstance(b, Loose)] = floating(either)
+    own = [each.type if isinstance(each, Expr) else floating(either) for each in (a, b)]
     type_ = reach.by_condition(condition, own[0], own[1], either)
     with cx.assuming(test), cx.assuming(apply("not", test)):
         common_type(cx, a, b)

@@ -64,10 +64,10 @@ def block(cx: Context, node: tree.For | tree.Assign) -> None:
             raise Fault(Code.RACE, "the stores of one block must all be inside the same loops", hint, each.span)
         for earlier in pending[:at]:
             tensor = each.store.tensor
-            if earlier.store.tensor is tensor and not cx.inlined:
-                if not disjoint(tensor, earlier.store.subscript, each.store.subscript, cx.facts):
-                    message = f"this store and the one on line {earlier.span.line} may write the same element"
-                    raise Fault(Code.RACE, message, "put them in blocks of their own, which run in turn", each.span)
+            shared = earlier.store.tensor is tensor and not cx.inlined
+            if shared and not disjoint(tensor, earlier.store.subscript, each.store.subscript, cx.facts):
+                message = f"this store and the one on line {earlier.span.line} may write the same element"
+                raise Fault(Code.RACE, message, "put them in blocks of their own, which run in turn", each.span)
     if pending:
         tensors.emit(cx, pending[0].indices, (each.store for each in pending), node.span)
 

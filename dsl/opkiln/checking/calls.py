@@ -224,11 +224,10 @@ class _Inlining:
                 own = fixed([*usable, self.domains[variable][0]][0]) if own == INT else declarations.stored(own)
                 self._fix(variable, own, argument.span)
         open_ = [each for each in self.node.type_variables if each.name.text not in self.types]
-        if dtype := self.options.get("dtype"):
-            if not open_:
-                raise Fault(
-                    Code.ARGUMENTS, f"the tensors fix all of {self.definition.name}'s types", "drop dtype", dtype.span
-                )
+        if (dtype := self.options.get("dtype")) and not open_:
+            raise Fault(
+                Code.ARGUMENTS, f"the tensors fix all of {self.definition.name}'s types", "drop dtype", dtype.span
+            )
         for each in open_:
             self._fix(each.name.text, self._open_type(each), dtype.span if dtype else self.span)
 

@@ -135,7 +135,8 @@ class Context:
 
     @contextmanager
     def assuming(self, condition: Expr) -> Iterator[None]:
-        with self.changed(path=(*self.path, reach.settled(condition))):
+        test = reach.settled(condition)
+        with self.changed(path=self.path if test is TRUE else (*self.path, test)):
             yield
 
     @contextmanager
@@ -247,9 +248,10 @@ class Context:
     def require(self, condition: Expr, *message: str | Expr, written: bool = False, last: bool = False) -> None:
         """Refuses the calls that get here with a false host condition."""
         condition = reach.settled(condition)
-        if self.dead or self.facts.holds(condition):
+        # A spec's own message is kept even where another step implies its condition, since it may come first.
+        if self.dead or condition is TRUE or ((self.inlined or not written) and self.facts.holds(condition)):
             return
-        if condition is FALSE and all(each is TRUE for each in self.path):
+        if condition is FALSE and not self.path:
             raise Fault(Code.ALWAYS_FAILS, "every call would fail: " + "".join(map(spell, message)))
         when = build.all_of(
             each if holds else build.apply("not", each)

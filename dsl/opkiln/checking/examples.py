@@ -37,7 +37,9 @@ def example(cx: Context, node: tree.Example, op: tree.OpDef, parameters: tuple[P
     missing = [name for name in needed if name not in given]
     if missing and node.fails is None and given <= {*inputs, *RUN_OPTIONS}:
         raise Fault(Code.EXAMPLE, f"this example lacks {', '.join(missing)}")
-    return Example(place(node.span), tuple(arguments.items()), tuple(results.items()), node.fails and node.fails.value)
+    return Example(
+        place(node.span), tuple(arguments.items()), tuple(results.items()), node.fails.value if node.fails else None
+    )
 
 
 def _known(cx: Context, keywords: tuple[tree.Keyword, ...], names: Collection[str], what: str) -> list[tree.Keyword]:

@@ -212,8 +212,17 @@ class Facts:
             if part.vector
             else self.unproved(apply("le", ZERO, part), apply("lt", part, size))
             for part, size in zip(parts, sizes, strict=True)
-            if not (isinstance(part, Index) and part.extent is size)
+            if self._extent(part) is not size
         )
+
+    def _extent(self, position: Expr) -> Expr | None:
+        """The box that an index runs over, even with its axes in another order."""
+        match bare(position):
+            case Apply(operation="take", operands=(Index(extent=extent), order)) if self.is_permutation(order):
+                return apply("take", extent, order)
+            case Index(extent=extent):
+                return extent
+        return None
 
     def _as_long(self, a: Expr, b: Expr) -> bool:
         return a.vector == b.vector and (not a.vector or self.equal(build.rank(a), build.rank(b)))

@@ -106,7 +106,7 @@ def _clamped(target: Scalar, own: Scalar) -> Scalar:
 
 
 def _broadcast(cx: Context, *arguments: Argument) -> Expr:
-    shapes = []
+    shapes: list[tuple[str, Expr]] = []
     for argument in arguments:
         shape = _host_vector(cx, argument)
         owners = [view.name for view in cx.frame.inputs if view.shape is shape]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -72,7 +71,7 @@ class Importer:
         key, path = found
         known = self._loaded.get(path)
         if known in self._active:
-            names = [each.name for each in self._active[self._active.index(known) :]]  # type: ignore[arg-type]
+            names = [each.name for each in self._active[self._active.index(known) :]]
             hint = "move what they share into a file of its own"
             return self._report(
                 Code.CYCLE, f"these imports form a cycle: {' -> '.join([*names, name.text])}", name, hint
@@ -97,17 +96,18 @@ class Importer:
         if self.sources is not None:
             keys = [name, _LIBRARY + name] if nearby else [_LIBRARY + name]
             return next(((key, f"{key.replace('.', '/')}.op") for key in keys if key in self.sources), None)
-        if nearby and self.folder is not None and os.path.isfile(self.folder / f"{name}.op"):
+        if nearby and self.folder is not None and (self.folder / f"{name}.op").is_file():
             return name, str(self.folder / f"{name}.op")
         path = _standard_library() / f"{name}.op"
-        itself = self.folder is not None and not nearby and name == importer.name and _same(self.folder, path.parent)
-        return (_LIBRARY + name, str(path)) if os.path.isfile(path) and not itself else None
+        itself = (
+            self.folder is not None
+            and not nearby
+            and name == importer.name
+            and self.folder.resolve() == path.parent.resolve()
+        )
+        return (_LIBRARY + name, str(path)) if path.is_file() and not itself else None
 
     def _available(self) -> set[str]:
         if self.sources is not None:
             return {key.removeprefix(_LIBRARY) for key in self.sources}
         return {path.stem for folder in (self.folder, _standard_library()) if folder for path in folder.glob("*.op")}
-
-
-def _same(a: Path, b: Path) -> bool:
-    return os.path.realpath(a) == os.path.realpath(b)

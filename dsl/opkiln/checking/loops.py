@@ -165,7 +165,7 @@ def _flattened(indices: Sequence[Index]) -> tuple[Index, dict[Expr, Expr]]:
     if not _independent(indices):
         hint = "loop over the full range, and filter with `if`"
         raise Fault(Code.SHAPE, "these loops run as one, so no range may depend on another's index", hint)
-    flat = new_index("".join(index.name for index in indices) or "once", reduce(build.mul, map(_size, indices), ONE))
+    flat = new_index("".join(index.name for index in indices) or "once", reduce(build.mul, [ONE, *map(_size, indices)]))
     values: dict[Expr, Expr] = {}
     rest: Expr = flat
     for index in reversed(indices):
@@ -214,7 +214,7 @@ def _fold(
         if type_ == accumulator.type:
             break
     flat, parts = _flattened(indices)
-    taken = adapt(choose(cx, condition, step, accumulator), accumulator.type)
+    taken = adapt(choose(cx, condition or TRUE, step, accumulator), accumulator.type)
     return Fold(accumulator.type, flat, accumulator, adapt(first, accumulator.type), build.substitute(taken, parts))
 
 

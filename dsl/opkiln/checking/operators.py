@@ -22,7 +22,8 @@ from opkiln.syntax import tree
 
 def check_op(cx: Context, node: tree.OpDef) -> Op:
     """The op without its laws and examples. It is only of use if `cx` has not failed."""
-    cx.names.update(each.name.text for each in (*node.type_variables, *node.parameters, *node.outputs))
+    cx.names.update(each.name.text for each in node.type_variables)
+    cx.names.update(each.name.text for each in (*node.parameters, *node.outputs))
     variables = _type_variables(cx, node)
     defaults = _type_defaults(cx, node, variables)
     parameters = Signature(cx, node).bind()
@@ -99,7 +100,7 @@ def _type_defaults(cx: Context, node: tree.OpDef, variables: dict[str, TypeVaria
 
 
 def _law(cx: Context, node: tree.Law) -> Law:
-    fresh = {"steps": [], "last_steps": [], "body": [], "events": [], "quantized_temps": []}
+    fresh: dict[str, object] = {"steps": [], "last_steps": [], "body": [], "events": [], "quantized_temps": []}
     with cx.changed(**fresh, facts=cx.facts.assuming(()), required=list(cx.required), in_law=True):
         when = TRUE
         if node.condition is not None:
@@ -108,7 +109,7 @@ def _law(cx: Context, node: tree.Law) -> Law:
         # The law's steps only run if its condition holds, so they need not test it again.
         cx.required.append(when)
         cx.facts.learn(when)
-        with cx.assuming(when) if when is FALSE else cx.changed():
+        with cx.assuming(FALSE if when is FALSE else TRUE):
             claim = FALSE
             with cx.recovering(node.claim.span):
                 claim = _for_every_element(cx, node.claim)

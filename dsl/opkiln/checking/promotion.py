@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import reduce
 
@@ -77,6 +78,11 @@ def fits(value: int, scalar: Scalar) -> bool:
     return scalar.kind == "float" or scalar.limits[0] <= value <= scalar.limits[1]
 
 
+def nearest(constant: Const) -> float:
+    """The value that an `f32` or `f64` constant has."""
+    return ctypes.c_float(float(constant.value)).value if constant.type == F32 else float(constant.value)
+
+
 def adapt(value: Number, to: Type) -> Expr:
     """A value as another wide type."""
     if isinstance(value, Loose):
@@ -85,6 +91,8 @@ def adapt(value: Number, to: Type) -> Expr:
         return Const(
             to, bool(value.value) if to == TRUTH else float(value.value) if to.always("float") else value.value
         )
+    if isinstance(value, Const) and value.type == F32 and to != F32 and to.always("float"):
+        return Const(to, nearest(value))
     return build.convert(value, to)
 
 
@@ -136,8 +144,8 @@ def operand_type(cx: Context, name: str, accepts: str, *values: Number) -> Type 
             hint = "use and, or and not" if firm(value).type == TRUTH else "cast it, or branch on `T is integer`"
             expect(cx, value, is_integer, f"{name} needs integers", hint)
         else:
-            hint = "cast a bool to count it as 0 or 1, as in i32(...)" if firm(value).type != STRING else None
-            expect(cx, value, is_number, f"{name} needs numbers", hint)
+            hint = "cast a bool to count it as 0 or 1, as in i32(...)"
+            expect(cx, value, is_number, f"{name} needs numbers", None if firm(value).type == STRING else hint)
     type_ = common_type(None if accepts == "float" else cx, *values)
     if accepts == "float":
         return None if type_ is None or type_ == INT else floating(type_)

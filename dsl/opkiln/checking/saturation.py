@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 
 from opkiln.checking.context import Context
@@ -31,20 +30,27 @@ def exact(cx: Context, value: Expr, target: Type) -> Expr:
     variables = tuple(dict.fromkeys(each for node in walk(value) for each in _variables(node)))
     variables += tuple(each for each in target.variables if each not in variables)
 
-    @cache
-    def plan(*scalars: Scalar) -> tuple[Scalar, bool]:
+    clamping: set[Expr] = set()
+
+    def plan(*scalars: Scalar) -> Scalar:
         case = {each.name: scalar for each, scalar in zip(variables, scalars, strict=True)}
-        return _Ranges(cx, case).plan(value, target.at(case))
+        scalar, nodes = _Ranges(cx, case).plan(value, target.at(case))
+        clamping.update(nodes)
+        return scalar
 
-    def table(rule: Callable[[Scalar, bool], Scalar]) -> Type:
-        return derive(lambda *scalars: rule(*plan(*scalars)), *map(variable, variables))
-
-    if found := cx.offender(lambda scalar: scalar is not _INEXACT, table(lambda scalar, _: scalar)):
+    planned = derive(plan, *map(variable, variables))
+    if found := cx.offender(_is_exact, planned):
         hint = "saturate each step in turn, cast the operands to narrower types, or compute in a float type"
         raise Fault(Code.SATURATE, f"this value may not fit 64 bits{found[1]}, so it cannot be computed exactly", hint)
-    type_ = table(lambda scalar, _: Scalar.I64 if scalar is _INEXACT else scalar)
-    clamps = Scalar.TRUTH in table(lambda _, clamping: Scalar.TRUTH if clamping else Scalar.INT).scalars
-    return _Retyping(cx, type_).top(value) if clamps else _Retyping(cx, type_).inner(value)
+    return _Retyping(cx, derive(_any_type, planned), clamping).retyped(value)
+
+
+def _is_exact(scalar: Scalar) -> bool:
+    return scalar is not _INEXACT
+
+
+def _any_type(scalar: Scalar) -> Scalar:
+    return Scalar.I64 if scalar is _INEXACT else scalar
 
 
 def _variables(node: Expr) -> tuple[TypeVariable, ...]:
@@ -76,18 +82,17 @@ class _Ranges:
         self.cx, self.case = cx, case
         self.of = cache(self._of)
         self.holds = cache(self._holds)
+        self.clamping = cache(self._clamping)
 
-    def plan(self, value: Expr, target: Scalar) -> tuple[Scalar, bool]:
-        """The type to compute in, and whether the last operations must clamp."""
+    def plan(self, value: Expr, target: Scalar) -> tuple[Scalar, frozenset[Expr]]:
+        """The type to compute in, and the operations that must clamp in it."""
         natural = value.type.at(self.case)
         if natural.kind != "integer" or target.kind != "integer":
-            return natural, False
+            return natural, frozenset()
         for scalar in (natural, Scalar.I64, Scalar.U64):
-            if self.holds(value, scalar):
-                return scalar, False
-            if self._clamps(value, scalar, target):
-                return scalar, True
-        return _INEXACT, False
+            if (nodes := self.clamping(value, scalar, target)) is not None:
+                return scalar, nodes
+        return _INEXACT, frozenset()
 
     def _live(self, node: Expr) -> tuple[Expr, ...]:
         parts = _parts(self.cx, node)
@@ -97,18 +102,26 @@ class _Ranges:
         return parts
 
     def _holds(self, node: Expr, scalar: Scalar) -> bool:
-        return _within(self.of(node), scalar.limits) and all(self.holds(part, scalar) for part in self._live(node))
+        # A shift's count may wrap: a negative one and a huge one both shift every bit out.
+        shifts = isinstance(node, Apply) and node.operation in ("shl", "shr")
+        parts = self._live(node)[:1] if shifts else self._live(node)
+        return _within(self.of(node), scalar.limits) and all(self.holds(part, scalar) for part in parts)
 
-    def _clamps(self, node: Expr, scalar: Scalar, target: Scalar) -> bool:
+    def _clamping(self, node: Expr, scalar: Scalar, target: Scalar) -> frozenset[Expr] | None:
         if self.holds(node, scalar):
-            return True
+            return frozenset()
+        parts = self._live(node)
         if _passes_on(node):
-            return all(self._clamps(part, scalar, target) for part in self._live(node))
+            return _union([self.clamping(part, scalar, target) for part in parts])
         if not (isinstance(node, Apply) and node.operation in _CLAMPING):
-            return False
+            return None
         (low, high), (least, most) = self.of(node), target.limits
-        kept = _within((max(low, least), min(high, most)), scalar.limits)
-        return kept and all(self.holds(part, scalar) for part in node.operands)
+        if not _within((max(low, least), min(high, most)), scalar.limits):
+            return None
+        # A sum or product of values that are not negative only grows, so its operands may clamp too.
+        if node.operation in ("add", "mul") and all(self.of(part)[0] >= 0 for part in parts):
+            return _union([frozenset([node]), *(self.clamping(part, scalar, scalar) for part in parts)])
+        return frozenset([node]) if all(self.holds(part, scalar) for part in parts) else None
 
     def _of(self, node: Expr) -> Interval:
         if node.type.at(self.case).kind == "float":
@@ -134,6 +147,10 @@ class _Ranges:
             case Apply(operation="sign"):
                 return -1, 1
         return self.cx.limits.get(node, node.type).at(self.case).limits
+
+
+def _union(sets: list[frozenset[Expr] | None]) -> frozenset[Expr] | None:
+    return None if None in sets else frozenset(node for nodes in sets for node in nodes or ())
 
 
 def _passes_on(node: Expr) -> bool:
@@ -175,42 +192,32 @@ def _combined(operation: str, parts: list[Interval]) -> Interval:
 
 
 class _Retyping:
-    """Rebuilds the arithmetic of an expression in another type, where that type is an integer."""
+    """Rebuilds the arithmetic of an expression in another type."""
 
-    def __init__(self, cx: Context, type_: Type) -> None:
-        self.cx, self.type = cx, type_
-        self.inner = cache(self._inner)
-        self.top = cache(self._top)
+    def __init__(self, cx: Context, type_: Type, clamping: set[Expr]) -> None:
+        self.cx, self.type, self.clamping = cx, type_, clamping
+        self.retyped = cache(self._retyped)
 
-    def _inner(self, node: Expr) -> Expr:
+    def _retyped(self, node: Expr) -> Expr:
         parts = _parts(self.cx, node)
-        if not parts or (node.type != self.type and not self.type.always("integer") and node.type.always("float")):
+        if not parts or not node.type.ever("integer"):
             return adapt(node, self.type)
-        if isinstance(node, Convert):
-            return self.inner(parts[0])
-        return self._rebuilt(node, self.inner)
-
-    def _rebuilt(self, node: Expr, change: Callable[[Expr], Expr]) -> Expr:
-        parts = list(map(change, _parts(self.cx, node)))
+        operands = list(map(self.retyped, parts))
         match node:
             case Named(name=name):
-                return Named(self.type, name, parts[0])
+                return Named(self.type, name, operands[0])
             case Reduce():
-                return Reduce(self.type, node.kind, node.indices, parts[0], node.condition)
+                return Reduce(self.type, node.kind, node.indices, operands[0], node.condition)
             case Apply(operation="select"):
-                return build.select(node.operands[0], *parts)
-        assert isinstance(node, Apply)
-        return apply(node.operation, *parts)
+                return build.select(node.operands[0], *operands)
+            case Apply(operation=operation):
+                return self._clamped(operation, operands) if node in self.clamping else apply(operation, *operands)
+        return operands[0]
 
-    def _top(self, node: Expr) -> Expr:
-        if _passes_on(node):
-            return self._rebuilt(node, self.top)
-        if not (isinstance(node, Apply) and node.operation in _CLAMPING):
-            return self.inner(node)
-        operands = list(map(self.inner, node.operands))
+    def _clamped(self, operation: str, operands: list[Expr]) -> Expr:
         if len(operands) == 2:
-            return apply(f"{node.operation}_sat", *operands)
+            return apply(f"{operation}_sat", *operands)
         negated = apply("sub_sat", adapt(ZERO, self.type), operands[0])
-        clamped = negated if node.operation == "neg" else apply("max", operands[0], negated)
+        clamped = negated if operation == "neg" else apply("max", operands[0], negated)
         # On floats, those forms would lose the sign of a zero.
-        return build.select(build.type_test(self.type, CLASSES["float"]), self.inner(node), clamped)
+        return build.select(build.type_test(self.type, CLASSES["float"]), apply(operation, *operands), clamped)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 
 from opkiln.checking import operands
 from opkiln.checking.context import Context
@@ -113,7 +114,7 @@ class Match:
         anchors.append((len(self.items), self.rank))
         lengths: dict[int, Expr] = {}
         fits = []
-        for (first, start), (last, stop) in zip(anchors, anchors[1:], strict=False):
+        for (first, start), (last, stop) in pairwise(anchors):
             unknown = [at for at in range(first, last) if self.items[at].group and at in self.binds]
             if len(unknown) > 1:
                 hint = "pin an axis between them, as in T[*A, N @ axis, *B]"
@@ -123,8 +124,10 @@ class Match:
             end = reduce(build.add, known.values(), start)
             fits.append(apply("le" if unknown else "eq", end, stop))
             lengths |= known | {at: reduce(build.sub, (start, *known.values()), stop) for at in unknown}
-        with cx.assuming(self.present) if self.present is not TRUE else cx.changed():
-            cx.require(cx.facts.unproved(*fits), *self._misfit())
+        # A shape that binds nothing is compared as a whole, which covers its rank.
+        if self.binds or self.pins or not self.items:
+            with cx.assuming(self.present):
+                cx.require(cx.facts.unproved(*fits), *self._misfit())
         position: Expr = ZERO
         for at, item in enumerate(self.items):
             position = dict(anchors).get(at, position) if item.pin else position

@@ -122,7 +122,7 @@ class Signature:
         match = self._matches[name]
         sizes = [shapes.size_of(cx, item) for item in match.items]
         shape = operands.spread(build.join(*sizes))
-        with cx.assuming(match.present) if match.present is not TRUE else cx.changed():
+        with cx.assuming(match.present):
             self._agree(match, shape)
         declaration = f"{name} is declared as {names.one_line(node.span)} on line {node.span.line}"
         if self.arguments is not None:
@@ -151,7 +151,10 @@ class Signature:
             }
             others = " and ".join(owner for owner in owners if owner != match.name)
             message = f"{match.name} has shape ", match.actual, f", but {shapes.pattern(match.node)} must be ", shape
-            cx.require(apply("same", match.actual, shape), *message, f" to agree with {others}" if others else "")
+            same = apply("same", match.actual, shape)
+            if cx.facts.constant(build.sub(build.rank(match.actual), build.rank(shape))):
+                same = FALSE
+            cx.require(same, *message, f" to agree with {others}" if others else "")
         if not cx.inlined and any(item.group for item in match.items):
             shapes.limit_rank(cx, shape, f"{match.name} has ")
 
@@ -161,7 +164,7 @@ class Signature:
 
     def _ends(self, node: tree.Range) -> list[Number | None]:
         cx = self.cx
-        ends = [end and operands.scalar(cx, cx.evaluate(end), end.span) for end in (node.low, node.high)]
+        ends = [operands.scalar(cx, cx.evaluate(end), end.span) if end else None for end in (node.low, node.high)]
         for end in ends:
             if end is not None:
                 expect(cx, end, is_number, "a range's end must be a number")
@@ -237,7 +240,7 @@ class Signature:
         cx = self.cx
         if kind.kind in ("bool", "choice"):
             raise Fault(Code.ANNOTATION, "only numbers have a range")
-        low, high = (end and _rounded(cx, end, kind.type) for end in self._ends(node))
+        low, high = (_rounded(cx, end, kind.type) if end else None for end in self._ends(node))
         tests = [compare(cx, "<=", low, value)] if low else []
         tests += [compare(cx, "<", value, high)] if high else []
         wanted: list[str | Expr] = ["at least ", _shown(node.low, low)] if node.low and low else []

@@ -101,7 +101,7 @@ def _statement(cx: Context, node: tree.Statement) -> None:
         case tree.Temp(name=name):
             value: Value = POISON
             with cx.recovering(node.span):
-                value = _tensor(cx, name, node.type, lambda *made: tensors.new_temp(cx, name.text, *made, node.span))
+                value = _tensor(cx, name, node.type, partial(tensors.new_temp, cx, name.text, span=node.span))
             cx.bind(name, f"temp {name.text}: {one_line(node.type.span)}", value)
         case tree.Assign(targets=(tree.Attribute() as target,)):
             _quantization(cx, target, node.value)
@@ -141,6 +141,7 @@ def _quantization(cx: Context, target: tree.Attribute, source: tree.Expr) -> Non
     if not all(map(cx.planned, cx.path)):
         raise Fault(Code.NOT_ON_HOST, "a tensor has one scale and zero point, whatever a repeat's counter is")
     is_scale = target.name.text == "scale"
+    path = cx.path
     with cx.assuming(tensors.is_quantized(view.tensor.type)), cx.recovering(source.span):
         number = operands.scalar(cx, cx.evaluate(source), source.span)
         expect(
@@ -150,7 +151,7 @@ def _quantization(cx: Context, target: tree.Attribute, source: tree.Expr) -> Non
         )
         value = operands.on_host(cx, adapt(number, F32 if is_scale else I32), source.span, f"a {target.name.text}")
         if not cx.dead:
-            with cx.changed(path=cx.path[:-1]):
+            with cx.changed(path=path):
                 tensors.set_quantization(cx, tensors.attributes(view.tensor.name)[not is_scale], value)
 
 
@@ -169,7 +170,8 @@ def _assign(cx: Context, targets: tuple[tree.Expr, ...], source: tree.Expr) -> N
         if isinstance(test, Expr) and test.on_host:
             # The op of the untaken branch neither runs nor has a say in the shapes.
             arms = (partial(_assign, cx, targets, arm) for arm in (source.then, source.otherwise))
-            return _branch(cx, source.condition, *arms)
+            _branch(cx, source.condition, *arms)
+            return
     views: list[View] = []
     codes = [
         isinstance(each, tree.Call) and each.function.span.text == "code" and len(each.arguments) == 1
@@ -234,6 +236,6 @@ def _repeat(cx: Context, node: tree.Repeat) -> None:
         cx.bind(loop.index, f"repeat {one_line(loop.span)}", value)
         statements(cx, node.body)
     del cx.facts.counters[counter]
-    cx.events += iteration.events if value is POISON else [iteration]
+    cx.events += iteration.events if isinstance(value, Poison) else [iteration]
     if body:
         cx.body.append(Repeat(counter, count, tuple(body)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import partial, reduce
 
 from opkiln.checking import declarations, operands
 from opkiln.checking.context import Context, Frame
@@ -107,7 +107,7 @@ def broadcast(cx: Context, shapes: list[tuple[str, Expr]]) -> Expr:
         for earlier, other in shapes[:at]:
             condition = apply("broadcastable", other, shape)
             cx.require(condition, earlier, other, f" and {subject}", shape, ": they do not broadcast")
-    return reduce(lambda a, b: apply("broadcast", a, b), (shape for _, shape in shapes), build.EMPTY)
+    return reduce(partial(apply, "broadcast"), [build.EMPTY, *(shape for _, shape in shapes)])
 
 
 def shape_of(cx: Context, expr: Expr) -> Expr:
@@ -154,11 +154,7 @@ def over_elements(cx: Context, expr: Expr, *shapes: Expr) -> tuple[list[Index], 
 
 
 def _broadcasts_to(cx: Context, shape: Expr, target: Expr) -> bool:
-    if apply("broadcast", target, shape) is target:
-        return True
-    whole = cx.definitions.get(target, target)
-    parts = whole.operands if isinstance(whole, Apply) and whole.operation == "broadcast" else ()
-    return any(_broadcasts_to(cx, shape, part) for part in parts)
+    return any(apply("broadcast", each, shape) is each for each in (target, cx.definitions.get(target, target)))
 
 
 def fill(
@@ -180,7 +176,7 @@ def fill(
             if (cx.facts.constant(build.sub(build.rank(view.shape), build.rank(target.shape))) or 0) > 0:
                 raise Fault(Code.RANK, f"{view.name} has more axes than {target.name}", view.declaration, span)
             holds = apply("same", apply("broadcast", target.shape, view.shape), target.shape)
-            with cx.assuming(view.present) if view.present is not TRUE else cx.changed():
+            with cx.assuming(view.present):
                 cx.require(apply("and", apply("broadcastable", target.shape, view.shape), holds), *message)
     indices, element = over_elements(cx, stored, target.tensor.shape, target.shape)
     emit(cx, indices, [Store(target.tensor, build.join(*indices), element)], span)

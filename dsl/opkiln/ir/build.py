@@ -307,8 +307,16 @@ def _ends_with(vector: Expr, tail: Expr) -> bool:
     return count == 0 or items(vector)[-count:] == items(tail)
 
 
+def _broadcast_parts(shape: Expr) -> set[Expr]:
+    return {part for each in shape.children for part in _broadcast_parts(each)} if _is(shape, "broadcast") else {shape}
+
+
+def _absorbs(a: Expr, b: Expr) -> bool:
+    return all(any(_ends_with(whole, part) for whole in _broadcast_parts(a)) for part in _broadcast_parts(b))
+
+
 def _broadcast(a: Expr, b: Expr) -> Expr | None:
-    return a if _ends_with(a, b) else b if _ends_with(b, a) else None
+    return a if _absorbs(a, b) else b if _absorbs(b, a) else None
 
 
 def extents(position: Expr) -> Expr | None:
@@ -337,9 +345,6 @@ def _within(position: Expr, size: Expr) -> Expr:
         bare = bare.value
     if isinstance(bare, Index) and bare.extent is size:
         return TRUE
-    if _is(bare, "take") and _is(bare.children[1], "inverse") and isinstance(group := bare.children[0], Index):
-        if apply("take", group.extent, bare.children[1]) is size:
-            return TRUE
     if position.vector:
         return Apply(TRUTH, "inside", (position, size))
     above = TRUE if isinstance(bare, Index) else apply("le", ZERO, position)
