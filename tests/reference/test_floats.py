@@ -99,7 +99,10 @@ def test_f64_arithmetic_bounds_hold_the_exact_result(operation, a, b):
     )
 
 
-TRUE_FUNCTIONS = {name: getattr(mpmath, name) for name in "exp expm1 tanh erf erfc sin cos sinpi cospi atan".split()}
+TRUE_FUNCTIONS = {
+    name: getattr(mpmath, name)
+    for name in ["exp", "expm1", "tanh", "erf", "erfc", "sin", "cos", "sinpi", "cospi", "atan"]
+}
 TRUE_FUNCTIONS |= {name: getattr(mpmath, name) for name in ("sqrt", "log", "log1p")}
 TRUE_FUNCTIONS |= {"exp2": lambda x: 2**x, "log2": lambda x: mpmath.log(x, 2), "rsqrt": lambda x: x**-0.5}
 

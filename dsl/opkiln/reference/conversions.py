@@ -25,7 +25,8 @@ def literal(value: Any, scalar: Scalar, rules: Rules) -> Number:
     written = np.float64(value)
     number = floats.given(nearest(written, scalar), scalar, rules)
     if not rules.ideal or number.nominal == np.rint(written):
-        return number
+        # Which NaN a literal or a parameter stands for is left open.
+        return number._replace(exact=~number.nan)
     # Even in f64, a fraction may stand for a decimal number on either side of it.
     low, high = np.nextafter(written, -np.inf), np.nextafter(written, np.inf)
     return Floats(number.nominal, np.minimum(number.low, low), np.maximum(number.high, high), number.nan)

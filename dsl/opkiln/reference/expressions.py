@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -26,6 +27,7 @@ from opkiln.ir.expressions import (
     Tensor,
     TypeTest,
     Widen,
+    walk,
 )
 from opkiln.ir.types import Instantiation, Scalar
 from opkiln.reference import conversions, floats, integers, reductions, vectors
@@ -98,9 +100,8 @@ class Evaluator:
                 return self._contents(tensor).read(self.value(subscript, scope))
             case Widen() | Convert():
                 return self._converted(node, scope)
-            case Reduce(term=term):
-                chunks = partial(self.chunks, node, scope, lambda inner: self.value(term, inner))
-                return reductions.reduced(node, self.scalar_type(term), self.rules, chunks)
+            case Reduce():
+                return self._reduced(node, scope)
             case Fold():
                 return self.fold(node, scope)
             case Comprehension(element=element):
@@ -109,6 +110,8 @@ class Evaluator:
 
     def _converted(self, node: Widen | Convert, scope: Scope) -> Any:
         source, target = self.scalar_type(node.value), self.scalar_type(node)
+        if isinstance(node, Convert) and target in (Scalar.F16, Scalar.BF16) and (moved := _as_move(node)):
+            return self.value(moved, scope)
         quantized = (source if isinstance(node, Widen) else target).kind == "quantized"
         quantization = tuple(self.value(part, scope) for part in node.quantization if quantized)
         value = self.value(node.value, scope)
@@ -143,6 +146,19 @@ class Evaluator:
         if isinstance(operands[0], Floats):
             return floats.apply(operation, self.scalar_type(node.operands[0]), self.rules, *operands)
         return integers.apply(operation, *operands)
+
+    def _reduced(self, node: Reduce, scope: Scope) -> Any:
+        scalar, loop = self.scalar_type(node.term), node.indices[0]
+        if _is_scan(node):
+            extent, length = self.value(loop.extent, scope), self.length(loop, scope)
+            if extent.certain and 0 < length <= 2 * extent.nominal.size:
+                inner = self.entered(loop, scope, 0, length)
+                terms, included = self.value(node.term, inner), self.value(node.condition, inner)
+                shape = np.broadcast_shapes((length,) + (1,) * scope.depth, shape_of(terms, included))
+                whole = [reductions.Chunk(spread(terms, shape), spread(included, shape))]
+                return reductions.reduced(node, scalar, self.rules, lambda: whole, extent.nominal)
+        chunks = partial(self.chunks, node, scope, partial(self.value, node.term))
+        return reductions.reduced(node, scalar, self.rules, chunks)
 
     def length(self, loop: Index, scope: Scope) -> int:
         """The most values that an index takes."""
@@ -206,6 +222,28 @@ class Evaluator:
             following = self.value(node.step, inner)
             state = following if decided(taken) else select(taken, following, state)
         return state
+
+
+def _as_move(node: Convert) -> Expr | None:
+    """A narrowing that may only undo a widening, restated so that a value which is only moved is not converted."""
+    match node.value:
+        case Widen(value=stored) if stored.type == node.type:
+            return stored
+        case Named(value=inner) | Checked(value=inner):
+            return replace(node, value=inner)
+        case Apply(operation="select", operands=(condition, a, b)):
+            return Apply(node.type, "select", (condition, replace(node, value=a), replace(node, value=b)))
+    return None
+
+
+def _is_scan(node: Reduce) -> bool:
+    """Whether the reduction's results differ only in how many of the same terms they take."""
+    loop = node.indices[0]
+    if len(node.indices) > 1 or not loop.extent.free or node.kind in ("prod", "argmax", "argmin"):
+        return False
+    users = (each for each in walk(node.term, node.condition) if each is not loop and loop in each.free)
+    beside_the_index = [child for user in users for child in user.children] + [node.term, node.condition]
+    return all(loop in part.free or part.free.isdisjoint(loop.extent.free) for part in beside_the_index)
 
 
 def _reshaped(value: Any, shape: tuple[int, ...]) -> Any:

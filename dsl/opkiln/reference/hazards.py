@@ -107,7 +107,8 @@ class Hazard:
                 return NEVER
             search = Reduce(condition.type, "any", loops, part, condition)
             chunks = self.evaluator.chunks(search, scope, partial(self.met, part))
-            found: Integers = combined(any_of, NEVER, (both(included, met) for met, included in chunks))
+            found = combined(any_of, NEVER, (both(included, met) for met, included in chunks))
+            assert isinstance(found, Integers)
             return found
 
         always = Const(node.condition.type, True)

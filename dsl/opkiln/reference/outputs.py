@@ -108,7 +108,10 @@ class Output:
         return Mismatch(
             self.name,
             tuple(map(int, at)),
-            *(array[at].item() for array in (expected, found, self.low, self.high)),
+            expected[at].item(),
+            found[at].item(),
+            self.low[at].item(),
+            self.high[at].item(),
             int(wrong.sum()),
             (int(bits_of(self.array)[at]), int(bits_of(actual)[at])) if moved[at] else None,
         )

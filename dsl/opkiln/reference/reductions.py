@@ -40,12 +40,17 @@ class Chunk(NamedTuple):
 
 # Gives the chunks anew on each call, so that none has to be kept.
 Chunks = Callable[[], Iterable[Chunk]]
+# Adds up an array that has a row for each term.
+Total = Callable[[Array], Array]
 
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and"}
 
 
-def reduced(node: Reduce, scalar: Scalar, rules: Rules, chunks: Chunks) -> Number:
-    """The reduction of terms of type `scalar`."""
+def reduced(node: Reduce, scalar: Scalar, rules: Rules, chunks: Chunks, prefixes: Array = None) -> Number:
+    """The reduction of terms of type `scalar`.
+
+    A scan has one chunk, and `prefixes` says how many of its terms go into each result.
+    """
     if node.kind in ("argmax", "argmin"):
         return _position(node.kind == "argmax", chunks)
     identity = literal(_identity(node.kind, scalar), scalar, Rules(None))
@@ -54,13 +59,15 @@ def reduced(node: Reduce, scalar: Scalar, rules: Rules, chunks: Chunks) -> Numbe
         for terms, included in chunks()
     )
     operation = _COMBINERS[node.kind]
-    if scalar.kind != "float":
-        return combined(partial(integers.apply, operation), identity, parts)
-    if rules.precision is not None and node.kind == "sum":
-        return _sum(parts, scalar, rules.precision, rules.precision.allowance(node))
-    if rules.precision is not None and node.kind == "prod":
-        return _product(parts, scalar, rules.precision)
-    return combined(partial(floats.apply, operation, scalar, rules), identity, parts)
+    combine: Callable[[Any, Any], Number] = partial(integers.apply, operation)
+    if scalar.kind == "float":
+        if rules.precision is not None and node.kind == "sum":
+            total = partial(_total, prefixes=prefixes)
+            return _sum(parts, total, scalar, rules.precision, rules.precision.allowance(node))
+        if rules.precision is not None and node.kind == "prod":
+            return _product(parts, scalar, rules.precision)
+        combine = partial(floats.apply, operation, scalar, rules)
+    return combined(combine, identity, parts) if prefixes is None else _scanned(combine, identity, parts, prefixes)
 
 
 def _identity(kind: str, scalar: Scalar) -> float:
@@ -72,9 +79,9 @@ def _identity(kind: str, scalar: Scalar) -> float:
     return int(kind in ("prod", "all"))
 
 
-def combined(combine: Callable[[Any, Any], Any], identity: Any, parts: Iterable[Any]) -> Any:
+def combined(combine: Callable[[Any, Any], Any], identity: Any, parts: Iterable[Any]) -> Number:
     """Reduces each part's first axis by halving it, and then the parts."""
-    total = identity
+    total: Number = identity
     for part in parts:
         part = spread(part, shape_of(part))
         while (length := len(part.nominal)) > 1:
@@ -84,6 +91,31 @@ def combined(combine: Callable[[Any, Any], Any], identity: Any, parts: Iterable[
             part = spread(part, shape_of(part))
         total = combine(total, _rows(part, 0))
     return total
+
+
+def _scanned(combine: Callable[[Any, Any], Any], identity: Any, parts: Iterable[Any], prefixes: Array) -> Number:
+    """Each round doubles the run of terms that every row has taken in."""
+    (part,) = parts
+    shape, reach = shape_of(part), 1
+    while reach < shape[0]:
+        part = spread(part, shape)
+        earlier = mapped(partial(_delayed, by=reach), part, identity)
+        part, reach = combine(earlier, part), 2 * reach
+    result: Number = mapped(partial(_prefix, prefixes=prefixes), spread(part, shape), identity)
+    return result
+
+
+def _delayed(rows: Array, first: Array, by: int) -> Array:
+    return np.concatenate([np.broadcast_to(first, (by, *rows.shape[1:])), rows[:-by]])
+
+
+def _prefix(running: Array, empty: Array, prefixes: Array) -> Array:
+    last = np.reshape(prefixes - 1, (1,) * (running.ndim - np.ndim(prefixes)) + np.shape(prefixes))
+    return np.where(prefixes > 0, np.take_along_axis(running, last.clip(0), axis=0)[0], empty)
+
+
+def _total(terms: Array, prefixes: Array) -> Array:
+    return terms.sum(axis=0) if prefixes is None else _prefix(terms.cumsum(axis=0), 0, prefixes)
 
 
 def _rows(value: Any, which: int | slice) -> Any:
@@ -103,26 +135,26 @@ class _Tally(NamedTuple):
     above_all: Array = np.False_
     below_all: Array = np.False_
 
-    def plus(self, end: Array) -> _Tally:
+    def plus(self, end: Array, total: Total) -> _Tally:
         finite = np.where(np.isinf(end), 0.0, end)
         return _Tally(
-            self.positive + np.maximum(finite, 0.0).sum(axis=0),
-            self.negative + np.minimum(finite, 0.0).sum(axis=0),
-            self.above_all | (end == np.inf).any(axis=0),
-            self.below_all | (end == -np.inf).any(axis=0),
+            self.positive + total(np.maximum(finite, 0.0)),
+            self.negative + total(np.minimum(finite, 0.0)),
+            self.above_all | (total(end == np.inf) > 0),
+            self.below_all | (total(end == -np.inf) > 0),
         )
 
 
-def _sum(parts: Iterable[Floats], scalar: Scalar, precision: Precision, allowance: float) -> Floats:
+def _sum(parts: Iterable[Floats], total: Total, scalar: Scalar, precision: Precision, allowance: float) -> Floats:
     """Any order of summing is off by at most the roundings on a term's way, times the sum of the terms' sizes."""
     form, lows, highs = FORMATS[scalar], _Tally(), _Tally()
     nominal, nan, count = np.float64(0), np.False_, np.int64(0)
     for part in parts:
         part = spread(part, shape_of(part))
-        nominal, nan = nominal + part.nominal.sum(axis=0), nan | part.nan.any(axis=0)
+        nominal, nan = nominal + total(part.nominal), nan | (total(part.nan) > 0)
         # Adding zero is exact, so that zeros and terms that are left out cost nothing.
-        count = count + np.count_nonzero(magnitude(part), axis=0)
-        lows, highs = lows.plus(part.low), highs.plus(part.high)
+        count = count + total(magnitude(part) != 0)
+        lows, highs = lows.plus(part.low, total), highs.plus(part.high, total)
 
     addition = precision.ulp["add"]
     assert not callable(addition), "the error of an addition does not depend on its operands"
@@ -227,7 +259,7 @@ def _position(greatest: bool, chunks: Chunks) -> Integers:
         wins = (sure.place < 0) | (best > sure.key) | ((best == sure.key) & earlier)
         if isinstance(terms, Floats):
             wins = wins | (terms.nan & (earlier | ~np.isnan(sure.key)))
-        winners = np.where(wins & included.high, here, sure.place)
+        winners: Array = np.where(wins & included.high, here, sure.place)
         places += [winners.min(axis=0), winners.max(axis=0)]
         start += len(best)
     return between(nominal.place, reduce(np.minimum, places), reduce(np.maximum, places))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -84,7 +84,7 @@ def inside(position: Vector, shape: Vector) -> Integers:
     )
 
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Any] = {
     "pack": lambda *scalars: scalars,
     "concat": lambda *vectors: tuple(itertools.chain(*vectors)),
     "splat": lambda value, length: (value,) * int(length.nominal),
