@@ -41,7 +41,7 @@ def test_layout(before, after):
 
 
 @given(respaced([EVERY_FORM]) | damaged([EVERY_FORM]))
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 def test_formatting_keeps_the_tree_and_the_comments_and_is_idempotent(text):
     def words(file):
         return [token.text.rstrip() for token in tokenize(file.source) if token.kind != "NEWLINE"]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
+from opkiln.syntax import parse, tree
+
 ROOT = Path(__file__).parents[2]
 PATHS = sorted([*ROOT.glob("dsl/ops/*.op"), *ROOT.glob("examples/**/*.op")])
 
@@ -88,3 +90,22 @@ def respaced(draw, texts):
             piece += random.choice([" ", "\n", "\n\n\n  ", "# note (\n"] if depth else [" "])
         result.append(piece)
     return "".join(result)
+
+
+def _parts(text, kind):
+    return [node.span for item in parse(text).items for node in tree.walk(item) if isinstance(node, kind)]
+
+
+def transplanted(texts):
+    """One of `texts` with a part from elsewhere: mostly sound syntax, with unsound meaning."""
+    kinds = (tree.Expr, tree.Expr, tree.Name, tree.Type, tree.Statement)
+    parts = {(text, kind): _parts(text, kind) for text in (*texts, EVERY_FORM) for kind in kinds}
+
+    @st.composite
+    def transplant(draw):
+        text, kind = draw(st.sampled_from(texts)), draw(st.sampled_from(kinds))
+        place = draw(st.sampled_from(parts[text, kind]))
+        donors = [span.text for span in parts[draw(st.sampled_from([text, text, EVERY_FORM])), kind]]
+        return text[: place.start] + draw(st.sampled_from(donors) | st.sampled_from(_ODD[:9])) + text[place.end :]
+
+    return transplant()

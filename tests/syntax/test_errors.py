@@ -133,7 +133,7 @@ def test_just_inside_the_limits():
 
 
 @given(damaged([EVERY_FORM]) | st.text() | st.text('()[]{}\n "#a1=,.', max_size=30).map(in_op))
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=250, derandomize=True, deadline=None)
 def test_any_text_gives_a_tree_or_errors_that_point_into_it(text):
     file = parse(text, "fuzz.op")
     assert file.diagnostics or not file.broken

@@ -83,6 +83,7 @@ def test_the_comment_right_above_is_the_docstring():
     *_, twice, _, every = items(EVERY_FORM)
     assert (twice.doc, every.doc) == ("", "First line.\n\n    indented")
     assert items("fn f() = 1  # about f\nfn g() = 2")[1].doc == ""
+    assert items("#\xa0Pasted\xa0text.\nfn f() = 1")[0].doc == "Pasted text."
 
 
 def test_slices_keep_their_parts_apart():

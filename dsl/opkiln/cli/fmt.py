@@ -68,7 +68,9 @@ def _show_changes(name: str, before: str, after: str) -> int:
     if after == before:
         return 0
     print(f"{name}: is not formatted", file=sys.stderr)
-    print("\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), name, name, lineterm="")))
+    diff = difflib.unified_diff(before.splitlines(), after.splitlines(), name, name, lineterm="")
+    # As bytes, since a comment may hold what the locale cannot encode.
+    sys.stdout.buffer.write("".join(f"{line}\n" for line in diff).encode(errors="surrogateescape"))
     return 1
 
 

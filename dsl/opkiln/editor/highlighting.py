@@ -17,6 +17,12 @@ _NOT_AS_NAME = r"(?![ \t]*[=:,)\]]|\[)"
 _NUMBER = r"0[xXbBoO]\w+|(?:\d[\d_]*(?:\.(?!\.)[\d_]*)?|\.\d[\d_]*)(?:[eE][-+]?\d+)?"
 
 
+def _item(keywords: str, name_kind: object) -> tuple[str, object]:
+    """The rule for an item's keyword and name."""
+    kinds = bygroups(Keyword.Declaration, Whitespace, name_kind)  # type: ignore[no-untyped-call]
+    return rf"^({keywords})([ \t]+)(\w+)", kinds
+
+
 class OpkilnLexer(RegexLexer):
     name = "opkiln"
     aliases = ("opkiln", "op")
@@ -27,9 +33,9 @@ class OpkilnLexer(RegexLexer):
             (r"\s+", Whitespace),
             (r"#.*", Comment.Single),
             (r'"(?:[^"\\\n]|\\.)*"', String.Double),
-            (r"^(op|fn)([ \t]+)(\w+)", bygroups(Keyword.Declaration, Whitespace, Name.Function)),
-            (r"^(type)([ \t]+)(\w+)", bygroups(Keyword.Declaration, Whitespace, Name.Class)),
-            (r"^(import)([ \t]+)(\w+)", bygroups(Keyword.Namespace, Whitespace, Name.Namespace)),
+            _item("op|fn", Name.Function),
+            _item("type", Name.Class),
+            _item("import", Name.Namespace),
             (words(sorted(RESERVED), suffix=r"\b"), Keyword),
             (rf"(?:const|temp|dim|repeat)(?=[ \t]+(?:\*\w|(?!{_INFIX}|if\b|for\b|else\b)[A-Za-z_]))", Keyword),
             (r'law(?=[ \t]*")|example(?=[ \t]*\()', Keyword),

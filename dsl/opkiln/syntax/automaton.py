@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -72,14 +72,15 @@ def _feed(parser: InteractiveParser, tokens: Sequence[Token], position: int) -> 
     node = leaf(token)
     terminal = _terminals().get(token.text, token.kind)
     value: Token | tree.Node = token
-    if node and not (token.text in _terminals() and _is_keyword(tokens, position, parser.choices())):
+    if node and not (token.text in _terminals() and _is_keyword(parser, tokens, position)):
         terminal, value = _LEAVES[type(node)], node
     parser.feed_token(lark.Token(terminal, token.text))
     # The builder wants our token or node, with its span, where Lark has just pushed its own token.
     parser.parser_state.value_stack[-1] = value
 
 
-def _is_keyword(tokens: Sequence[Token], position: int, choices: Container[str]) -> bool:
+def _is_keyword(parser: InteractiveParser, tokens: Sequence[Token], position: int) -> bool:
+    choices = parser.choices()  # type: ignore[no-untyped-call]
     word = tokens[position].text
     if _terminals()[word] not in choices:
         return False
@@ -94,4 +95,4 @@ def _expected(tokens: Sequence[Token], position: int) -> frozenset[str]:
     for earlier in range(position):
         _feed(parser, tokens, earlier)
     texts = {name: text for text, name in _terminals().items()}
-    return frozenset(texts.get(name, name) for name in parser.accepts())
+    return frozenset(texts.get(name, name) for name in parser.accepts())  # type: ignore[no-untyped-call]

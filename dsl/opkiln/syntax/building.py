@@ -38,7 +38,7 @@ def _docstring(item: Span) -> str:
     """The comment lines right above an item."""
     lines: list[str] = []
     for number in range(item.line - 1, 0, -1):
-        text = item.source.line_text(number).strip()
+        text = item.source.line_text(number).replace("\N{NO-BREAK SPACE}", " ").strip()
         if not text.startswith("#"):
             break
         lines.append(text.removeprefix("#").removeprefix(" "))
