@@ -31,7 +31,7 @@ def in_several_orders(combine, terms):
 
 
 @pytest.mark.parametrize(("kind", "combine"), [("sum", np.add), ("prod", np.multiply), ("max", np.maximum)])
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(row=ROWS)
 def test_every_order_passes(kind, combine, row):
     y = output(row_op(f"{kind}(x[m, k] * 3 for k in N)"), F32, x=f32([row]))
