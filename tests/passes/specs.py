@@ -74,7 +74,7 @@ class Optimized:
         expected = evaluate(self.before, types, arguments)
         actual = evaluate(self.op, types, arguments, precision=None)
         assert bool(actual.fault) == bool(expected.fault)
-        if expected.fault:
+        if actual.fault:
             return actual.fault
         for name, output in expected.outputs.items():
             mismatch = output.compare(actual.outputs[name].array)

@@ -24,7 +24,7 @@ def assert_linear(spec):
 @pytest.fixture
 def short_runs(monkeypatch):
     """So that small tensors reach every level."""
-    monkeypatch.setattr(scans, "_RUNS", (2, 3, 2, 2))
+    monkeypatch.setattr(scans, "_RUNS", (2, 3, 2))
 
 
 @pytest.mark.usefixtures("short_runs")
@@ -48,7 +48,7 @@ def short_runs(monkeypatch):
 def test_forms(value):
     spec = scan(value)
     assert_linear(spec)
-    for length in (0, 1, 2, 3, 7, 13, 25, 53):
+    for length in (0, 1, 2, 3, 7, 13, 53):
         spec.agrees({"T": "i32"}, x=data(2, length, 2, dtype=np.int32), axis=1, skip=length % 2)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from opkiln.ir.build import ONE, apply, items
 from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Load, Tensor, walk
 from opkiln.ir.program import Block, Op, Repeat, Statement
-from opkiln.passes.analysis.access import can_raise, counters, loaded, loads, mentions, roots, stored, writers
+from opkiln.passes.analysis.access import checks_data, counters, loaded, loads, mentions, roots, stored, writers
 from opkiln.passes.analysis.arithmetic import linear
 from opkiln.passes.analysis.conditions import bare, both, exclusive, implies, needed
 from opkiln.passes.analysis.cost import contractions, fits, is_heavy, loop_indices, reductions, work
@@ -148,11 +148,11 @@ class _Inliner:
         return cost * (times - 1) <= _REPEATED_WORK
 
     def _keeps_checks(self, case: Block, uses: list[_Use]) -> bool:
-        """A checked read must still raise, so some reader must need every element that it goes into."""
+        """Bad data must still raise, so some reader must need every element whose check looks at data."""
         return all(
             any(implies(case.when, use.reader.when) and self._needs_all(use.reader, store.tensor) for use in uses)
             for store in case.stores
-            if can_raise(store.value)
+            if checks_data(store.value)
         )
 
     def _needs_all(self, reader: Block, temp: Tensor) -> bool:

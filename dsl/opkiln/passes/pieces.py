@@ -8,7 +8,7 @@ from opkiln.ir.build import ZERO, all_of, apply, convert, items, join, rank, sel
 from opkiln.ir.expressions import TRUE, Const, Expr, Index, Tensor, new_index
 from opkiln.ir.program import Block, Op, Statement, Store
 from opkiln.ir.types import F32, I32
-from opkiln.passes.analysis.access import can_raise, loaded, roots, stored, writers
+from opkiln.passes.analysis.access import can_raise, checks_data, loaded, roots, stored, writers
 from opkiln.passes.analysis.arithmetic import collected
 from opkiln.passes.analysis.conditions import exclusive
 from opkiln.passes.analysis.cost import fits, is_heavy, reductions
@@ -37,6 +37,7 @@ def _joinable(tensor: Tensor, writing: list[Block]) -> bool:
     return (
         len(stores) <= _MOST_PIECES
         and all(store.tensor is tensor and not store.scatter for store in stores)
+        and not checks_data(*(store.value for store in stores[:-1]))
         and all(len(item.free) <= 1 for store in stores for item in items(store.subscript))
     )
 

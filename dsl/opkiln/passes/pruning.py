@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opkiln.ir.expressions import Expr, Symbol, Tensor, walk
 from opkiln.ir.program import Block, Declare, Define, Op, Repeat, Require, Statement, Step, TensorParameter
-from opkiln.passes.analysis.access import loaded, roots, stored
+from opkiln.passes.analysis.access import checks_data, loaded, roots, stored
 from opkiln.passes.analysis.conditions import impossible
 
 
@@ -25,8 +25,11 @@ def _live(statements: tuple[Statement, ...], wanted: set[Tensor]) -> tuple[State
             while count < len(wanted):
                 count, body = len(wanted), _live(statement.body, wanted)
             kept += [replace(statement, body=body)] if body else []
-        elif stored(statement) & wanted and not impossible(statement.when):
-            kept.append(replace(statement, stores=tuple(each for each in statement.stores if each.tensor in wanted)))
+        elif not impossible(statement.when):
+            stores = tuple(store for store in statement.stores if store.tensor in wanted or checks_data(store.value))
+            if not stores:
+                continue
+            kept.append(replace(statement, stores=stores))
             wanted |= loaded(kept[-1])
     return tuple(reversed(kept))
 

@@ -23,8 +23,8 @@ from opkiln.passes.editing import Temps, each_block, recall, unproved
 from opkiln.passes.forms import Form, with_forms
 
 # The length of a run at each level. A level costs its length for each of its runs' members, so the lowest is short.
-# Above the last, 2^31 terms have become 256.
-_RUNS = (8, 16, 128, 512)
+# The last level's totals are combined directly: with 2^31 terms, that still costs only four steps for each.
+_RUNS = (8, 16, 128)
 # A term that costs more additions than this is stored, rather than computed for each element of its run.
 _CHEAP_TERM = 6
 _COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and"}

@@ -47,6 +47,11 @@ def can_raise(*exprs: Expr) -> bool:
     return any(isinstance(node, Checked) for node in walk(*exprs))
 
 
+def checks_data(*exprs: Expr) -> bool:
+    """Whether bad data, as opposed to a bad subscript in the spec, can raise. Such a check is never dropped."""
+    return any(isinstance(node, Checked) and node.condition.loads for node in walk(*exprs))
+
+
 def has_repeat(op: Op) -> bool:
     return any(isinstance(statement, Repeat) for statement in op.body)
 

@@ -96,4 +96,6 @@ def largest(extent: Expr) -> Expr | None:
     if not isinstance(index, Index) or index.vector or not _monotone(extent, index):
         return None
     first, last = (substitute(extent, {index: end}) for end in (ZERO, sub(index.extent, ONE)))
+    if {first, last} == {ONE, index.extent}:
+        return index.extent
     return select(apply("lt", ZERO, index.extent), apply("max", first, last), ZERO)
