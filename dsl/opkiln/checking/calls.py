@@ -111,6 +111,7 @@ def fn_body(cx: Context, node: tree.FnDef) -> Value:
 
 
 def _checked(cx: Context, value: Value, condition: Expr, message: str, span: Span) -> Value:
+    cx.spend(1)
     match value:
         case tuple():
             return tuple(_checked(cx, each, condition, message, span) for each in value)

@@ -185,13 +185,19 @@ class Context:
     def spend(self, work: int) -> None:
         self._work += work
         if self._work > MAX_EXPRESSIONS:
-            raise Exhausted(f"with its calls expanded, this op has more than {MAX_EXPRESSIONS} expressions")
+            raise Exhausted(
+                f"with its calls expanded, this op has more than {MAX_EXPRESSIONS} expressions",
+                "split it into several ops",
+            )
 
     def limit_depth(self, expr: Expr) -> int:
         if expr not in self._depths:
             self._depths[expr] = 1 + max([self.limit_depth(child) for child in expr.children], default=0)
         if self._depths[expr] > MAX_EXPRESSION_DEPTH:
-            raise Exhausted(f"with its lets and calls expanded, this is nested more than {MAX_EXPRESSION_DEPTH} deep")
+            raise Exhausted(
+                f"with its lets and calls expanded, this is nested more than {MAX_EXPRESSION_DEPTH} deep",
+                "use a reduction or a fold, or keep part of it in a temp",
+            )
         return self._depths[expr]
 
     def offender(self, accepts: Callable[..., bool], *types: Type) -> tuple[tuple[Scalar, ...], str] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from opkiln.checking.facts import Facts
@@ -11,7 +11,7 @@ from opkiln.checking.values import conjuncts
 from opkiln.diagnostics import Span
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import FALSE, Expr, Index, Tensor, walk
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Index, Tensor, walk
 
 # From low up to high, for each item of a tensor's shape. A group counts as an axis of size 1, all or nothing.
 Box = tuple[tuple[Expr, Expr], ...]
@@ -136,6 +136,16 @@ def _swept(region: _Region, counter: Expr, count: Expr, facts: Facts) -> list[_R
 
     if varies(*(condition for condition, _ in region.conditions)):
         return []
+    ends = [end for bounds in region.box for end in bounds]
+    selects = (node for node in walk(*ends) if isinstance(node, Apply) and node.operation == "select" and varies(node))
+    test = next((node.operands[0] for node in selects if not varies(node.operands[0])), None)
+    if test is not None and len(region.conditions) < _MOST_CASE_SPLITS:
+        # As in `y[L - 1 - t if reverse else t]`: each direction is swept on its own.
+        cases = [
+            _Region(region.tensor, _given(region.box, [(test, h)]), (*region.conditions, (test, h)))
+            for h in (True, False)
+        ]
+        return [swept for case in cases for swept in _swept(case, counter, count, facts)]
     moving = [axis for axis, bounds in enumerate(region.box) if varies(*bounds)]
     if not moving:
         return [replace(region, conditions=(*region.conditions, (build.apply("lt", ZERO, count), True)))]
@@ -148,6 +158,11 @@ def _swept(region: _Region, counter: Expr, count: Expr, facts: Facts) -> list[_R
     else:
         return []
     return [replace(region, box=(*region.box[:axis], bounds, *region.box[axis + 1 :]))]
+
+
+def _given(box: Box, conditions: Iterable[tuple[Expr, bool]]) -> Box:
+    values = {condition: TRUE if holds else FALSE for condition, holds in conditions}
+    return tuple((build.substitute(low, values), build.substitute(high, values)) for low, high in box)
 
 
 def _everything(tensor: Tensor) -> Box:
@@ -208,6 +223,8 @@ class _Search:
 
     def covered(self, regions: list[_Region], box: Box, known: Conditions, facts: Facts, splits: int = 0) -> bool:
         given = set(known) | {part for each, holds in known for part in conjuncts(each, holds)}
+
+        box = _given(box, given)
 
         def decided(condition: Expr, holds: bool) -> bool:
             parts = conjuncts(condition, holds)

@@ -175,6 +175,7 @@ def _conditional(cx: Context, node: tree.Conditional) -> Value:
 
 
 def _either(cx: Context, condition: Expr, then: Value, otherwise: Value, node: tree.Conditional) -> Value:
+    cx.spend(1)
     test = reach.settled(condition)
     if isinstance(test, Const):
         taken = then if test is TRUE else otherwise

@@ -52,6 +52,7 @@ class Facts:
     _atoms: list[Expr] = field(default_factory=list)
     _numbers: dict[Expr, int] = field(default_factory=dict)
     _polynomials: dict[Expr, Polynomial] = field(default_factory=dict)
+    _natural: set[Expr] = field(default_factory=set)
     _steps_left: int = 0
 
     def assuming(self, conditions: Iterable[Expr]) -> Facts:
@@ -64,6 +65,7 @@ class Facts:
             permutations=set(self.permutations),
             counters=dict(self.counters),
             _polynomials=dict(self._polynomials),
+            _natural=set(self._natural),
         )
         for condition in conditions:
             facts.learn(condition)
@@ -159,8 +161,15 @@ class Facts:
         return total if isinstance(total, Const) or total.free < expr.free else expr
 
     def at_most(self, a: Expr, b: Expr) -> bool:
+        goal = _combine(self.polynomial(b), self.polynomial(a), -1)
+        # An index only has values where its extent is positive.
+        indices = sorted((each for each in a.free | b.free if isinstance(each, Index)), key=lambda each: each.serial)
+        before = self.known, self._steps_left
+        self.known = [*(build.sub(each.extent, ONE) for each in indices if not each.vector), *self.known]
         self._steps_left = _SEARCH_STEPS
-        return self._prove(_combine(self.polynomial(b), self.polynomial(a), -1), _SEARCH_DEPTH)
+        proved = self._prove(goal, _SEARCH_DEPTH)
+        self.known, self._steps_left = before
+        return proved
 
     def below(self, a: Expr, b: Expr) -> bool:
         return self.at_most(build.add(a, ONE), b)
@@ -169,11 +178,12 @@ class Facts:
         return a is b or (self.at_most(a, b) and self.at_most(b, a))
 
     def holds(self, condition: Expr) -> bool:
-        match bare(condition):
+        return all(holds and self._holds(each) for each, holds in conjuncts(condition))
+
+    def _holds(self, condition: Expr) -> bool:
+        match condition:
             case Apply(operation="le" | "lt" | "eq" as operation, operands=(a, b)) if a.type == INT:
                 return {"le": self.at_most, "lt": self.below, "eq": self.equal}[operation](a, b)
-            case Apply(operation="and", operands=(a, b)):
-                return self.holds(a) and self.holds(b)
         return condition is TRUE
 
     def unproved(self, *conditions: Expr) -> Expr:
@@ -184,6 +194,14 @@ class Facts:
         expr = bare(expr)
         if not expr.vector:
             return self.at_most(ZERO, expr)
+        return expr in self._natural or self._natural_vector(expr)
+
+    def _natural_vector(self, vector: Expr) -> bool:
+        if self.floors.get(vector, -1) >= 0 or self._made_of_naturals(vector):
+            self._natural.add(vector)
+        return vector in self._natural
+
+    def _made_of_naturals(self, expr: Expr) -> bool:
         match expr:
             case Apply(operation="pack" | "concat" | "add" | "mul" | "min" | "broadcast" | "floordiv", operands=parts):
                 return all(map(self.natural, dict.fromkeys(parts)))
@@ -193,7 +211,7 @@ class Facts:
                 return self.natural(a) and self.natural(b)
             case Apply(operation="max", operands=parts):
                 return any(map(self.natural, parts))
-        return isinstance(expr, Index | Attribute) or self.is_permutation(expr) or self.floors.get(expr, -1) >= 0
+        return isinstance(expr, Index | Attribute) or self.is_permutation(expr)
 
     def is_permutation(self, vector: Expr) -> bool:
         vector = bare(vector)
@@ -234,9 +252,7 @@ class Facts:
             case Apply(operation="rank"):
                 return 0
             case Apply(operation="element" | "size", operands=(vector, *_)):
-                steps = self._steps_left
-                natural, self._steps_left = self.natural(vector), steps
-                return 0 if natural else None
+                return 0 if self.natural(vector) else None
         return 0 if isinstance(atom, Index) or atom in self.counters else None
 
     def _least(self, term: tuple[int, ...]) -> int | None:
@@ -282,7 +298,6 @@ class Facts:
         extent = atom.extent if isinstance(atom, Index) else self.counters.get(atom)
         match atom:
             case _ if extent is not None and upper:
-                # An index only has values where its extent is positive.
                 clipped = isinstance(extent, Apply) and extent.operation == "max" and extent.operands[1] is ZERO
                 yield (build.sub(extent.children[0] if clipped else extent, ONE),)
             case Apply(operation="min" | "max" as operation, operands=(a, b)):

@@ -62,9 +62,9 @@ class Cascade(Exception):
 class Exhausted(Exception):
     """A spec went past a limit, so checking stops altogether."""
 
-    def __init__(self, message: str, span: Span | None = None) -> None:
+    def __init__(self, message: str, hint: str | None = None, span: Span | None = None) -> None:
         super().__init__(message)
-        self.message, self.span = message, span
+        self.message, self.hint, self.span = message, hint, span
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:

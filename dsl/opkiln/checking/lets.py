@@ -52,6 +52,7 @@ def _named(cx: Context, name: str, value: Value, span: Span) -> Value:
 
 def kept(cx: Context, name: str, value: Value, span: Span) -> Value:
     """A value that stays as it is when the tensors that it was read from change."""
+    cx.spend(1)
     if isinstance(value, View) and value.writable:
         value = operands.operand(cx, value, span)
     if isinstance(value, Saturate | Branches):

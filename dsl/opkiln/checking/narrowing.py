@@ -20,6 +20,7 @@ def _needs_no_cast(value: Scalar, target: Scalar) -> bool:
 
 def stored_value(cx: Context, value: Value, view: View, span: Span) -> Expr:
     tensor = view.tensor
+    cx.spend(1)
     if isinstance(value, Branches):
         test = reach.settled(value.condition)
         with cx.assuming(test):
@@ -54,6 +55,7 @@ def _typed(value: Number, view: View) -> Expr:
 def stored_code(cx: Context, value: Value, view: View, span: Span) -> Expr:
     """What `code(y[i]) = value` stores: the value, clamped to the type's codes."""
     tensor = view.tensor
+    cx.spend(1)
     expect(cx, build.load(tensor, build.EMPTY), is_quantized, "code needs a quantized tensor", view.declaration)
     if isinstance(value, Branches):
         test = reach.settled(value.condition)

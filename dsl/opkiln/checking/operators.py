@@ -78,7 +78,9 @@ def _type_variables(cx: Context, node: tree.OpDef) -> dict[str, TypeVariable]:
             value = variable(variables[name])
         cx.bind(each.name, names.one_line(each.span), value)
     if math.prod(len(each.domain) for each in variables.values()) > MAX_INSTANTIATIONS:
-        raise Exhausted(f"this op's type variables combine in more than {MAX_INSTANTIATIONS} ways", node.name.span)
+        raise Exhausted(
+            f"this op's type variables combine in more than {MAX_INSTANTIATIONS} ways", "narrow their bounds"
+        )
     return variables
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, cached_property
 
 from opkiln.checking.context import Context
 from opkiln.checking.faults import Code, Fault
@@ -47,6 +47,10 @@ def exact(cx: Context, value: Expr, target: Type) -> Expr:
 
 def _is_exact(scalar: Scalar) -> bool:
     return scalar is not _INEXACT
+
+
+def _integer_or_widest(scalar: Scalar) -> Scalar:
+    return scalar if scalar.kind == "integer" else Scalar.I64
 
 
 def _any_type(scalar: Scalar) -> Scalar:
@@ -198,10 +202,17 @@ class _Retyping:
         self.cx, self.type, self.clamping = cx, type_, clamping
         self.retyped = cache(self._retyped)
 
+    @cached_property
+    def _integers(self) -> _Retyping:
+        return _Retyping(self.cx, derive(_integer_or_widest, self.type), self.clamping)
+
     def _retyped(self, node: Expr) -> Expr:
         parts = _parts(self.cx, node)
         if not parts or not node.type.ever("integer"):
             return adapt(node, self.type)
+        if node.type.always("integer") and not self.type.always("integer"):
+            # Some of these operations have no float form.
+            return adapt(self._integers.retyped(node), self.type)
         operands = list(map(self.retyped, parts))
         match node:
             case Named(name=name):

@@ -41,15 +41,17 @@ class Session:
                     ops.append(operators.with_tests(cx, node, op))
             except (Exhausted, RecursionError) as error:
                 limit = error if isinstance(error, Exhausted) else Exhausted("this is nested too deeply to check")
-                hint = "split it into smaller ops, or keep part of it in a temp"
-                self.diagnostics.append(Diagnostic(Code.LIMIT.value, limit.message, limit.span or node.name.span, hint))
+                span = limit.span or node.name.span
+                self.diagnostics.append(Diagnostic(Code.LIMIT.value, limit.message, span, limit.hint))
                 break
         return tuple(ops)
 
     def vet(self, definition: Definition) -> None:
         if definition in self._active:
             cycle = [each.name for each in (*self._active[self._active.index(definition) :], definition)]
-            hint = "calls are expanded, so nothing can recur; use a fold or a repeat"
+            hint = (
+                None if isinstance(definition.node, tree.TypeDef) else "nothing can call itself; use a fold or a repeat"
+            )
             raise Fault(Code.CYCLE, f"these definitions form a cycle: {' -> '.join(cycle)}", hint)
         if not self._check(definition):
             raise Cascade

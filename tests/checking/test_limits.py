@@ -1,0 +1,119 @@
+"""Specs that are too large, or just odd, get a `SpecError` and nothing else."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from opkiln.checking import check_file, check_text
+from opkiln.diagnostics import SpecError
+from tests.checking.specs import codes, f32, result
+
+MAP = "op f(x: f32[N]) -> (y: f32[N]) {{ y = {} }}\n"
+
+
+def chain(first, following, length):
+    return "\n".join([first, *(following.format(this=n + 1, last=n) for n in range(length))]) + "\n"
+
+
+def in_block(lets, last):
+    return f"op f(x: f32[N]) -> (y: f32[N]) {{ for n in N {{\n{lets} y[n] = {last}\n }} }}"
+
+
+OP = "op g{this}(x: f32[N]) -> (y: f32[N]) {{ y = "
+TOO_LARGE = {
+    "deep fns": chain("fn g0(v) = v", "fn g{this}(v) = g{last}(v)", 200) + MAP.format("g200(x)"),
+    "deep fns, used first": MAP.format("g200(x)") + chain("fn g0(v) = v", "fn g{this}(v) = g{last}(v)", 200),
+    "doubling fns": chain("fn g0(v) = v", "fn g{this}(v) = g{last}(g{last}(v))", 30) + MAP.format("g30(x)"),
+    "deep ops": chain(MAP.replace("op f", "op g0").format("x"), OP + "g{last}(x) }}", 100),
+    "doubling ops": chain(MAP.replace("op f", "op g0").format("x"), OP + "g{last}(g{last}(x)) }}", 30),
+    "deep lets": in_block(chain("let v0 = x[n]", "let v{this} = v{last} + 1", 500), "v500"),
+    "doubling vectors": in_block(chain("let v0 = [n]", "let v{this} = [*v{last}, *v{last}]", 60), "v60[0]"),
+    "doubling tuples": in_block(
+        chain("let v0 = 1.0", "let v{this} = (v{last}, v{last}) if n > 0 else (v{last}, v{last})", 60), "0"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_a_spec_past_a_limit_is_refused(name):
+    assert codes(TOO_LARGE[name]) == ["E024"]
+
+
+@pytest.mark.parametrize(
+    ("first", "step", "last"),
+    [
+        ("x[n]", "v{last} * v{last}", "v40"),
+        ("n", "(v{last} + N) * (v{last} + n)", "x[v40] ?? 0"),
+        ("0.5 * n", "v{last} + v{last}", "v40"),
+        ("n > 0", "v{last} and not v{last}", "x[n - 1] if v40 else 0"),
+        ("i32(x[n])", "max(v{last}, v{last} // 2)", "saturate(v40, i8)"),
+        ("saturate(x[n])", "v{last} if n > {this} else v{last}", "v40"),
+        ("[n, N]", "v{last} + v{last}", "v40[0]"),
+        ("shape(x)", "broadcast(v{last} + 1, v{last} * v{last})", "size(v40)"),
+    ],
+)
+def test_shared_values_are_not_expanded(first, step, last):
+    lets = chain(f"let v0 = {first}", "let v{this} = " + step, 40)
+    try:
+        assert check_text(in_block(lets, last)).ops
+    except SpecError as error:
+        assert [each.code for each in error.diagnostics] == ["E024"]
+
+
+def test_imports_have_a_depth_limit(tmp_path):
+    for n in range(100):
+        (tmp_path / f"m{n}.op").write_text(f"import m{n + 1}" if n < 99 else "")
+    with pytest.raises(SpecError, match="imports are nested more than 32 deep"):
+        check_file(tmp_path / "m0.op")
+
+
+@pytest.mark.parametrize("name", ["kernel", "lambda", "size", "exp", "pi", "f32", "float", "whole", "dtype", "_"])
+def test_any_name_can_be_a_parameter(name):
+    text = f"op f(x: f16[N], {name}: int) -> (y: f16[N]) {{ y = exp(x) * size((2,)) * {name} }}"
+    assert result(text, x=f32([0]).astype("float16"), **{name: 3}) == [6]
+
+
+SEEDS = [path.read_text() for path in sorted((Path(__file__).parents[1] / "ops" / "as_written").glob("*.op"))]
+SEEDS += [path.read_text() for path in sorted(Path(__file__).with_name("faulty").glob("*.op"))]
+ATOM = re.compile(r'"[^"]*"|\b(?!(?:op|fn|for|in|if|else|let|dim|temp|and|or|not|require|return|repeat|law)\b)[\w.]+')
+ODD = [
+    "0",
+    "-1",
+    "1.5",
+    "true",
+    '"a"',
+    "()",
+    "(1, 2.5)",
+    "[d for d in 3]",
+    "u64",
+    "int",
+    "18446744073709551615",
+    "x.scale",
+]
+ODD += ["saturate(x)", "code(x)", "rank(x)", "sum(x)", "x[0]", "lowest(T)", "(T is float)", "(N > 0)", "shape(x)", "y"]
+
+
+@st.composite
+def mutants(draw):
+    text = draw(st.sampled_from(SEEDS))
+    for _ in range(draw(st.integers(1, 3))):
+        atoms = list(ATOM.finditer(text))
+        old = draw(st.sampled_from(atoms))
+        text = (
+            text[: old.start()]
+            + draw(st.sampled_from([atom[0] for atom in atoms]) | st.sampled_from(ODD))
+            + text[old.end() :]
+        )
+    return text
+
+
+@settings(max_examples=300)
+@given(mutants())
+def test_only_spec_errors_come_out(text):
+    with contextlib.suppress(SpecError):
+        module = check_text(text)
+        assert len(module.ops) == len(re.findall(r"^op ", text, re.MULTILINE))
