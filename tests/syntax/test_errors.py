@@ -114,6 +114,7 @@ def test_one_run_reports_every_error():
         pytest.param("y = " + "1 + " * 2000 + "1", "E010", id="sum"),
         pytest.param("y = " + "1 < " * 2000 + "1", "E010", id="comparisons"),
         pytest.param("y = " + "1 if a else " * 200 + "1", "E010", id="conditionals"),
+        pytest.param("y = sum(1 for " + "k in 2, " * 200 + "k in 2)", "E010", id="loops"),
         pytest.param("y = x" + "[0]" * 200, "E010", id="subscripts"),
         pytest.param("if a {\n" * 200 + "}\n" * 200, "E010", id="blocks"),
         pytest.param("if a {} else " * 200 + "{}", "E010", id="else-if"),

@@ -73,9 +73,17 @@ def _check_depth(item: tree.Item) -> None:
         node, depth = pending.pop()
         if depth > limits.DEPTH:
             raise layout.too_deep(node.span)
-        # Later stages turn a chain of comparisons into nested `and`s.
-        levels = len(node.operators) if isinstance(node, tree.Compare) else 1
-        pending += ((child, depth + levels) for child in tree.children(node))
+        pending += ((child, depth + _levels(node)) for child in tree.children(node))
+
+
+def _levels(node: tree.Node) -> int:
+    """Some nodes are flat here, but nested in later stages."""
+    match node:
+        case tree.Compare():
+            return len(node.operators)
+        case tree.Reduction() | tree.Comprehension() | tree.For():
+            return len(node.loops)
+    return 1
 
 
 def _item_errors(lines: Sequence[Line]) -> Iterator[Diagnostic]:
