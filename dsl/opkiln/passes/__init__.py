@@ -27,6 +27,7 @@ from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
 from opkiln.passes.scans import linearise_scans
 from opkiln.passes.scatters import scatter_searches
 from opkiln.passes.sharing import share_reductions
+from opkiln.passes.specialising import specialise_broadcasts
 from opkiln.passes.splitting import split_blocks
 from opkiln.passes.subscripts import simplify_subscripts
 from opkiln.passes.versions import number_versions
@@ -59,6 +60,7 @@ PIPELINE = (
     hoist_reductions,
     drop_dead_stores,
     _fuse,
+    specialise_broadcasts,
     share_reductions,
     # Inlining a broadcast can take an index out of a reduction.
     hoist_reductions,

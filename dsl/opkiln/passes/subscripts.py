@@ -5,16 +5,29 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, ZERO, extents, items, join, pack, rewriter
-from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Expr, Index, Load, integer
-from opkiln.ir.program import Op
+from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Expr, Index, Load, integer, new_index
+from opkiln.ir.program import Block, Op
 from opkiln.passes.analysis.shapes import Shapes
-from opkiln.passes.editing import each_block, rewrite
+from opkiln.passes.editing import each_block, replacing, rewrite
 
 
 def simplify_subscripts(op: Op) -> Op:
     shapes = Shapes(op)
     change = rewriter(lambda node: _simplified(node, shapes) or node)
-    return replace(op, body=each_block(op.body, lambda block: [rewrite(block, change)]))
+    return replace(op, body=each_block(op.body, lambda block: [rewrite(_spelled_out(block, shapes), change)]))
+
+
+def _spelled_out(block: Block, shapes: Shapes) -> Block:
+    """Gives a group of constant sizes, as `keepdims` leaves in a called op, one index for each of its axes."""
+    groups: dict[Expr, Expr] = {}
+    for index in block.indices:
+        sizes = items(shapes.resolve(index.extent))
+        if index.vector and all(isinstance(size, Const) for size in sizes):
+            groups[index] = join(*(new_index(index.name, size) for size in sizes))
+    if not groups:
+        return block
+    indices = items(join(*(groups.get(index, index) for index in block.indices)))
+    return rewrite(block, replacing(groups), (index for index in indices if isinstance(index, Index)))
 
 
 def _simplified(node: Expr, shapes: Shapes) -> Expr | None:

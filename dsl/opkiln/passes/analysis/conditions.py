@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 
-from opkiln.ir.build import all_of, apply, substitute
+from opkiln.ir.build import all_of, apply, rewriter, substitute
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Named, Reduce, walk
 
 # Beyond this many cases, a condition is taken to be one that can hold.
@@ -36,7 +36,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
 @lru_cache(maxsize=1024)
 def impossible(condition: Expr) -> bool:
     """Whether a host condition is proved never to hold."""
-    open_cases = [condition]
+    open_cases = [rewriter(_plain)(condition)]
     for _ in range(_MOST_CASES):
         case = open_cases.pop()
         if case is TRUE:
@@ -48,18 +48,22 @@ def impossible(condition: Expr) -> bool:
     return False
 
 
+def _plain(node: Expr) -> Expr:
+    """Spells a test and its opposite with one comparison."""
+    match node:
+        case Apply(operation="ne", operands=(a, b)):
+            return negate(apply("eq", a, b))
+        case Apply(operation="le", operands=(a, b)) if not a.type.ever("float"):
+            return negate(apply("lt", b, a))
+    return bare(node)
+
+
 def _decided(condition: Expr) -> list[Expr]:
     """What is left of a condition for each answer to its first test."""
     test = condition
     while isinstance(test, Apply) and test.operation in ("and", "or", "not"):
         test = test.operands[0]
     match test:
-        case Named(value=value):
-            return [substitute(condition, {test: value})]
-        case Apply(operation="ne", operands=(a, b)) if not a.type.ever("float"):
-            return [substitute(condition, {test: negate(apply("eq", a, b))})]
-        case Apply(operation="le", operands=(a, b)) if not a.type.ever("float"):
-            return [substitute(condition, {test: negate(apply("lt", b, a))})]
         case Apply(operation="eq", operands=(a, Const() as b)) if not a.type.ever("float"):
             return [substitute(condition, {test: TRUE, a: b}), substitute(condition, {test: FALSE})]
     return [substitute(condition, {test: answer}) for answer in (TRUE, FALSE)]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opkiln.ir.build import EMPTY, ONE, ZERO, add, apply, extents, items, join, rank, rebuild
-from opkiln.ir.expressions import Apply, Attribute, Expr, Named
+from opkiln.ir.build import EMPTY, ONE, ZERO, add, apply, elements, extents, items, join, rank, rebuild
+from opkiln.ir.expressions import Apply, Attribute, Comprehension, Const, Convert, Expr, Named
 from opkiln.ir.program import Block, Define, Op, Store, TensorParameter
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.arithmetic import difference
@@ -101,6 +101,10 @@ def _normal(expr: Expr) -> Expr:
     match expr:
         case Named(value=value):
             return value
+        case Convert(value=Const(value=bool(flag))) if expr.type == INT:
+            return ONE if flag else ZERO
+        case Comprehension() if (scalars := elements(expr)) is not None:
+            return join(*scalars)
         case Apply(operation="concat"):
             return _rejoined(list(items(expr)))
         case Apply(operation="broadcast", operands=(a, b)):
