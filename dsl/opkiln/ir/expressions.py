@@ -15,74 +15,105 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import Any, Literal, dataclass_transform
+from typing import Any, ClassVar, Literal, dataclass_transform
 
 from opkiln.ir.types import INT, STRING, TRUTH, Scalar, Type
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
 _serials = itertools.count()
+_NOTHING: frozenset[Expr] = frozenset()
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class _Interned(type):
+    """Makes each subclass a frozen dataclass whose constructor returns the one node with those fields."""
+
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
         dataclass(frozen=True, eq=False)(cls)  # type: ignore[arg-type]
-        cls.field_names = tuple(field.name for field in fields(cls))  # type: ignore[arg-type]
+        own = fields(cls)  # type: ignore[arg-type]
+        cls.field_names = tuple(field.name for field in own)
+        cls.defaults = tuple(field.default for field in own)
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        node = super().__call__(*args, **kwargs)
-        values = [getattr(node, name) for name in cls.field_names]
+    def __call__(cls, *values: Any, **named: Any) -> Any:
+        given = len(values)
+        if given < len(cls.defaults):
+            values += tuple(map(named.get, cls.field_names[given:], cls.defaults[given:]))
         # repr tells 0.0 from -0.0 and 1 from True, and makes NaN equal to itself.
-        key = (cls, *(repr(value) if isinstance(value, int | float) else value for value in values))
-        with _interning:
-            return _interned.setdefault(key, node)
+        key = (cls, values[0], repr(values[1])) if cls.__name__ == "Const" else (cls, *values)
+        node = _interned.get(key)
+        if node is None:
+            node = cls._create(values)
+            with _interning:
+                node = _interned.setdefault(key, node)
+        return node
+
+    def _create(cls, values: tuple[Any, ...]) -> Expr:
+        node: Expr = object.__new__(cls)  # type: ignore[arg-type]
+        facts = node.__dict__
+        facts.update(zip(cls.field_names, values, strict=True))
+        children: list[Expr] = []
+        for value in values:
+            if isinstance(value, Expr):
+                children.append(value)
+            elif type(value) is tuple:
+                children += [item for item in value if isinstance(item, Expr)]
+        free, loads = _NOTHING, node.reads_memory
+        for child in children:
+            loads = loads or child.loads
+            if child.free:
+                free = free | child.free if free else child.free
+        if free and (bound := node.binds):
+            free = free.difference(bound)
+        if own := node.stands_for:
+            free = free.union(own)
+        facts.update(children=tuple(children), free=free, loads=loads)
+        return node
 
 
-class Expr(metaclass=_Interned):
+class _Facts:
+    """What is worked out once, when a node is made."""
+
+    children: tuple[Expr, ...]
+    # The `Index` and `Accumulator` nodes that the value depends on.
+    free: frozenset[Expr]
+    # Whether the value depends on the contents of a tensor.
+    loads: bool
+
+
+class Expr(_Facts, metaclass=_Interned):
     type: Type
+
+    reads_memory: ClassVar[bool] = False
 
     @property
     def vector(self) -> bool:
         return False
 
-    @cached_property
-    def children(self) -> tuple[Expr, ...]:
-        found: list[Expr] = []
-        for name in type(self).field_names:
-            value = getattr(self, name)
-            found += [item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Expr)]
-        return tuple(found)
-
     def rebuilt(self, change: Callable[[Expr], Expr]) -> Expr:
         """The same node with `change` applied to each child."""
-
-        def changed(value: object) -> object:
-            if isinstance(value, tuple):
-                return tuple(map(changed, value))
-            return change(value) if isinstance(value, Expr) else value
-
-        if not self.children:
+        changed = tuple(map(change, self.children))
+        if changed == self.children:
             return self
-        return type(self)(*(changed(getattr(self, name)) for name in type(self).field_names))  # type: ignore[arg-type]
+        supply = iter(changed)
+
+        def replaced(value: object) -> object:
+            if type(value) is tuple:
+                return tuple([next(supply) if isinstance(item, Expr) else item for item in value])
+            return next(supply) if isinstance(value, Expr) else value
+
+        return type(self)(*[replaced(getattr(self, name)) for name in type(self).field_names])  # type: ignore[arg-type]
 
     @property
     def binds(self) -> tuple[Expr, ...]:
         """The variables that this node introduces."""
         return ()
 
-    @cached_property
-    def free(self) -> frozenset[Expr]:
-        """The `Index` and `Accumulator` nodes that the value depends on."""
-        found = frozenset[Expr]().union(*(child.free for child in self.children)) - set(self.binds)
-        return found | {self} if isinstance(self, Index | Accumulator) else found
-
-    @cached_property
-    def loads(self) -> bool:
-        """Whether the value depends on the contents of a tensor."""
-        return isinstance(self, Load) or any(child.loads for child in self.children)
+    @property
+    def stands_for(self) -> tuple[Expr, ...]:
+        """The variables that this node is a use of."""
+        return ()
 
     @property
     def on_host(self) -> bool:
@@ -161,12 +192,20 @@ class Index(Expr):
     def vector(self) -> bool:
         return self.extent.vector
 
+    @property
+    def stands_for(self) -> tuple[Expr, ...]:
+        return (self,)
+
 
 class Accumulator(Expr):
     """The running value of a `Fold`."""
 
     name: str
     serial: int
+
+    @property
+    def stands_for(self) -> tuple[Expr, ...]:
+        return (self,)
 
 
 class Named(Expr):
@@ -202,6 +241,8 @@ class Load(Expr):
     tensor: Tensor
     subscript: Expr
     proved: bool = False
+
+    reads_memory = True
 
 
 class Widen(Expr):
@@ -304,12 +345,17 @@ def new_accumulator(name: str, type_: Type) -> Accumulator:
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every node below the roots once, children before their parents."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
+    order: list[Expr] = []
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(child, False) for child in reversed(node.children)]
+        for child in stack[-1][1]:
+            if child not in seen:
+                seen.add(child)
+                if child.children:
+                    stack.append((child, iter(child.children)))
+                    break
+                order.append(child)
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                order.append(finished)
+    return iter(order)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 
 class Scalar(Enum):
@@ -48,6 +48,7 @@ class Scalar(Enum):
         return str(self._value_)
 
     __repr__ = __str__
+    __hash__ = object.__hash__
 
     @property
     def wide(self) -> Scalar:
@@ -88,23 +89,25 @@ class TypeVariable:
 # A concrete type for each type variable, by name.
 Instantiation = Mapping[str, Scalar]
 
+_types: dict[tuple[object, ...], Type] = {}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Type:
     """A scalar type for every instantiation of the variables that it depends on.
 
     Build types with `fixed`, `variable` and `derive`. They drop the variables that make no
-    difference, so that two types are equal exactly when they agree in every instantiation.
+    difference, and intern the rest: two types are one object exactly when they agree in every instantiation.
     """
 
     variables: tuple[TypeVariable, ...]
     table: tuple[Scalar, ...]
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_hash", hash((self.variables, self.table)))
+    def __new__(cls, variables: tuple[TypeVariable, ...], table: tuple[Scalar, ...]) -> Type:
+        return _types.setdefault((variables, table), super().__new__(cls))
 
-    def __hash__(self) -> int:
-        return self._hash  # type: ignore[attr-defined, no-any-return]
+    def __reduce__(self) -> tuple[type[Type], tuple[object, ...]]:
+        return Type, (self.variables, self.table)
 
     def at(self, instantiation: Instantiation) -> Scalar:
         position = 0
@@ -112,20 +115,20 @@ class Type:
             position = position * len(each.domain) + each.domain.index(instantiation[each.name])
         return self.table[position]
 
-    @property
+    @cached_property
     def scalars(self) -> tuple[Scalar, ...]:
         """Every type that this one can be."""
         return tuple(dict.fromkeys(self.table))
 
-    @property
+    @cached_property
     def wide(self) -> Type:
         return derive(_wide, self)
 
     def always(self, kind: str) -> bool:
-        return all(scalar.kind == kind for scalar in self.table)
+        return all(scalar.kind == kind for scalar in self.scalars)
 
     def ever(self, kind: str) -> bool:
-        return any(scalar.kind == kind for scalar in self.table)
+        return any(scalar.kind == kind for scalar in self.scalars)
 
     def __str__(self) -> str:
         if not self.variables:

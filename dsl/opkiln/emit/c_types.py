@@ -1,0 +1,122 @@
+"""How kernels spell types. The prelude has a tag for each scalar type, and `_v` after a tag is its vector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opkiln.ir.types import INT, STORABLE, Scalar, Type, instantiations, variable
+from opkiln.kernel.names import spelled
+
+_SIZES = {8: "char", 16: "short", 32: "int", 64: "long"}
+
+
+def tag(scalar: Scalar) -> str:
+    # An `int` that is one only in some instantiations has no proof that it fits 32 bits.
+    return {Scalar.BOOL: "b8", Scalar.INT: "i64"}.get(scalar, str(scalar))
+
+
+@dataclass(frozen=True)
+class Row:
+    """What the prelude knows of a type."""
+
+    tag: str
+    c: str
+    kind: str
+    bits: int
+    wide: str
+    number: int
+    low: str
+    high: str
+
+
+def rows() -> list[Row]:
+    return [_row(scalar, number) for number, scalar in enumerate((*STORABLE, Scalar.TRUTH), start=1)]
+
+
+def _row(scalar: Scalar, number: int) -> Row:
+    if scalar is Scalar.TRUTH:
+        return Row("truth", "int", "TRUTH", 32, "truth", number, "0", "1")
+    wide = tag(scalar.wide)
+    if scalar.kind == "float":
+        c = {16: "ushort", 32: "float", 64: "double"}[scalar.bits]
+        return Row(
+            tag(scalar),
+            c,
+            "FLOAT" if scalar.bits > 16 else "SHORT_FLOAT",
+            scalar.bits,
+            wide,
+            number,
+            "(-INFINITY)",
+            "INFINITY",
+        )
+    c = ("" if scalar.signed else "u") + _SIZES[scalar.bits]
+    low, high = (integer_literal(limit, scalar) for limit in scalar.limits)
+    return Row(tag(scalar), c, scalar.kind.upper(), scalar.bits, wide, number, low, high)
+
+
+def integer_literal(value: int, scalar: Scalar) -> str:
+    suffix = ("" if scalar.signed or scalar.bits < 32 else "U") + ("L" if scalar.bits == 64 else "")
+    if value < 0:
+        # The lowest value has no literal: its magnitude does not fit.
+        return f"({value + 1}{suffix} - 1)" if value == scalar.limits[0] and scalar.bits >= 32 else f"({value}{suffix})"
+    return f"{value}{suffix}"
+
+
+class TypeNames:
+    """Names the types of some kernels, and gathers the definitions of those that depend on build options."""
+
+    def __init__(self) -> None:
+        self._names: dict[Type, str] = {}
+        self.definitions: list[str] = []
+
+    def __call__(self, type_: Type, varying: bool = False) -> str:
+        if type_ == INT:
+            name = "ix"
+        elif not type_.variables:
+            name = tag(type_.table[0])
+        else:
+            name = self._names.get(type_) or self._define(type_)
+        return f"{name}_v" if varying else name
+
+    def _define(self, type_: Type) -> str:
+        options = [f"TYPE_{spelled(each.name)}" for each in type_.variables]
+        only = variable(type_.variables[0])
+        stem = spelled(type_.variables[0].name).strip("_")
+        if type_ in (only, only.wide):
+            name = f"{stem}_t" if type_ == only else f"{stem}_wide_t"
+            name += "_t" * (name in self._names.values())
+            self.definitions.append(f"#define {name} {options[0] if type_ == only else f'WIDE({options[0]})'}")
+        else:
+            name = f"{stem}_derived{len(self._names)}_t"
+            self._define_by_cases(name, type_, options)
+        self.definitions.append(f"#define {name}_v LANES({name})")
+        self._names[type_] = name
+        return name
+
+    def _define_by_cases(self, name: str, type_: Type, options: list[str]) -> None:
+        # By the type that results, and then by all variables but the last: the last one's types.
+        cases: dict[str, dict[tuple[Scalar, ...], list[Scalar]]] = {}
+        for case in instantiations(type_.variables):
+            *others, last = case.values()
+            cases.setdefault(tag(type_.at(case)), {}).setdefault(tuple(others), []).append(last)
+        *tested, (otherwise, _) = sorted(cases.items(), key=lambda item: sum(map(len, item[1].values())))
+        for number, (result, groups) in enumerate(tested):
+            tests = [
+                " && ".join(
+                    [
+                        *(is_among(option, [each]) for option, each in zip(options, others, strict=False)),
+                        is_among(options[-1], lasts),
+                    ]
+                )
+                for others, lasts in groups.items()
+            ]
+            condition = " || \\\n    ".join(f"({test})" if " && " in test else test for test in tests)
+            self.definitions += [f"#{'elif' if number else 'if'} {condition}", f"#define {name} {result}"]
+        self.definitions += (
+            ["#else", f"#define {name} {otherwise}", "#endif"] if tested else [f"#define {name} {otherwise}"]
+        )
+
+
+def is_among(name: str, scalars: list[Scalar]) -> str:
+    tests = [f"IS({name}, {each})" for each in dict.fromkeys(map(tag, scalars))]
+    return tests[0] if len(tests) == 1 else f"({' || '.join(tests)})"

@@ -1,0 +1,169 @@
+"""Prepares what the kernel templates lay out: one file for each op, and the prelude."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from dataclasses import dataclass
+from functools import lru_cache
+
+from jinja2 import Environment
+
+from opkiln.emit.c_types import TypeNames, rows
+from opkiln.emit.opencl_expressions import OWN_FUNCTIONS, TYPED_OPERATIONS, Printer
+from opkiln.emit.text import comment, string_name
+from opkiln.ir.expressions import Const, walk
+from opkiln.ir.operations import ELEMENTWISE
+from opkiln.ir.program import ValueParameter
+from opkiln.ir.types import TRUTH
+from opkiln.kernel.names import Reserved, spelled
+from opkiln.schedules.planner import Scheduled
+from opkiln.schedules.stage import Kernel, Lowering, Stage
+
+_KEYWORDS = """
+    asm auto break case char const continue default do double else enum extern float for goto if inline int long
+    register restrict return short signed sizeof static struct switch typedef typeof union unsigned void volatile while
+    global local constant private generic kernel read_only write_only read_write uniform pipe true false complex
+    imaginary vec_step defined linux unix main
+"""
+# The variables that the skeletons and the prelude's macros put in a routine's way.
+_LOCALS = """
+    g p geometry nest live interior team due slot status token workspace tile start stop row rows group part parts size teams
+    item member number first stride scratch corner width height along values round lane column columns left top block next at
+    Geometry Nest Point Form Box Reach Divisor Slot Team ix
+"""
+# Of those, the ones that a routine's own variables could hide.
+_IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point Team ix"
+
+
+@dataclass(frozen=True)
+class RoutineText:
+    name: str
+    along: str
+    teamed: bool
+    passes: int
+    returns: str | None
+    lines: list[str]
+    kernels: list[Kernel]
+
+
+@dataclass(frozen=True)
+class Section:
+    """The kernels that take one geometry."""
+
+    title: str
+    types: list[str]
+    members: list[tuple[str, list[str]]]
+    tables: list[tuple[str, int]]
+    parameters: list[str]
+    arguments: list[str]
+    interior: str | None
+    sweeps: bool
+    output: str
+    output_form: str
+    routines: list[RoutineText]
+    kernels: list[Kernel]
+
+
+def prelude(templates: Environment) -> str:
+    template = templates.get_template("opencl/prelude.cl.j2")
+    return template.render(types=rows(), typed_operations=TYPED_OPERATIONS, own_functions=OWN_FUNCTIONS)
+
+
+@lru_cache(maxsize=4)
+def reserved_names(prelude_text: str) -> Reserved:
+    code = re.sub(r"//.*", "", prelude_text)
+    used = {*re.findall(r"(\w+)\(", code), *re.findall(r"#define (\w+)", code), *(row.tag for row in rows())}
+    used |= {*_KEYWORDS.split(), *_IN_ROUTINES.split(), *ELEMENTWISE, "clamp", "clz"}
+    return Reserved(frozenset(used), frozenset(used | set(_LOCALS.split())))
+
+
+def kernel_file(templates: Environment, scheduled: Scheduled, spec: str) -> str:
+    op = scheduled.op
+    sections = [
+        _section(stage, lowering, number, len(scheduled.stages))
+        for number, stage in enumerate(scheduled.stages, start=1)
+        for lowering in dict.fromkeys(kernel.routine.lowering for kernel in stage.kernels)
+    ]
+    signature = textwrap.wrap(op.signature, 112, subsequent_indent="    ")
+    heading = [comment(line) for line in (*signature, *(("", *op.doc.splitlines()) if op.doc else ()))]
+    lowerings = [kernel.routine.lowering for stage in scheduled.stages for kernel in stage.kernels]
+    choices = [choice for each in op.parameters if isinstance(each, ValueParameter) for choice in each.choices]
+    literals = [
+        node.value
+        for each in lowerings
+        for node in walk(*each.lowered.roots)
+        if isinstance(node, Const) and isinstance(node.value, str)
+    ]
+    options = [("BUILD_<kernel>=1", "which kernel to build")]
+    options += [(f"TYPE_{spelled(each.name)}", " | ".join(map(str, each.domain))) for each in op.type_variables]
+    for name, values in option_values(scheduled).items():
+        names = [string_name(each) if isinstance(each, str) else str(int(each)) for each in values]
+        options.append((f"OPT_{spelled(name)}", " | ".join(names) or "an integer"))
+    strings = list(dict.fromkeys(map(string_name, (*choices, *literals))))
+    template = templates.get_template("opencl/op.cl.j2")
+    return template.render(spec=comment(spec), heading=heading, options=options, strings=strings, sections=sections)
+
+
+def option_values(scheduled: Scheduled) -> dict[str, tuple[str | bool, ...]]:
+    """The build options that come from the op's parameters, with their values; none are listed for an integer."""
+    choices = {each.name: each.choices for each in scheduled.op.parameters if isinstance(each, ValueParameter)}
+    options = [
+        each for stage in scheduled.stages for each in (*stage.fast.geometry.options, *stage.exact.geometry.options)
+    ]
+    return {each.name: (False, True) if each.type == TRUTH else choices.get(each.name, ()) for each in options}
+
+
+def _section(stage: Stage, lowering: Lowering, number: int, stages: int) -> Section:
+    geometry, lowered, types = lowering.geometry, lowering.lowered, TypeNames()
+    kernels = [kernel for kernel in stage.kernels if kernel.routine.lowering is lowering]
+    parameters = [
+        f"__global {'const ' * (tensor not in geometry.written)}{types(tensor.type)} *restrict {name}"
+        for tensor, name in geometry.buffers.items()
+    ]
+    arguments = list(geometry.buffers.values())
+    if lowered.fault_messages:
+        parameters += ["__global uint *status", "const uint token"]
+        arguments += ["status", "token"]
+    output = lowered.writes[0].place
+    routines = [
+        RoutineText(
+            routine.name,
+            routine.lanes.along,
+            bool(lowered.shared),
+            routine.body.passes,
+            types(output.type, True) if routine.returns else None,
+            Printer(types, "EACH_VECTOR" if routine.lanes.along == "shared" else "EACH_STEP").lines(
+                routine.body.statements
+            ),
+            [kernel for kernel in kernels if kernel.routine is routine],
+        )
+        for routine in dict.fromkeys(kernel.routine for kernel in kernels)
+    ]
+    tables = [(name, length) for (_, length), name in geometry.tables.items()]
+    members = [
+        ("Slot", geometry.scalars.values()),
+        ("Nest", ["nest"]),
+        ("Form", geometry.forms.values()),
+        ("Box", geometry.boxes.values()),
+        ("Reach", geometry.reaches.values()),
+        ("Divisor", geometry.divisors.values()),
+        ("ix", [f"{name}[{length}]" for name, length in tables]),
+        ("ix", geometry.integers.values()),
+    ]
+    written = ", ".join(comment(tensor.name) for tensor in geometry.buffers if tensor in geometry.written)
+    title = f"{f'Stage {number}: ' * (stages > 1)}{written}, by the {'general kernel' if lowering is stage.exact else 'fast kernels'}"
+    return Section(
+        title,
+        types.definitions,
+        [(type_, list(names)) for type_, names in members if names],
+        tables,
+        parameters,
+        arguments,
+        geometry.boxes.get(lowered.limits),
+        lowered.sweep is not None,
+        geometry.buffers[output.tensor],
+        geometry.forms[output.form],
+        routines,
+        kernels,
+    )

@@ -1,0 +1,234 @@
+"""Prints host expressions as Python."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from opkiln.emit.text import python_literal
+from opkiln.host.intrinsics import Intrinsic, ItemSize, Knob, TargetFact, TypeName, Wanted, Window
+from opkiln.ir import build
+from opkiln.ir.expressions import (
+    TRUE,
+    Accumulator,
+    Apply,
+    Attribute,
+    Checked,
+    Comprehension,
+    Const,
+    Convert,
+    Expr,
+    Fold,
+    Index,
+    Named,
+    Reduce,
+    Symbol,
+    TypeTest,
+    Widen,
+)
+from opkiln.ir.operations import ELEMENTWISE
+from opkiln.ir.types import F32, INT, Scalar, Type, instantiations, variable
+from opkiln.kernel.names import spelled
+
+_ATOM, _UNARY, _SUM, _COMPARISON, _NOT, _CHOICE = 16, 14, 12, 6, 5, 1
+_ARITHMETIC = {"mul": ("*", 13), "add": ("+", _SUM), "sub": ("-", _SUM)}
+_LOGIC = {
+    "lt": ("<", _COMPARISON), "le": ("<=", _COMPARISON), "eq": ("==", _COMPARISON), "ne": ("!=", _COMPARISON),
+    "same": ("==", _COMPARISON), "and": ("and", 4), "or": ("or", 3),
+}  # fmt: skip
+_BUILT_INS = {"rank": "len", "size": "math.prod", "every": "all"}
+# What a planner's own text needs.
+_RESERVED = "call target form_name choice planning math len min max abs all any sum range tuple plan _ l O I"
+
+Text = tuple[str, int]
+
+
+class Printer:
+    def __init__(self) -> None:
+        self._names: dict[object, str] = {}
+        self._taken = set(_RESERVED.split())
+
+    def name(self, name: str, key: object = None) -> str:
+        """The identifier for a symbol or tensor; or, with a `key`, for something else that has this name."""
+        key = key or name
+        if key not in self._names:
+            unique = spelled(name)
+            while unique in self._taken or keyword.iskeyword(unique):
+                unique += "_"
+            self._taken.add(unique)
+            self._names[key] = unique
+        return self._names[key]
+
+    def __call__(self, node: Expr) -> str:
+        return self._text(node)[0]
+
+    def negated(self, node: Expr) -> str:
+        if isinstance(node, Apply) and node.operation in ("eq", "ne", "same") and not node.vector:
+            a, b = (self._operand(each, _COMPARISON + 1) for each in node.operands)
+            return f"{a} {'==' if node.operation == 'ne' else '!='} {b}"
+        return self(build.apply("not", node))
+
+    def type(self, type_: Type) -> str:
+        """An expression for the type's name."""
+        if not type_.variables:
+            return python_literal(str(type_.table[0]))
+        names = [f"call.types[{python_literal(each.name)}]" for each in type_.variables]
+        if type_ == variable(type_.variables[0]):
+            return names[0]
+        if type_ == variable(type_.variables[0]).wide:
+            return f"planning.WIDE[{names[0]}]"
+        usual = max(type_.scalars, key=type_.table.count)
+        cases = [case for case in instantiations(type_.variables) if type_.at(case) is not usual]
+        table = {" ".join(map(str, case.values())): str(type_.at(case)) for case in cases}
+        key = ' + " " + '.join(names)
+        return f"{python_literal(table)}.get({key}, {python_literal(str(usual))})"
+
+    def kernel(self, name: str) -> str:
+        return python_literal(name) if name.endswith("_general") else f'f"{name}_{{form_name}}"'
+
+    def _operand(self, node: Expr, binds: int) -> str:
+        text, precedence = self._text(node)
+        return text if precedence >= binds else f"({text})"
+
+    def _call(self, name: str, *operands: Expr | str) -> Text:
+        return f"{name}({', '.join(each if isinstance(each, str) else self(each) for each in operands)})", _ATOM
+
+    def _text(self, node: Expr) -> Text:
+        match node:
+            case Const():
+                return _constant(node)
+            case Symbol(name=name):
+                return self.name(name), _ATOM
+            case Index(name=name, serial=serial) | Accumulator(name=name, serial=serial):
+                return self.name(name, serial), _ATOM
+            case Named(value=value) | Checked(value=value):
+                return self._text(value)
+            case Attribute(tensor=tensor, name="present"):
+                return f"{self.name(tensor)} is not planning.ABSENT", _COMPARISON
+            case Attribute(tensor=tensor, name=name):
+                return f"{self.name(tensor)}.{name}", _ATOM
+            case TypeTest(subject=subject, among=among):
+                return (
+                    f"{self.type(subject)} in {python_literal([str(each) for each in Scalar if each in among])}",
+                    _COMPARISON,
+                )
+            case Convert(value=value, saturate=saturate, quantization=quantization):
+                more = (str(saturate), *quantization) if saturate or quantization else ()
+                return self._call("planning.convert", value, self.type(node.type), *more)
+            case Widen(value=value, quantization=quantization):
+                return self._call("planning.widen", value, self.type(value.type), *quantization)
+            case Apply():
+                return self._operation(node)
+            case Comprehension() | Reduce() | Fold():
+                return self._loop(node)
+        return self._of_schedule(node)
+
+    def _of_schedule(self, node: Expr) -> Text:
+        match node:
+            case Intrinsic(name=name, operands=operands):
+                return self._call(f"planning.{name}", *operands)
+            case TargetFact(name=name):
+                return f"target.{name}", _ATOM
+            case ItemSize(subject=subject):
+                return f"planning.BYTES[{self.type(subject)}]", _ATOM
+            case TypeName(subject=subject):
+                return self._call("planning.type_option", self.type(subject))
+            case Knob(kernel=kernel, name=name, default=default):
+                return self._call("call.knob", self.kernel(kernel), python_literal(name), default)
+            case Wanted(kernel=kernel, profitable=profitable):
+                return self._call("call.wants", self.kernel(kernel), profitable)
+            case Window(shape=shape, part=part):
+                return f"call.window({self(shape)})[{int(part == 'extent')}]", _ATOM
+        raise TypeError(f"{type(node).__name__} is no host expression")
+
+    def _loop(self, node: Comprehension | Reduce | Fold) -> Text:
+        if isinstance(node, Comprehension):
+            return f"tuple({self(node.element)}{self._clauses([node.index])})", _ATOM
+        if isinstance(node, Fold):
+            step = f"lambda {self(node.accumulator)}, {self(node.index)}: {self(node.step)}"
+            return self._call("planning.fold", step, node.index.extent, node.start)
+        clauses = self._clauses(node.indices) + (
+            "" if node.condition is TRUE else f" if {self._operand(node.condition, _CHOICE + 1)}"
+        )
+        if node.kind in ("argmax", "argmin"):
+            return self._call(
+                "planning.position_of", f'"{node.kind}"', f"(({self(node.indices[0])}, {self(node.term)}){clauses})"
+            )
+        if node.kind in ("any", "all") or (node.kind == "sum" and node.type == INT):
+            return f"{node.kind}({self(node.term)}{clauses})", _ATOM
+        return self._call("planning.reduce", f'"{node.kind}"', self.type(node.type), f"({self(node.term)}{clauses})")
+
+    def _clauses(self, indices: Iterable[Index]) -> str:
+        return "".join(
+            f" for {self(each)} in {'planning.positions' if each.vector else 'range'}({self(each.extent)})"
+            for each in indices
+        )
+
+    def _operation(self, node: Apply) -> Text:
+        name, operands = node.operation, node.operands
+        if operands and operands[0].vector and node.vector and (name == "select" or name in ELEMENTWISE):
+            return self._on_each(node)
+        match name, operands:
+            case "pack" | "concat", _:
+                parts = [f"*{self._operand(each, _ATOM)}" if each.vector else self(each) for each in build.items(node)]
+                return f"({', '.join(parts)}{',' * (len(parts) == 1)})", _ATOM
+            case "splat", (value, length):
+                return f"({self(value)},) * {self._operand(length, _UNARY)}", _ARITHMETIC["mul"][1]
+            case "slice", (vector, start, stop):
+                return (
+                    f"{self._operand(vector, _ATOM)}[{'' if start is build.ZERO else self(start)}:{self(stop)}]",
+                    _ATOM,
+                )
+            case "element", _:
+                return self._call("planning.at", *operands)
+            case "select", (condition, a, b):
+                taken, test = self._operand(a, _CHOICE + 1), self._operand(condition, _CHOICE + 1)
+                return f"{taken} if {test} else {self._operand(b, _CHOICE)}", _CHOICE
+            case "not", (value,):
+                return f"not {self._operand(value, _COMPARISON + 1)}", _NOT
+            case "code", (value,):
+                return self._text(value)
+            case "from_code", (value,):
+                return self._call("planning.clamp_code", value, self.type(node.type))
+        return self._arithmetic(node)
+
+    def _arithmetic(self, node: Apply) -> Text:
+        name, operands, type_ = node.operation, node.operands, node.operands[0].type
+        divides = name in ("floordiv", "mod") and isinstance(operands[1], Const) and operands[1].value != 0
+        if name in _LOGIC or (type_ == INT and (name in _ARITHMETIC or divides)):
+            sign, precedence = (_LOGIC | _ARITHMETIC).get(name) or ("//" if name == "floordiv" else "%", 13)
+            # `and` inside `or` is clearer in brackets.
+            tighter = 5 if name == "or" else precedence + 1
+            chains = precedence > _COMPARISON or getattr(operands[0], "operation", None) == name in ("and", "or")
+            return (
+                f"{self._operand(operands[0], precedence if chains else tighter)} {sign} {self._operand(operands[1], tighter)}",
+                precedence,
+            )
+        if type_ == INT and name == "neg":
+            return f"-{self._operand(operands[0], _ATOM)}", _UNARY
+        if name in _BUILT_INS or (type_ == INT and name in ("min", "max", "abs")):
+            return self._call(_BUILT_INS.get(name, name), *operands)
+        if name not in ELEMENTWISE or (type_ == INT and name in ("floordiv", "mod")):
+            return self._call(f"planning.{name}", *operands)
+        return self._call("planning.compute", f'"{name}"', self.type(type_), *operands)
+
+    def _on_each(self, node: Apply) -> Text:
+        if node.operation in ("add", "sub", "mul", "neg"):
+            return self._call(f"planning.{node.operation}", *node.operands)
+        scalars = tuple(Symbol(each.type, f"each {letter}") for each, letter in zip(node.operands, "abc", strict=False))
+        function = f"lambda {', '.join(map(self, scalars))}: {self(Apply(node.type, node.operation, scalars))}"
+        return self._call("planning.each", function, *node.operands)
+
+
+def _constant(node: Const) -> Text:
+    value = node.value
+    if node.type.always("float") and not isinstance(value, str):
+        with np.errstate(over="ignore"):
+            value = float(np.float32(value)) if node.type == F32 else float(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return "math.nan" if math.isnan(value) else f"{'-' * (value < 0)}math.inf", _UNARY
+    text = python_literal(value)
+    return text, _UNARY if text[0] == "-" else _ATOM

@@ -1,0 +1,102 @@
+"""What a planner can compute beyond the operations of the language.
+
+Every value is an integer, a truth or a vector of integers. `templates/python/planning.py.j2` defines
+each intrinsic, and says what its vectors mean.
+"""
+
+from __future__ import annotations
+
+
+from opkiln.ir.expressions import Attribute, Expr, Tensor, integer
+from opkiln.ir.types import INT, STRING, TRUTH, Type
+
+_VECTORS = (
+    "row_major embed spread unalign padded form whole_box limit collapse lead_with tiles place_forms place_boxes "
+    "reach divisor pack_temps "
+    "span span_add span_sub span_mul span_div span_mod span_min span_max span_join span_bits span_shl unbounded"
+)
+_INTEGERS = "dot flat_step ceildiv power_of_two step unit_axis tile_count"
+_TRUTHS = "is_flat covers is_exact aligned fits_32_bits"
+INTRINSICS: dict[str, tuple[Type, bool]] = {
+    **dict.fromkeys(_VECTORS.split(), (INT, True)),
+    **dict.fromkeys(_INTEGERS.split(), (INT, False)),
+    **dict.fromkeys(_TRUTHS.split(), (TRUTH, False)),
+}
+
+
+class Intrinsic(Expr):
+    name: str
+    operands: tuple[Expr, ...]
+
+    @property
+    def vector(self) -> bool:
+        return INTRINSICS[self.name][1]
+
+
+class TargetFact(Expr):
+    """A field of `opkiln_runtime.abi.Target`."""
+
+    name: str
+
+
+class ItemSize(Expr):
+    """How many bytes a type takes."""
+
+    subject: Type
+
+
+class TypeName(Expr):
+    subject: Type
+
+
+class Knob(Expr):
+    """`default`, unless the call is steered or tuned. `kernel` is the kernel's name without its form."""
+
+    kernel: str
+    name: str
+    default: Expr
+
+
+class Wanted(Expr):
+    """Whether the call wants a kernel: `profitable`, unless it is steered."""
+
+    kernel: str
+    profitable: Expr
+
+
+class Window(Expr):
+    """The start or the extent of the box that the call writes in an output."""
+
+    shape: Expr
+    part: str
+
+    @property
+    def vector(self) -> bool:
+        return True
+
+
+TARGET = {
+    "gpu": TargetFact(TRUTH, "gpu"),
+    **{name: TargetFact(INT, name) for name in ("compute_units", "largest_group", "local_bytes", "lanes")},
+}
+
+
+def intrinsic(name: str, *operands: Expr) -> Expr:
+    return Intrinsic(INTRINSICS[name][0], name, operands)
+
+
+def item_size(subject: Type) -> Expr:
+    sizes = {max(scalar.bits // 8, 4 if str(scalar) == "truth" else 1) for scalar in subject.scalars}
+    return integer(sizes.pop()) if len(sizes) == 1 else ItemSize(INT, subject)
+
+
+def type_name(subject: Type) -> Expr:
+    return TypeName(STRING, subject)
+
+
+def strides(tensor: Tensor) -> Expr:
+    return Attribute(INT, tensor.name, "strides")
+
+
+def offset(tensor: Tensor) -> Expr:
+    return Attribute(INT, tensor.name, "offset")

@@ -1,0 +1,326 @@
+"""Turns a lowered block into the statements that compute it at one point of its outer axes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opkiln.ir import build
+from opkiln.ir.expressions import Accumulator, Apply, Const, Expr, Fold, Index, Reduce, TypeTest, Widen, walk
+from opkiln.ir.operations import ELEMENTWISE
+from opkiln.ir.types import I32, INT, TRUTH
+from opkiln.kernel.accumulators import Running
+from opkiln.kernel.geometry import Geometry
+from opkiln.kernel.lanes import Lanes
+from opkiln.kernel.memory import Memory, is_strided
+from opkiln.kernel.names import Names, Reserved
+from opkiln.kernel.placement import Pass, Placed, Placement, Scope
+from opkiln.kernel.statements import (
+    Assign,
+    Branch,
+    Comment,
+    Define,
+    Do,
+    Helper,
+    Loop,
+    Member,
+    Return,
+    Statement,
+    TypeOperand,
+    Variable,
+    splat,
+    varies,
+    word,
+)
+from opkiln.lowering.faults import NO_FAULT
+from opkiln.lowering.nodes import Access, Field, InBox, Interior, Lookup, Lowered, Option, Position, Quotient, Watch
+from opkiln.lowering.static import Statics
+
+# An expression of more nodes than this gets a line of its own.
+_LINE = 14
+_NAMES = {
+    **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "not"), "test"),
+    **{"add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "select": "chosen"},
+}
+
+
+@dataclass(frozen=True)
+class Body:
+    statements: tuple[Statement, ...]
+    passes: int
+    # How many values each part of a split kernel leaves in the workspace, for each point.
+    partials: int
+    # How many values it can hold from one pass to a later one.
+    held: int
+
+
+def build_body(lowered: Lowered, geometry: Geometry, lanes: Lanes, reserved: Reserved, returns: bool) -> Body:
+    """If `returns`, the body gives its one value to the caller instead of writing it."""
+    return _Builder(lowered, geometry, lanes, reserved).run(returns)
+
+
+class _Builder:
+    def __init__(self, lowered: Lowered, geometry: Geometry, lanes: Lanes, reserved: Reserved) -> None:
+        self._lowered, self._geometry, self._lanes = lowered, geometry, lanes
+        self._placement = Placement(lowered)
+        self._names = Names(reserved.variables)
+        for name in geometry.buffers.values():
+            self._names.claim(name)
+        self._statics = Statics()
+        self._values: dict[Placed, Expr] = {}
+        self._bound: dict[tuple[Expr, Scope], Variable] = {}
+        self._held: dict[Expr, Variable] = {}
+        self._counters: dict[Index, Variable] = {}
+        self._partials = 0
+
+    def run(self, returns: bool) -> Body:
+        placement = self._placement
+        statements: list[Statement] = []
+        for level in range(max(placement.level.values()) + 1):
+            for number, each in enumerate(placement.passes):
+                if each.level == level:
+                    statements += self._pass(each, number)
+            for placed in placement.root.placed:
+                if placement.level[placed.node] == level and placed not in self._values:
+                    statements += self._compute(placed)
+        statements += self._ending(returns)
+        arrays = [Do("HOLD", (TypeOperand(array.type, array.varying), array)) for array in self._held.values()]
+        return Body((*arrays, *statements), len(placement.passes), self._partials, len(self._held))
+
+    def _pass(self, each: Pass, number: int) -> list[Statement]:
+        root, in_row = self._placement.root, self._lanes.along == "shared"
+        running = [Running(node, self._variable(node), in_row, self._names.fresh) for node in each.reductions]
+        counter = self._enter(each.index, each.scope)
+        body = self._statements(each.scope)
+        for node, state in zip(each.reductions, running, strict=True):
+            term, condition, position = (
+                self._value(part, each.scope) for part in (node.term, node.condition, each.index)
+            )
+            body += state.take(
+                term, build.apply("and", word("DUE_LANES" if in_row else "due", varying=in_row), condition), position
+            )
+            self._values[self._placement.find(node, root)] = state.result
+        runs = build.apply("and", each.need, _runs(number))
+        loop = Loop(counter, self._value(each.index.extent, root), tuple(body), shared=True)
+        statements: list[Statement] = [
+            Comment(f"Pass {number + 1}: {', '.join(state.result.name for state in running)}.")
+        ]
+        statements += [line for state in running for line in state.start()]
+        statements += [Branch(runs, (loop,)), *(line for state in running for line in state.finish())]
+        for state in running:
+            statements.append(state.share(number, self._partials))
+            self._partials += state.partials
+        return statements
+
+    def _ending(self, returns: bool) -> list[Statement]:
+        lowered, scope = self._lowered, self._placement.ending
+        counter = self._enter(lowered.sweep, scope) if lowered.sweep else None
+        body = self._statements(scope)
+        if lowered.fault is not NO_FAULT:
+            fault = self._value(lowered.fault, scope)
+            body.append(Do("REPORT_LANES" if varies(fault) else "REPORT", (fault,)))
+        if returns:
+            return [*body, Return(splat(self._value(lowered.writes[0].value, scope)))]
+        writes = [self._memory(scope).write(write) for write in lowered.writes]
+        if counter is None or lowered.sweep is None:
+            leads = build.apply("and", _runs(len(self._placement.passes)), word("LEADS"))
+            return [Branch(leads, (*body, *writes))] if lowered.shared else [*body, *writes]
+        extent = self._value(lowered.sweep.extent, self._placement.root)
+        if not lowered.shared:
+            return [Loop(counter, extent, (*body, *writes))]
+        loop = Loop(counter, extent, (*body, Branch(word("due"), tuple(writes))), shared=True)
+        return [Comment("The results."), Branch(_runs(len(self._placement.passes)), (loop,))]
+
+    def _statements(self, scope: Scope) -> list[Statement]:
+        return [statement for placed in scope.placed for statement in self._compute(placed)]
+
+    def _compute(self, placed: Placed) -> list[Statement]:
+        """Gives a placed node its expression, after the statements that it needs."""
+        node = placed.node
+        if _is_leaf(node):
+            return []
+        if placed.recalled:
+            return self._recall(placed)
+        statements, value = self._evaluate(placed, placed.scope)
+        moved = any(any(each.binds for each in _between(use, placed.scope)) for use in placed.uses)
+        wants_name = len(placed.uses) > 1 or moved or placed.kept or node in self._lowered.names
+        if not isinstance(value, Variable) and (
+            isinstance(node, Access)
+            or sum(1 for _ in walk(value)) > _LINE
+            or (wants_name and not _is_brief(node, self._statics))
+        ):
+            variable = self._variable(node)
+            statements.append(Define(variable, splat(value, variable.varying)))
+            value = variable
+        if placed.kept:
+            self._held[node] = Variable(
+                node.type, self._names.fresh(f"{getattr(value, 'name', 'value')}_held"), varies(value)
+            )
+            statements.append(Branch(_holds(node), (Do("KEEP", (self._held[node], value)),)))
+        self._values[placed] = value
+        return statements
+
+    def _recall(self, placed: Placed) -> list[Statement]:
+        fallback, variable = placed.inner[0], self._variable(placed.node)
+        before = self._statements(fallback)
+        statements, value = self._evaluate(placed, fallback)
+        self._values[placed] = variable
+        recalled = Helper(variable.type, "RECALL", (self._held[placed.node],), variable.varying)
+        anew = (*before, *statements, Assign(variable, splat(value, variable.varying)))
+        return [Define(variable, None, False), Branch(_holds(placed.node), (Assign(variable, recalled),), anew)]
+
+    def _evaluate(self, placed: Placed, scope: Scope) -> tuple[list[Statement], Expr]:
+        node = placed.node
+        match node:
+            case Reduce():
+                return self._reduce(node, scope, placed.inner[-1])
+            case Fold() | Watch():
+                return self._fold(node, scope, placed.inner[-1])
+            case Apply(operation="select"):
+                return self._select(node, scope, *placed.inner[-2:])
+            case Access():
+                return [], self._memory(scope).read(node)
+            case Position(form=form):
+                varying = self._lanes.vary(node)
+                return [], Helper(
+                    INT, "AT_LANES" if varying else "AT", (Member(INT, self._geometry.forms[form]),), varying
+                )
+            case InBox(limits=limits):
+                varying, box = self._lanes.vary(node), Member(INT, self._geometry.boxes[limits])
+                return [], Helper(TRUTH, "LANES_IN" if varying else "IN_BOX", (box,), varying)
+            case Quotient(dividend=dividend, divisor=divisor):
+                value, by = self._value(dividend, scope), Member(INT, self._geometry.divisors[divisor.value])
+                return [], Helper(INT, "QUOTIENT", (TypeOperand(INT, varies(value)), value, by), varies(value))
+            case Lookup(table=table, length=length, position=position):
+                value, name = self._value(position, scope), self._geometry.tables[table.value, length]
+                return [], Helper(INT, f"pick_{name}{'_v' * varies(value)}", (word("g"), value), varies(value))
+        return [], node.rebuilt(lambda child: self._value(child, scope))
+
+    def _select(self, node: Apply, scope: Scope, taken: Scope, untaken: Scope) -> tuple[list[Statement], Expr]:
+        condition = self._value(node.operands[0], scope)
+        first, second = self._statements(taken), self._statements(untaken)
+        a, b = self._value(node.operands[1], taken), self._value(node.operands[2], untaken)
+        # Lanes that disagree need both sides, so only a costly side is worth a test.
+        if not (first or second) or (varies(condition) and not self._is_costly(taken) and not self._is_costly(untaken)):
+            return [*first, *second], Apply(node.type, "select", (condition, a, b))
+        result = self._variable(node)
+        a, b = splat(a, result.varying), splat(b, result.varying)
+        if not varies(condition):
+            branch = Branch(condition, (*first, Assign(result, a)), (*second, Assign(result, b)))
+            return [Define(result, None, False), branch], result
+        mask = Variable(TRUTH, self._names.fresh("test"), True)
+        return [
+            Define(mask, condition),
+            Define(result, splat(Const(node.type, 0)), False),
+            Branch(Helper(TRUTH, "ANY", (mask,)), (*first, Assign(result, a))),
+            Branch(
+                Helper(TRUTH, "ANY", (Apply(TRUTH, "not", (mask,)),)),
+                (*second, Assign(result, Apply(node.type, "select", (mask, result, b)))),
+            ),
+        ], result
+
+    def _is_costly(self, scope: Scope) -> bool:
+        return any(
+            isinstance(placed.node, Reduce | Fold | Watch)
+            or (
+                isinstance(placed.node, Access)
+                and self._lanes.vary(placed.node)
+                and not is_strided(placed.node, self._lanes)
+            )
+            or any(map(self._is_costly, placed.inner))
+            for placed in scope.placed
+        )
+
+    def _reduce(self, node: Reduce, scope: Scope, inner: Scope) -> tuple[list[Statement], Expr]:
+        (index,) = node.indices
+        state = Running(node, self._variable(node), False, self._names.fresh)
+        counter = self._enter(index, inner)
+        body = self._statements(inner)
+        body += state.take(self._value(node.term, inner), self._value(node.condition, inner), counter)
+        loop = Loop(counter, self._value(index.extent, scope), tuple(body), unrolled=index.extent in self._statics)
+        return [*state.start(), loop, *state.finish()], state.result
+
+    def _fold(self, node: Fold | Watch, scope: Scope, inner: Scope) -> tuple[list[Statement], Expr]:
+        state = Variable(
+            node.accumulator.type, self._names.fresh(node.accumulator.name), self._lanes.vary(node.accumulator)
+        )
+        self._bound[node.accumulator, inner] = state
+        counter = self._enter(node.index, inner)
+        body = self._statements(inner)
+        start: list[Statement] = [Define(state, splat(self._value(node.start, scope), state.varying), False)]
+        result = state
+        if isinstance(node, Watch):
+            result = self._variable(node)
+            start.append(Define(result, splat(NO_FAULT, result.varying), False))
+            body.append(Assign(result, Apply(I32, "max", (result, self._value(node.watched, inner)))))
+        body.append(Assign(state, splat(self._value(node.step, inner), state.varying)))
+        return [*start, Loop(counter, self._value(node.index.extent, scope), tuple(body))], result
+
+    def _value(self, node: Expr, scope: Scope) -> Expr:
+        match node:
+            case Index():
+                counter = self._bound[node, scope.home(node)]
+                return Helper(INT, "LANES_FROM", (counter,), True) if node in self._lanes.sources else counter
+            case Accumulator():
+                return self._bound[node, scope.home(node)]
+            case Field() if node in self._geometry.integers:
+                member = Member(INT, self._geometry.integers[node])
+                return member if node.type == INT else Apply(TRUTH, "ne", (member, Const(INT, 0)))
+            case Field():
+                return Helper(node.type, "SCALAR", (TypeOperand(node.type), Member(INT, self._geometry.scalars[node])))
+            case Interior():
+                return word("interior")
+        return node if _is_leaf(node) else self._values[self._placement.find(node, scope)]
+
+    def _memory(self, scope: Scope) -> Memory:
+        return Memory(
+            self._geometry,
+            self._lanes,
+            lambda node: self._value(node, scope),
+            lambda index: self._bound[index, scope.home(index)],
+        )
+
+    def _enter(self, index: Index, body: Scope) -> Variable:
+        if index not in self._counters:
+            self._counters[index] = Variable(INT, self._names.fresh(index.name))
+        self._bound[index, body] = self._counters[index]
+        return self._counters[index]
+
+    def _variable(self, node: Expr) -> Variable:
+        name = self._lowered.names.get(node)
+        if isinstance(node, Access):
+            name = name or f"{node.tensor.name}_read"
+        elif isinstance(node, Widen) and isinstance(node.value, Access):
+            name = name or f"{node.value.tensor.name}_value"
+        elif isinstance(node, Reduce):
+            name = name or f"{node.kind}_of"
+        elif isinstance(node, Apply):
+            name = name or _NAMES.get(node.operation, f"{node.operation}_of" if node.operation.isalpha() else None)
+        return Variable(node.type, self._names.fresh(name or "value"), self._lanes.vary(node))
+
+
+def _runs(phase: int) -> Expr:
+    """Each launch of a split kernel runs one loop. It still meets every barrier: drivers mishandle those in branches."""
+    return Helper(TRUTH, "RUNS", (Const(INT, phase),))
+
+
+def _is_leaf(node: Expr) -> bool:
+    return isinstance(node, Const | Option | TypeTest | Field | Index | Accumulator | Interior)
+
+
+def _is_brief(node: Expr, statics: Statics) -> bool:
+    """A short static expression is clearer written out, and a preprocessor can see through it."""
+    return node in statics and sum(1 for _ in walk(node)) <= _LINE // 2
+
+
+def _between(inner: Scope, outer: Scope) -> list[Scope]:
+    scopes = list(inner.outward())
+    return scopes[: scopes.index(outer)]
+
+
+def _holds(node: Expr) -> Expr:
+    """The build option under which a value is held. A CPU reads a cheap one again from its cache instead."""
+    costly = any(
+        isinstance(each, Apply) and each.operation in ELEMENTWISE and ELEMENTWISE[each.operation].ulp > 1
+        for each in walk(node)
+    )
+    return word("HELD" if costly else "HELD_READS")

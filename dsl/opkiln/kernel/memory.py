@@ -1,0 +1,78 @@
+"""Reads and writes, as the prelude's helpers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Index
+from opkiln.ir.types import INT
+from opkiln.kernel.geometry import Geometry
+from opkiln.kernel.lanes import Lanes
+from opkiln.kernel.statements import Branch, Do, Helper, Member, Statement, TypeOperand, splat, varies, word
+from opkiln.lowering.nodes import Access, Write
+from opkiln.lowering.static import to_host
+
+
+def lane_factor(access: Access, lanes: Lanes) -> Expr | None:
+    """The host value by which the address moves from lane to lane of a shared loop, if it moves evenly."""
+    moving = [(term, factor) for term, factor in zip(access.terms, access.factors, strict=True) if lanes.vary(term)]
+    if lanes.along == "shared" and len(moving) == 1 and isinstance(moving[0][0], Index):
+        return to_host(moving[0][1])
+    return None
+
+
+def is_strided(access: Access, lanes: Lanes) -> bool:
+    """Whether the lanes' addresses are evenly spaced, so that no gather is needed."""
+    if lanes.along == "shared":
+        return lane_factor(access, lanes) is not None
+    return access.position in lanes.sources and not any(map(lanes.vary, access.terms))
+
+
+class Memory:
+    """`value` gives a lowered node's expression, and `counter` the first lane of a loop's index."""
+
+    def __init__(
+        self, geometry: Geometry, lanes: Lanes, value: Callable[[Expr], Expr], counter: Callable[[Index], Expr]
+    ) -> None:
+        self._geometry, self._lanes, self._value, self._counter = geometry, lanes, value, counter
+
+    def read(self, access: Access) -> Expr:
+        type_, buffer, mask = access.type, self._buffer(access), self._value(access.mask)
+        at, step = self._address(access)
+        if not self._lanes.vary(access):
+            found: Expr = Helper(type_, "ELEMENT", (TypeOperand(type_), buffer, at))
+        elif step is None:
+            return Helper(type_, "GATHER", (TypeOperand(type_, True), buffer, splat(at), splat(mask)), True)
+        elif varies(mask):
+            return Helper(type_, "READ_IF", (TypeOperand(type_, True), buffer, at, step, mask), True)
+        else:
+            found = Helper(type_, "READ", (TypeOperand(type_, True), buffer, at, step), True)
+        return found if mask is TRUE else Apply(type_, "select", (mask, found, Const(type_, 0)))
+
+    def write(self, write: Write) -> Statement:
+        place, value = write.place, self._value(write.value)
+        at, step = self._address(place)
+        if write.scatter:
+            return Branch(self._value(place.mask), (Do("RAISE_TO", (self._buffer(place), at, value)),))
+        if step is None:
+            return Do("SET", (TypeOperand(place.type), self._buffer(place), at, value))
+        return Do("WRITE", (TypeOperand(place.type, True), self._buffer(place), at, step, splat(value)))
+
+    def _buffer(self, access: Access) -> Expr:
+        return word(self._geometry.buffers[access.tensor])
+
+    def _address(self, access: Access) -> tuple[Expr, Expr | None]:
+        """The first lane's address and the step to the next; or all lanes' addresses, and None."""
+        form = Member(INT, self._geometry.forms[access.form])
+        strided = is_strided(access, self._lanes)
+        spread = access.position in self._lanes.sources and not strided
+        parts: list[Expr] = [Helper(INT, "AT_LANES" if spread else "AT", (form,), spread)]
+        step: Expr | None = Helper(INT, "STEP_OF", (form,)) if strided else None
+        for term, factor in zip(access.terms, access.factors, strict=True):
+            if strided and isinstance(term, Index) and self._lanes.vary(term):
+                count, step = self._counter(term), self._value(factor)
+            else:
+                count = self._value(term)
+            parts.append(count if factor is Const(INT, 1) else Apply(INT, "mul", (count, self._value(factor))))
+        return reduce(lambda a, b: Apply(INT, "add", (a, b)), parts), step

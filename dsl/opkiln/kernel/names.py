@@ -1,0 +1,50 @@
+"""Identifiers for generated code: the spec's own names wherever the language allows them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# Spellings that a C-like language keeps for itself, or that a driver may have made a macro: long names in
+# capitals, vector types, and whatever starts like an implementation's names or ends like a prelude's.
+_SUSPECT = re.compile(
+    r"[A-Z][A-Z0-9]*_\w*|[A-Z]{3,}\d*|(_|cl_|gl_|is_|as_|convert_|image\d|vload|vstore|get_|atomic_)\w*|\w*_[vt]?"
+    r"|(u?(char|short|int|long)|half|float|double|bool|quad|[biud]?vec|d?mat)(\d+(x\d+)?)?"
+)
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """What a dialect keeps for itself, where a routine's variables and where a kernel's buffers are named."""
+
+    variables: frozenset[str]
+    buffers: frozenset[str]
+
+
+def spelled(name: str) -> str:
+    """`name` in ASCII, with no two underscores in a row."""
+    plain = "".join(c if c.isascii() and (c.isalnum() or c == "_") else f"u{ord(c):x}" for c in name.strip())
+    return re.sub("_{2,}", "_", plain)
+
+
+class Names:
+    """Hands out distinct identifiers."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._taken = set(reserved)
+        self._reserved = frozenset(self._taken)
+
+    def fresh(self, name: str) -> str:
+        name = spelled(name)
+        if name in self._reserved or _SUSPECT.fullmatch(name):
+            name = f"my_{name.strip('_')}" + ("0" if name.endswith(("_v", "_t", "_")) else "")
+        unique, number = name, 1
+        while unique in self._taken:
+            number += 1
+            unique = f"{name}{number}" if name[-1].isalpha() and len(name) == 1 else f"{name.rstrip('_')}_{number}"
+        return self.claim(unique)
+
+    def claim(self, name: str) -> str:
+        self._taken.add(name)
+        return name

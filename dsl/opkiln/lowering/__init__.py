@@ -1,0 +1,1 @@
+"""From a block, with its groups and subscripts, to scalar expressions over addresses."""

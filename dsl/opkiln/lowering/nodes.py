@@ -1,0 +1,165 @@
+"""The nodes that lowering adds, and what it returns.
+
+A lowered expression has no vectors, names or checked reads, and each reduction has one index. The
+block's *outer* indices, which are all but its sweep index, appear only through `Form`s: the host may
+then reorder and merge their axes as the strides allow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opkiln.host.statements import Guard
+from opkiln.ir.expressions import Accumulator, Expr, Index, Symbol, Tensor
+from opkiln.ir.types import INT
+
+
+@dataclass(frozen=True)
+class Host:
+    """A host expression inside a kernel's expression, where walks do not enter."""
+
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Form:
+    """`base + dot(steps, position)`, over the axes of the outer indices. Both are host values."""
+
+    base: Expr
+    steps: Expr
+
+
+@dataclass(frozen=True)
+class Limit:
+    """`form >= 0`, for each value of `counter` below `count` if it has one."""
+
+    form: Form
+    counter: Symbol | None = None
+    count: Expr | None = None
+
+
+class Field(Expr):
+    """A host scalar, passed in the geometry."""
+
+    host: Host
+
+
+class Option(Expr):
+    """A host scalar, passed as a build option."""
+
+    name: str
+    host: Host
+
+
+class Lookup(Expr):
+    """An element of a host vector of at most `length` elements, or 0."""
+
+    table: Host
+    length: int
+    position: Expr
+
+
+class Quotient(Expr):
+    """Floor division by a host value, for which the host works out a multiplier."""
+
+    dividend: Expr
+    divisor: Host
+
+
+class Position(Expr):
+    """A form's value where the work-item is."""
+
+    form: Form
+
+    @property
+    def stands_for(self) -> tuple[Expr, ...]:
+        return (self,)
+
+
+class Interior(Expr):
+    """True where the host has shown that all the block's `limits` hold."""
+
+
+class InBox(Expr):
+    """Whether limits hold that each bound one axis."""
+
+    limits: tuple[Limit, ...]
+
+    @property
+    def stands_for(self) -> tuple[Expr, ...]:
+        return (self,)
+
+
+class Access(Expr):
+    """The element at `form + sum(term * factor)` in a tensor's buffer, or zero bits unless `mask`."""
+
+    tensor: Tensor
+    form: Form
+    terms: tuple[Expr, ...]
+    factors: tuple[Expr, ...]
+    mask: Expr
+
+    reads_memory = True
+
+    @property
+    def position(self) -> Position:
+        return Position(INT, self.form)
+
+    @property
+    def stands_for(self) -> tuple[Expr, ...]:
+        return (self.position,)
+
+
+class Move(Expr):
+    """A stored value, requantized only if its scale or zero point changes."""
+
+    value: Expr
+    before: tuple[Expr, ...]
+    after: tuple[Expr, ...]
+
+
+class Watch(Expr):
+    """The largest value, from 0, that `watched` takes in the course of a fold."""
+
+    index: Index
+    accumulator: Accumulator
+    start: Expr
+    step: Expr
+    watched: Expr
+
+    @property
+    def binds(self) -> tuple[Expr, ...]:
+        return self.index, self.accumulator
+
+
+@dataclass(frozen=True)
+class Write:
+    place: Access
+    value: Expr
+    scatter: bool
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A block, ready to be scheduled."""
+
+    writes: tuple[Write, ...]
+    # The loop around the writes, for the parallel index that the block's reductions do not depend on.
+    sweep: Index | None
+    # An i32: the number of the checked read that fails, counting from 1, or 0.
+    fault: Expr
+    fault_messages: tuple[str, ...]
+    # Whether no read can fail in the interior.
+    interior_is_safe: bool
+    # The indices of the long loops that a team may share, the sweep among them: one for each extent.
+    shared: tuple[Index, ...]
+    limits: tuple[Limit, ...]
+    # What the lowering took for granted.
+    guards: tuple[Guard, ...]
+    names: Mapping[object, str]
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        loop = (self.sweep,) if self.sweep else ()
+        return (*loop, *(part for write in self.writes for part in (write.place, write.value)), self.fault)

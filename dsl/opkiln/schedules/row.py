@@ -1,0 +1,77 @@
+"""The row schedule: lanes and team run along the long loops, which the reads are contiguous in."""
+
+from __future__ import annotations
+
+from opkiln.ir import build
+from opkiln.ir.expressions import Expr
+from opkiln.kernel.lanes import along_shared_loops
+from opkiln.schedules import teams
+from opkiln.schedules.stage import Kernel, Routine, Stage
+from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
+
+# How many vectors of one value a work-item can hold between passes.
+_CPU_HELD = 4096
+
+
+def schedule(stage: Stage, split: teams.Split | None) -> None:
+    lowered = stage.fast.lowered
+    lanes = along_shared_loops(lowered) if lowered.shared else None
+    if lanes is None or any(write.scatter for write in lowered.writes):
+        return
+    routine = stage.routine("row", stage.fast, lanes)
+    if split is not None:
+        _attempt(stage, routine, split)
+    _attempt(stage, routine, None)
+
+
+def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
+    host, strides = stage.host, Strides(stage, routine.lanes)
+    holds = bool(routine.body.held) and not split
+    held = teams.held_values(routine, (2, 4, 8, 16), (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+    knobs = {
+        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, **held["gpu"]},
+    }
+    if split:
+        kernel = Kernel(stage.name("split_row"), "split", "Few long rows, each cut into parts.", routine, knobs)
+    else:
+        kernel = Kernel(stage.name("row"), "row", "A team for each row, with vectors along it.", routine, knobs)
+    host.let("length", teams.longest(stage))
+    host.let("widest", "min(16 // max(item, 1), 8)", item=strides.widest_item())
+    accesses = [*strides.reads, *strides.writes]
+
+    def divides(width: str) -> Expr:
+        return build.all_of(host(f"n % {width} == 0", n=length) for length in teams.lengths(stage))
+
+    wide = build.all_of([divides("widest"), strides.every(accesses, "step == 1"), strides.aligned(accesses, "widest")])
+    stage.knob(kernel.name, "VEC", "(widest if wide else 1) if gpu else 16 if length > 8 else 8", wide=wide)
+    legal = [*stage.assumptions(), strides.step_knob(kernel.name)]
+    legal.append(host.guard("not gpu or whole", "a row is no multiple of the pinned VEC", whole=divides("vec")))
+    # A GPU work-item takes about 16 elements of a row, or 32 where the largest team is not enough.
+    most = "min(256 if length <= 4096 or splits else 1024, largest_group)"
+    stage.knob(kernel.name, "GROUP", f"power_of_two({most}) if gpu else 1", splits=host(str(bool(split))))
+    legal.append(host.guard("group <= largest_group", "the device's work-groups are too small"))
+    host.let("team", "min(power_of_two(2 * ceildiv(length, 16) - 1), group)")
+    options = {"VEC": "vec", "STEP": "step"}
+    if holds:
+        host.let("vectors", "ceildiv(length, team * vec)")
+        on_gpu = "(max(power_of_two(2 * vectors - 1), 2) if vectors <= min(32 // vec, 16) else 0)"
+        stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0")
+        legal.append(host.guard("held == 0 or vectors <= held", "a row is too long to hold"))
+        options["HELD"] = "held"
+    along = strides.every(strides.reads, "abs(step) <= 1")
+    profitable = [host.guard("along or axes[0] < (4 if gpu else 2)", "it reduces along a strided axis", along=along)]
+    if split:
+        possible, worthwhile = split.guards()
+        legal.append(possible)
+        profitable += [
+            worthwhile,
+            host.guard("not gpu or size(extent) < compute_units * 2 and length >= 32768", "rows fill the device"),
+        ]
+    with stage.attempt(kernel, legal, profitable):
+        if split:
+            host.let("parts", "min(most_parts, max(length // 4096, 3))")
+            host.let("run", "1")
+        else:
+            host.let("run", "1 if gpu else max(min(16384 // max(length, 1), size(extent) // (4 * compute_units)), 1)")
+        teams.launch(stage, kernel, options, bool(split))

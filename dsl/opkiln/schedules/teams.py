@@ -1,0 +1,95 @@
+"""What the row, column and split schedules share: a team of work-items runs each long loop together.
+
+On a CPU a team is one work-item. A split kernel also cuts each loop into parts, one work-group each. It is
+launched once for every pass and once more for the results, and leaves partial results in the workspace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial, reduce
+
+from opkiln.host.intrinsics import Wanted
+from opkiln.host.statements import For, Guard
+from opkiln.ir import build
+from opkiln.ir.expressions import Expr, integer
+from opkiln.ir.types import TRUTH
+from opkiln.kernel.placement import Placement
+from opkiln.lowering.static import to_host
+from opkiln.schedules.stage import Kernel, Routine, Stage
+
+GROUP_SIZES = (64, 128, 256, 512, 1024)
+# A partial result of any type takes this many bytes.
+_SLOT = 8
+
+
+def lengths(stage: Stage) -> list[Expr]:
+    return [to_host(index.extent) for index in stage.fast.lowered.shared]
+
+
+def longest(stage: Stage) -> Expr:
+    return reduce(lambda a, b: build.apply("max", a, b), lengths(stage))
+
+
+def may_split(stage: Stage) -> bool:
+    """The workspace is sized before any `repeat` runs, and a fault must be reported by one launch."""
+    lowered = stage.fast.lowered
+    return (
+        bool(lowered.shared) and not stage.in_repeat and not lowered.fault_messages and bool(Placement(lowered).passes)
+    )
+
+
+class Split:
+    """Whether and how a stage's loops are cut into parts. That depends on shapes alone, as the workspace does."""
+
+    def __init__(self, stage: Stage) -> None:
+        host, self._stage = stage.host, stage
+        names = {
+            "length": longest(stage),
+            "points": build.apply("size", build.join(*(each.extent for each in stage.outer))),
+        }
+        few = host(
+            "length >= 32768 and points < compute_units * 2 or length >= 1024 and gpu and points * length >= 262144 and points < 16384 and points * 4 < length",
+            **names,
+        )
+        self._few = host.define("few_and_long", few)
+        wanted = build.any_of(Wanted(TRUTH, stage.name(name), self._few) for name in ("split_row", "split_column"))
+        most = "max(min(length // (256 if gpu else 8192), ceildiv(compute_units * (512 if gpu else 4), max(points, 1)), 1024), 3)"
+        self._most_parts = host.define("most_parts", host(f"({most}) if wanted else 0", wanted=wanted, **names))
+        slots = sum(
+            2 if node.kind.startswith("arg") else 1
+            for each in Placement(stage.fast.lowered).passes
+            for node in each.reductions
+        )
+        self.workspace_bytes = host(
+            "most * points * bytes", most=self._most_parts, bytes=integer(slots * _SLOT), **names
+        )
+
+    def guards(self) -> tuple[Guard, Guard]:
+        """The legal one and the profitable one. Names `most_parts`."""
+        host = self._stage.host
+        host.bind(most_parts=self._most_parts)
+        return host.guard("most_parts > 0", "its loops are short or many"), host.guard(
+            self._few, "its loops are short or many"
+        )
+
+
+def launch(stage: Stage, kernel: Kernel, options: Mapping[str, str], split: bool) -> None:
+    """Launches over tiles of `run` points, with teams of `team` in groups of `group`, and `parts` if split."""
+    host = stage.host
+    host.let("groups", "ceildiv(tile_count(axes, run, 1), group // team)")
+    if not split:
+        stage.launch(kernel, "groups", "group", options, "tiles(axes, run, 1, (team, 1, 0, 0))")
+        return
+    phase, passes = host.symbol("phase"), kernel.routine.body.passes
+    with host.scope(partial(For, phase, integer(passes + 1))):
+        host.bind(phase=phase, partials_at=stage.partials_at)
+        # Without a sweep, the last launch only has to combine the parts and write.
+        spread = "parts" if stage.sweep else f"(parts if phase < {passes} else 1)"
+        nest = f"tiles(axes, run, 1, (team, parts, phase, partials_at // {_SLOT}))"
+        stage.launch(kernel, f"groups * {spread}", "group", {**options, "SPLIT": "1"}, nest)
+
+
+def held_values(routine: Routine, gpu: tuple[int, ...], cpu: tuple[int, ...]) -> dict[str, dict[str, tuple[int, ...]]]:
+    """The HELD knob, for a routine that has something to hold."""
+    return {"gpu": {"HELD": (0, *gpu)}, "cpu": {"HELD": (0, *cpu)}} if routine.body.held else {"gpu": {}, "cpu": {}}

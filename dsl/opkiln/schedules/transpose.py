@@ -1,0 +1,49 @@
+"""The transpose schedule: a map that reads along one axis and writes along another, through a square tile."""
+
+from __future__ import annotations
+
+from opkiln.ir import build
+from opkiln.schedules.stage import Kernel, Routine, Stage
+from opkiln.schedules.vectors import Strides
+
+_KNOBS = {"cpu": {"VEC": (4, 8, 16), "STEP": (0, 1)}, "gpu": {"VEC": (1, 4), "STEP": (0, 1), "TILE": (32, 64)}}
+
+
+def attempt(stage: Stage, routine: Routine) -> None:
+    host, strides = stage.host, Strides(stage, routine.lanes)
+    if not strides.reads:
+        return
+    purpose = "Reads along one axis and writes along another, a square tile at a time."
+    kernel = Kernel(stage.name("transpose"), "transpose", purpose, routine, _KNOBS)
+    written = host("axes")
+    reads = build.join(*dict.fromkeys(stage.form(stage.fast, access.form) for access in strides.reads))
+    host.let("read_axis", "unit_axis(axes, extent, reads)", reads=reads)
+    host.bind(write_step=strides.step(strides.writes[0]), write_aligned=strides.aligned(strides.writes, "4"))
+    # From here on, axis 0 is the one that is read along, and axis 1 the one that is written along.
+    host.let("axes", "lead_with(axes, read_axis)")
+    host.let("unit_steps", "ones and write_step == 1", ones=strides.every(strides.reads, "step == 1"))
+    host.let("fours", "unit_steps and write_aligned and reads", reads=strides.aligned(strides.reads, "4"))
+    stage.knob(kernel.name, "VEC", "(4 if fours else 1) if gpu else 8 if item > 2 else 16", item=strides.widest_item())
+    host.let("dense", "unit_steps and (not gpu or vec == 1 or fours)")
+    stage.knob(kernel.name, "STEP", "1 if dense else 0")
+    host.let("roomy", "64 * 65 * item <= local_bytes // 2", item=strides.widest_item())
+    stage.knob(kernel.name, "TILE", "32 if gpu and (min(axes[0], axes[1]) <= 32 or not roomy) else 64")
+    legal = [
+        *stage.assumptions(),
+        host.guard("read_axis > 0", "its reads and its write are contiguous along the same axis"),
+        host.guard("step == 0 or dense", "the strides do not have the pinned STEP"),
+        host.guard(
+            "not gpu or (largest_group >= 256 and (tile == 32 or roomy))", "the device's work-groups are too small"
+        ),
+    ]
+    profitable = [host.guard("min(axes[0], axes[1]) >= (12 if gpu else 2)", "an axis is too short for a tile")]
+    with stage.attempt(kernel, legal, profitable):
+        options = {"VEC": "vec", "STEP": "step", "TILE": "tile"}
+        stage.launch(
+            kernel,
+            "tile_count(axes, tile, tile)",
+            "256 if gpu else 1",
+            options,
+            "tiles(axes, tile, tile, (1, 1, 0, 0))",
+        )
+    host.bind(axes=written)

@@ -1,0 +1,87 @@
+"""The host's view of vector accesses: how wide they can be, and whether they are evenly spaced and aligned."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from opkiln.host.intrinsics import item_size
+from opkiln.host.statements import Guard
+from opkiln.ir import build
+from opkiln.ir.expressions import Expr, Index, integer
+from opkiln.kernel.lanes import Lanes
+from opkiln.kernel.memory import is_strided, lane_factor
+from opkiln.lowering.nodes import Access
+from opkiln.lowering.static import to_host
+from opkiln.schedules.stage import Stage
+
+CPU_WIDTHS = (4, 8, 16)
+GPU_WIDTHS = (1, 2, 4, 8, 16)
+
+
+class Strides:
+    """The accesses of a stage's fast lowering that are strided along some lanes."""
+
+    def __init__(self, stage: Stage, lanes: Lanes) -> None:
+        self._stage, self._lanes = stage, lanes
+        self.reads = [access for access in stage.fast.reads if is_strided(access, lanes)]
+        self.writes = [access for access in stage.fast.writes if is_strided(access, lanes)]
+
+    def step(self, access: Access) -> Expr:
+        """How far the address moves from one lane to the next."""
+        factor = lane_factor(access, self._lanes)
+        form = self._stage.form(self._stage.fast, access.form)
+        return self._stage.host("step(axes, form, 0)", form=form) if factor is None else factor
+
+    def every(self, accesses: list[Access], test: str) -> Expr:
+        """Whether a formula of `step` holds for all of the accesses that the build has."""
+        host = self._stage.host
+        tests = (self._where_built(access, host(test, step=self.step(access))) for access in accesses)
+        return build.all_of(dict.fromkeys(tests))
+
+    def aligned(self, accesses: list[Access], width: str) -> Expr:
+        """Whether every vector of these accesses starts at a multiple of its width."""
+        stage, tests = self._stage, []
+        in_row = self._lanes.along == "shared"
+        for access in accesses:
+            others = [
+                to_host(factor)
+                for term, factor in zip(access.terms, access.factors, strict=True)
+                if not (isinstance(term, Index) and self._lanes.vary(term))
+            ]
+            test = stage.host(
+                f"aligned(axes, form, {int(not in_row)}, others, {width})",
+                form=stage.form(stage.fast, access.form),
+                others=build.pack(*others),
+            )
+            tests.append(self._where_built(access, test))
+        return build.all_of(dict.fromkeys(tests))
+
+    def _where_built(self, access: Access, test: Expr) -> Expr:
+        return build.apply("or", build.apply("not", self._stage.fast.needs[access]), test)
+
+    def widest_item(self) -> Expr:
+        sizes = dict.fromkeys(item_size(access.type) for access in (*self.reads, *self.writes))
+        return reduce(lambda a, b: build.apply("max", a, b), sizes) if sizes else integer(4)
+
+    def step_knob(self, kernel: str, largest: int = 1) -> Guard:
+        """Names `step`: reads take every STEP-th element and writes every one, aligned on a GPU. 0 promises nothing."""
+        host = self._stage.host
+        unit = self.every(self.writes, "step == 1")
+        ones = build.all_of([unit, self.every(self.reads, "step == 1")])
+        aligned = self.aligned([*self.reads, *self.writes], "vec")
+        host.let("dense", "ones and (not gpu or aligned)", ones=ones, aligned=aligned)
+        best = "1 if dense else 0"
+        if largest == 2:
+            host.let("halves", "not gpu and unit and twos", unit=unit, twos=self.every(self.reads, "step == 2"))
+            best = "1 if dense else 2 if halves else 0"
+        self._stage.knob(kernel, "STEP", best)
+        legal = "step == 0 or (step == 1 and dense)" + (" or (step == 2 and halves)" if largest == 2 else "")
+        return host.guard(legal, "the strides do not have the pinned STEP")
+
+    def steady(self) -> list[Guard]:
+        """That the lanes agree on all subscripts and conditions, where they were compiled to."""
+        stage = self._stage
+        steps = (
+            stage.host("step(axes, form, 0) == 0", form=stage.form(stage.fast, form)) for form in self._lanes.steady
+        )
+        return [stage.host.guard(build.all_of(steps), "its subscripts change along the innermost axis")]
