@@ -18,6 +18,7 @@ def spec(shape, body):
         ("N", "if flag { y = x } else { y = 0 }", [1, 2, 3]),
         ("N", "if flag and N > 3 { y = x } else if N > 9 or flag { y = -x } else { y = 0 }", [-1, -2, -3]),
         ("N", "if flag { y = x }\n if not flag { y = 0 }", [1, 2, 3]),
+        ("N", "if flag { y = x } else { y = 0 }\n if flag { if not flag { y = y } }", [1, 2, 3]),
         ("N", "repeat t in N { y[t] = x[t] + (y[t - 1] ?? 0) }", [1, 3, 6]),
         ("N", "repeat t in N { y[N - 1 - t] = x[t] + (y[N - t] ?? 0) }", [6, 3, 1]),
         ("N", "repeat t in N { if t == 0 { y[t] = 5 } else { y[t] = y[t - 1] * 2 } }", [5, 10, 20]),

@@ -224,6 +224,8 @@ class _Search:
     def covered(self, regions: list[_Region], box: Box, known: Conditions, facts: Facts, splits: int = 0) -> bool:
         given = set(known) | {part for each, holds in known for part in conjuncts(each, holds)}
 
+        if any((condition, not holds) in given for condition, holds in given):
+            return True
         box = _given(box, given)
 
         def decided(condition: Expr, holds: bool) -> bool:
