@@ -55,6 +55,20 @@ def test_softmax_along_any_axis_takes_the_maps_around_it(body, axis):
     spec.agrees(x=data(2, 3, 4), s=0.5, axis=axis)
 
 
+@pytest.mark.parametrize(
+    "last", ["for *r in R, n in N { y[*r, n] = e[*r, n] / sum(e[*r, k] for k in N) }", "y = softmax(e)"]
+)
+def test_sweeps_over_the_same_rows_are_one(last):
+    spec = Optimized(f"""import softmax
+        op f(x: f32[*R, N]) -> (y: f32[*R, N]) {{
+            temp e: f32[*R, N]
+            for *r in R, n in N {{ e[*r, n] = exp(x[*r, n] - max(x[*r, k] for k in N)) }}
+            {last}
+        }}""")
+    assert_one_block(spec)
+    spec.agrees(x=data(2, 3, 7))
+
+
 def test_row_statistics_feed_the_sweep():
     spec = Optimized("""
         op f(x: f32[*R, N]) -> (y: f32[*R, N]) {

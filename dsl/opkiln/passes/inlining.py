@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from opkiln.ir.build import ONE, apply, items
+from opkiln.ir.build import ONE, apply, items, join, substitute
 from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Load, Tensor, walk
 from opkiln.ir.program import Block, Op, Repeat, Statement
 from opkiln.passes.analysis.access import checks_data, counters, loaded, loads, mentions, roots, stored, writers
 from opkiln.passes.analysis.arithmetic import linear
 from opkiln.passes.analysis.conditions import bare, both, exclusive, implies, needed
 from opkiln.passes.analysis.cost import contractions, fits, is_heavy, loop_indices, reductions, work
-from opkiln.passes.analysis.placement import sweep_index
+from opkiln.passes.analysis.placement import outermost, sweep_index
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.editing import zero
 from opkiln.passes.forwarding import adopt_indices, forward
 from opkiln.passes.grouping import well_placed
 from opkiln.passes.hazards import hazards
@@ -122,24 +123,33 @@ class _Inliner:
         return fused if not reduces or _schedulable(fused, use) else None
 
     def _needed_once(self, use: _Use) -> bool:
-        """Whether the reader takes one element for each value of some of its parallel indices."""
-        subscripts = {load.subscript for load in use.loads}
-        if len(subscripts) > 1 or len({store.subscript for store in use.cases[0].stores}) > 1:
+        """Whether the reader needs each of the producer's reductions once, for some of its own parallel indices."""
+        (producer,), sweep = use.cases, sweep_index(use.cases[0])
+        own = items(producer.stores[0].subscript)
+        if len({store.subscript for store in producer.stores}) > 1 or not all(load.proved for load in use.loads):
             return False
-        parts = self._shapes.divide(use.loads[0].subscript, items(use.cases[0].stores[0].subscript))
-        if parts is None or not all(load.proved for load in use.loads):
+        rows = set()
+        for load in use.loads:
+            parts = self._shapes.divide(load.subscript, own)
+            if parts is None:
+                return False
+            rows.add(join(*(part for part, index in zip(parts, own, strict=True) if index is not sweep)))
+        indices = [bare(item) for row in rows for item in items(row) if not item.on_host]
+        if len(rows) > 1 or len(set(indices)) < len(indices) or not set(indices) <= set(use.reader.indices):
             return False
-        indices = [
-            bare(item) for part in parts for item in (items(part) if part.vector else [part]) if not item.on_host
-        ]
-        return len(set(indices)) == len(indices) and set(indices) <= set(use.reader.indices)
+        if sweep is None or not any(sweep in store.value.free for store in producer.stores):
+            return True
+        # What is left of a sweep, once its rows' statistics are known, is a map.
+        statistics = {node: zero(node.type) for node in outermost(producer)}
+        rest = [substitute(store.value, statistics) for store in producer.stores]
+        return self._worth_repeating([use], work(*rest), loops=bool(reductions(*rest)))
 
-    def _worth_repeating(self, uses: list[_Use], cost: int) -> bool:
+    def _worth_repeating(self, uses: list[_Use], cost: int, loops: bool = False) -> bool:
         """Whether a map costs less to compute at every load than to store."""
         counts = [len({load.subscript for load in use.loads}) for use in uses]
         times = max(counts) if exclusive(*(use.reader.when for use in uses[: _MOST_VARIANTS + 1])) else sum(counts)
         reusing = [use for use in uses if any(_reused(load, use.reader) for load in use.loads)]
-        if self._once_only:
+        if self._once_only or loops:
             return times == 1 and not reusing
         for use in reusing:
             operands = set(walk(*contractions(*roots(use.reader))))

@@ -21,6 +21,8 @@ def parity(value):
         (parity(T), parity(add(T, ONE)), True),
         (parity(T), sub(ONE, parity(T)), True),
         (T, add(T, select(BACKWARDS, ONE, integer(-1))), True),
+        (apply("floordiv", T, TWO), apply("floordiv", sub(T, TWO), TWO), True),
+        (apply("floordiv", T, TWO), apply("floordiv", sub(T, ONE), TWO), False),
         (T, T, False),
         (T, sub(L, T), False),
         (T, mul(T, TWO), False),

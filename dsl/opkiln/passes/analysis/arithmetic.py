@@ -28,6 +28,11 @@ def linear(expr: Expr) -> Linear:
             return _combined((linear(a), -1))
         case Apply(operation="mul", operands=(Const(value=int(factor)), a) | (a, Const(value=int(factor)))):
             return _combined((linear(a), factor))
+        case Apply(operation="floordiv", operands=(a, Const(value=int(divisor)) as by)) if divisor > 0:
+            # `(H - 1) // 2 + 1` and `(H + 1) // 2` are one size.
+            whole = dict(linear(a)).get(ONE, 0) // divisor
+            rest = _spelled(_combined((linear(a), 1), (((ONE, divisor),), -whole)))
+            return _combined((((apply("floordiv", rest, by), 1),), 1), (((ONE, 1),), whole))
     return ((expr, 1),)
 
 
@@ -45,8 +50,12 @@ def difference(a: Expr, b: Expr) -> dict[Expr, int]:
 
 def collected(expr: Expr) -> Expr:
     """The same sum with like terms added up, and the constant last."""
+    return _spelled(linear(expr))
+
+
+def _spelled(form: Linear) -> Expr:
     total: Expr = ZERO
-    for term, coefficient in sorted(linear(expr), key=lambda pair: (pair[0] is ONE, pair[1] < 0)):
+    for term, coefficient in sorted(form, key=lambda pair: (pair[0] is ONE, pair[1] < 0)):
         total = (add if coefficient > 0 else sub)(total, mul(term, integer(abs(coefficient))))
     return total
 
