@@ -41,7 +41,7 @@ def calls(op: Op, *, types: Collection[Any] | None = None) -> SearchStrategy[dic
         kind, style = draw(st.sampled_from(("ties", *values.KINDS))), draw(st.sampled_from(placement.STYLES))
         rng = draw(st.randoms(use_true_random=False))
         case = strategies.host_case(subject, chosen, rng, _CALL_LIMITS, size, kind, style)
-        return case and strategies.host_keywords(subject, case)
+        return strategies.host_keywords(subject, case) if case else None
 
     return call().filter(lambda found: found is not None)  # type: ignore[return-value]
 

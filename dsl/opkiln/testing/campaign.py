@@ -16,7 +16,7 @@ from opkiln.testing.cases import Case
 from opkiln.testing.drafts import Draft
 from opkiln.testing.findings import Fault, Tally
 from opkiln.testing.repro import Origin
-from opkiln.testing.rig import Rig, builds_of
+from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.settings import Settings
 from opkiln.testing.shrinking import Shrinker
 from opkiln.testing.subject import Kernel, Subject, subject_of
@@ -144,7 +144,7 @@ class Survey:
         return Batch(job, variant, 0, 0)._shrunk(rig, case, fault)
 
     def _examples(self, rig: Rig, send: Send) -> Tally:
-        job, tally, built = self.job, Tally(), set()
+        job, tally, built = self.job, Tally(), set[Build]()
         for example in job.subject.checked.examples:
             problem, case = examples.check_example(job.subject, example)
             tally.examples += 1

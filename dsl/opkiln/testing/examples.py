@@ -67,7 +67,7 @@ def _argument(value: Any) -> Any:
 def _array(literal: TensorLiteral, type_: Scalar) -> Array:
     if type_.kind == "float":
         with np.errstate(all="ignore"):
-            return encode(np.array(literal.values, np.float64), type_)
+            return np.asarray(encode(np.array(literal.values, np.float64), type_))
     return np.array(literal.values, dtype_of(type_))
 
 

@@ -109,7 +109,7 @@ class Implementation:
     def report(self, case: Case, statics: Statics, fault: Fault) -> str:
         def test(candidate: Case) -> Fault | None:
             outcome = None if strategies.may_fault(self._subject, candidate) else self.run(candidate, statics)
-            return outcome and outcome.fault
+            return outcome.fault if outcome else None
 
         case, fault = Shrinker(self._subject, statics, test).shrink(case, fault)
         positional, keywords = self._split(self._arguments(case, statics, repro.variables(case)))
@@ -141,7 +141,7 @@ def check_implementation(
         statics, size, kind = choices[number % len(choices)], rng.choice(solving.SIZES), rng.choice(values.KINDS)
         # Many libraries take no negative strides, and a spec says nothing of layouts.
         case = strategies.host_case(subject, statics, rng, limits, size, kind, placement.STYLES[0])
-        outcome = case and implementation.run(case, statics)
+        outcome = implementation.run(case, statics) if case else None
         if case is None or outcome is None:
             continue
         tally.count(outcome)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TextIO
 
-from opkiln_runtime import Device, device
+from opkiln_runtime import device
 
 NAME = "oclgrind"
 _EXCERPT = 4000
@@ -27,11 +27,12 @@ class Log:
 
 
 @cache
-def start() -> tuple[Device, Log]:
+def start() -> Log:
     """Oclgrind reads its settings as its context is made, so this needs a process that has not used it yet."""
     handle, path = tempfile.mkstemp(prefix="opkiln-oclgrind-")
     os.environ.update(OCLGRIND_LOG=path, OCLGRIND_DATA_RACES="1", OCLGRIND_MAX_ERRORS=str(2**31 - 1))
     try:
-        return device(NAME), Log(os.fdopen(handle, errors="replace"))
+        device(NAME)
+        return Log(os.fdopen(handle, errors="replace"))
     finally:
         Path(path).unlink()

@@ -45,8 +45,8 @@ def check_refusals(subject: Subject, origin: repro.Origin, device: Device, case:
                 tally.failures.append(_report(origin, problem, keywords))
                 return tally
     for reason, keywords in invalid:
-        if problem := _refusal_problem(subject, device, case, keywords):
-            tally.failures.append(_report(origin, f"an invalid call {problem} ({reason})", keywords))
+        if flaw := _refusal_problem(subject, device, case, keywords):
+            tally.failures.append(_report(origin, f"an invalid call {flaw} ({reason})", keywords))
             break
         tally.refusals += 1
     return tally

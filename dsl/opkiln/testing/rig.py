@@ -33,7 +33,8 @@ class Rig:
 
     def __init__(self, subject: Subject, op: Op, where: str | None) -> None:
         self.subject, self.op = subject, op
-        self.device, self._log = oclgrind.start() if where == oclgrind.NAME else (device(where), None)
+        self._log = oclgrind.start() if where == oclgrind.NAME else None
+        self.device = device(where)
         # Oclgrind sees where a buffer ends, and a guard would hide a read past the tensor from it.
         self.guard = 0 if self._log else GUARD
         self.precision = reference.OPENCL

@@ -58,7 +58,7 @@ def host_case(
     """A valid call in which no read is out of range."""
     for attempt in range(_ATTEMPTS):
         draft = solving.construct(subject.unknowns, statics, rng, limits, "small" if attempt > 3 else size)
-        case = draft and cases.outline(subject, draft)
+        case = cases.outline(subject, draft) if draft else None
         if draft is None or case is None:
             continue
         views = placement.draw_views(rng, style, list(case.inputs), list(case.outputs))

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from opkiln.ir import build
-from opkiln.ir.expressions import Apply, Attribute, Const, Expr, Fold, Index, Load, Named, Reduce, Symbol, Tensor, walk
+from opkiln.ir.expressions import integer, Apply, Attribute, Const, Expr, Fold, Index, Load, Named, Reduce, Symbol, Tensor, walk
 from opkiln.ir.program import Declare, Default, Define, Op, Repeat, Require, Statement, TensorParameter, ValueParameter
 from opkiln.ir.types import Scalar
 
@@ -39,7 +39,7 @@ class Loop:
 
 
 # Stands for the length of a loop that depends on the data.
-_UNKNOWN_LENGTH = build.integer(16)
+_UNKNOWN_LENGTH = integer(16)
 
 
 class Unknowns:
@@ -182,7 +182,8 @@ def _bounds(extent: Expr, counters: Mapping[Expr, Expr]) -> tuple[Expr, ...]:
     for at_start in (True, False):
         end = extent
         for _ in range(len(counters) + len(extent.free) + 1):
-            limits = {**counters, **{index: index.extent for index in end.free if isinstance(index, Index)}}
+            limits = dict(counters)
+            limits.update((index, index.extent) for index in end.free if isinstance(index, Index))
             end = build.substitute(end, {name: _turn(limit, at_start) for name, limit in limits.items()})
         ends.append(end if end.on_host else _UNKNOWN_LENGTH)
     return tuple(dict.fromkeys(ends))

@@ -39,7 +39,7 @@ def floats(rng: np.random.Generator, type_: Scalar, shape: tuple[int, ...], kind
         case "equal":
             return np.full(shape, rng.choice((1.0, 0.1, -3.0, 0.0, 500.0, -500.0)))
         case "ramp":
-            return np.linspace(-4, 4, normal.size).reshape(shape) * rng.choice((1, -1))
+            return np.asarray(np.linspace(-4, 4, normal.size).reshape(shape) * rng.choice((1, -1)))
         case "offset":
             return np.asarray(np.rint(normal * 2) + rng.choice((30000, -30000, 1000)))
         case "wide":
@@ -98,7 +98,8 @@ def draw(
 ) -> Array:
     """A tensor of one of the `KINDS`, with its values in `low..high`. For a quantized type these are codes."""
     if type_.kind == "bool":
-        return np.asarray(rng.random(shape) < {"equal": rng.integers(2), "spike": 0.02, "masked": 0.98}.get(kind, 0.5))
+        share = {"equal": float(rng.integers(2)), "spike": 0.02, "masked": 0.98}.get(kind, 0.5)
+        return np.asarray(rng.random(shape) < share)
     if type_.kind != "float":
         first = type_.limits[0] if low is None else min(max(type_.limits[0], int(low)), type_.limits[1])
         last = type_.limits[1] if high is None else min(type_.limits[1], int(high) - 1)

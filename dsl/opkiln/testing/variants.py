@@ -165,7 +165,7 @@ class Chooser:
                     builds = builds_of(launches)
                     if any(kernel is None or name == kernel.name for name, _ in builds - self.builds):
                         self._note(draft.statics, steering, builds)
-                        return Variant(draft.statics, steering, kernel and kernel.name, builds, case)
+                        return Variant(draft.statics, steering, kernel.name if kernel else None, builds, case)
         return None
 
     def _note(self, statics: Statics, steering: Steering, builds: frozenset[Build]) -> None:
@@ -205,7 +205,7 @@ def _candidates(
     """One new call, in one placement after another: first in the given style, then in whatever may suit a kernel."""
     subject = rig.subject
     draft = solving.construct(subject.unknowns, statics, rng, limits, size, like.choices if like else None)
-    case = draft and cases.outline(subject, draft)
+    case = cases.outline(subject, draft) if draft else None
     if draft is None or case is None:
         return
     inputs, outputs = list(case.inputs), list(case.outputs)
