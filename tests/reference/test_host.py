@@ -49,5 +49,5 @@ def test_an_op_has_its_reference():
 
 def test_an_ops_reference_raises_for_a_read_outside():
     spec = "op pick(x: f32[N], at: i32[M]) -> (y: f32[M]) {\n for m in M {\n y[m] = x[at[m]]\n }\n}"
-    with pytest.raises(IndexError, match="pick"):
+    with pytest.raises(IndexError, match=r"spec.op:3: x\[at\[m\]\] is outside x"):
         opkiln.compile(spec).pick.reference(f32([1]), np.array([1], np.int32))

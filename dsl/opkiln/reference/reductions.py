@@ -188,7 +188,9 @@ def _product(parts: Iterable[Floats], scalar: Scalar, precision: Precision) -> F
     total, count, large, small, negative = one, np.int64(0), np.float64(1), np.float64(1), np.False_
     for part in parts:
         part = spread(part, shape_of(part))
-        total = _exact_product(total, combined(_exact_product, one, [part]))
+        product = combined(_exact_product, total, [part])
+        assert isinstance(product, Floats)
+        total = product
         count = count + np.count_nonzero((part.low != 1) | (part.high != 1), axis=0)
         large = large * np.fmax(magnitude(part), 1.0).prod(axis=0)
         nearest_zero = np.where(holds_zero(part), 0.0, np.minimum(np.abs(part.low), np.abs(part.high)))
@@ -221,7 +223,7 @@ class _Best(NamedTuple):
 
     def after(self, keys: Array, included: Array, start: int) -> _Best:
         keys, included = np.broadcast_arrays(keys, included)
-        top = np.where(included, keys, np.fmin.reduce(keys, axis=0)).max(axis=0)
+        top = np.max(np.where(included, keys, np.fmin.reduce(keys, axis=0)), axis=0)
         winners = included & ((keys == top) | (keys != keys))
         top = np.take_along_axis(keys, winners.argmax(axis=0)[None], axis=0)[0]
         if self.key is None:

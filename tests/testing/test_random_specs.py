@@ -1,0 +1,68 @@
+"""Every schedule agrees with the reference on operators that nobody wrote."""
+
+from dataclasses import replace
+
+import pytest
+
+import opkiln
+from opkiln.checking import check_text
+from opkiln.testing import campaign, repro
+from opkiln.testing.random_specs import random_spec
+from opkiln.testing.random_text import shrink
+from opkiln.testing.settings import PROFILES
+
+QUICK = replace(PROFILES["quick"], builds=3, examples=18, work=4000)
+THOROUGH = replace(PROFILES["default"], builds=8, examples=80, work=12_000)
+
+
+def failure(text, settings):
+    op = opkiln.compile(text).random
+    failures = campaign.run_here(campaign.Job(op, repro.origin_of(op, None), settings)).failures
+    # Nobody gave these specs ranges that keep their error bounds narrow.
+    return next((each for each in failures if "cases are inconclusive" not in each), None)
+
+
+def assert_agrees(seed, settings):
+    spec, settings = random_spec(seed), replace(settings, seed=seed)
+    if failure(str(spec), settings):
+
+        def still_fails(text):
+            try:
+                return failure(text, settings) is not None
+            except opkiln.SpecError:
+                return False
+
+        smallest = str(shrink(spec, still_fails))
+        pytest.fail(f"{smallest}\n{failure(smallest, settings)}", pytrace=False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_kernels_agree_with_the_reference(seed):
+    assert_agrees(seed, QUICK)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100, 400))
+def test_every_kernel_of_many_specs_agrees_with_the_reference(seed):
+    assert_agrees(seed, THOROUGH)
+
+
+def test_specs_are_well_typed_and_varied():
+    texts = [str(random_spec(seed)) for seed in range(60)]
+    assert all(check_text(text).ops[-1].name == "random" for text in texts)
+    assert texts == [str(random_spec(seed)) for seed in range(60)]
+    for feature in ("sum(", "argm", "fold(", " ?? ", "]?", "inner0(", "repeat ", "temp ", " by 2", "*", "i64(", "qu8"):
+        assert any(feature in text for text in texts), feature
+
+
+def test_a_failing_spec_shrinks():
+    def fails(text):
+        try:
+            return "tanh(" in text and bool(check_text(text))
+        except opkiln.SpecError:
+            return False
+
+    spec = next(spec for spec in map(random_spec, range(100)) if "tanh(" in str(spec) and len(str(spec)) > 400)
+    smallest = str(shrink(spec, fails))
+    assert "tanh(f32(1))" in smallest
+    assert len(smallest) < len(str(spec)) / 2
