@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import opkiln
 from opkiln.ir.expressions import walk
 from opkiln.passes import scans
 from opkiln.passes.analysis.access import roots
@@ -87,3 +88,9 @@ def test_only_terms_that_some_element_takes_can_raise():
     assert_linear(spec)
     assert len(spec.agrees(x=data(3), ids=np.array([0, 1, 2, 0, 1, 7], np.int32))) == 1
     assert "outside" in spec.agrees(x=data(3), ids=np.array([0, 7, 2, 0, 1, 1], np.int32))
+
+
+def test_kernels_run_every_level():
+    op = opkiln.compile("op f(x: i32[N]) -> (y: i32[N]) { for n in N { y[n] = sum(x[k] for k in 0..n + 1) } }").f
+    x = data(40_001, dtype=np.int32)
+    assert np.array_equal(op(x), np.cumsum(x))

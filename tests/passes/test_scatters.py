@@ -31,9 +31,9 @@ def test_a_search_becomes_a_fill_and_a_scatter(search):
     assert not spec.nodes(Reduce)
 
 
-@pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
-def test_kernels_find_what_the_search_finds(search):
-    op = opkiln.compile(spec_of(search)).f
+@pytest.mark.parametrize("name", ["first", "filtered", "two keys", "ordinal"])
+def test_kernels_find_what_the_search_finds(name):
+    op = opkiln.compile(spec_of(SEARCHES[name])).f
     keys = np.random.default_rng(3).integers(-2, 9, (3, 11))
     keys[0, 10] = 2**32 + 1
     assert np.array_equal(op(keys, size=7), op.reference(keys, size=7))
