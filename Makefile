@@ -34,10 +34,10 @@ bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: driver
-	$(BIN)/opkiln check $(SPECS) --examples 2000 --jobs $(JOBS) $(ARGS)
+	$(BIN)/opkiln check $(SPECS) --profile soak --jobs $(JOBS) $(ARGS)
 
 mutate: driver
-	$(BIN)/opkiln check dsl/ops --mutate --jobs $(JOBS) $(ARGS)
+	$(BIN)/opkiln check dsl/ops --mutate --sample 1000 --jobs $(JOBS) $(ARGS)
 
 setup: $(VENV)/.has-test driver
 

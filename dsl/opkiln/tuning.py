@@ -15,7 +15,7 @@ from opkiln_runtime.steering import Steering, steer
 Knobs = dict[tuple[str, str], int]
 
 # These record what the planner has proved about one call, so they cannot be carried over to others.
-_PROOFS = ("INDEX", "DENSE")
+_PROOFS = ("INDEX", "STEP")
 # A smaller gain than this, or than the spread, may be noise.
 _LEAST_GAIN = 0.03
 

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+import traceback
+from importlib import resources
 from pathlib import Path
 from time import sleep
 from typing import NoReturn
@@ -30,8 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.check and arguments.watch:
         raise UsageError("--check and --watch do not go together")
-    if arguments.templates and not arguments.templates.is_dir():
-        raise CommandError(f"{arguments.templates}: no such folder of templates")
+    if arguments.templates:
+        _require_overrides(arguments.templates)
     if arguments.check:
         return _report_drift(_changes(arguments))
     if arguments.watch:
@@ -40,10 +42,32 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _require_overrides(folder: Path) -> None:
+    """A folder whose files are all misplaced would otherwise be ignored in silence."""
+    if not folder.is_dir():
+        raise CommandError(f"{folder}: no such folder of templates")
+    built_in = Path(str(resources.files("opkiln.templates")))
+    if not any((built_in / path.relative_to(folder)).is_file() for path in folder.rglob("*")):
+        raise CommandError(f"{folder}: no file has the relative path of a built-in template; those are in {built_in}")
+
+
+def _place_in(templates: Path, error: Exception) -> str | None:
+    """The line of the user's templates that an error arose in. Jinja puts such lines in the traceback."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if Path(frame.filename).absolute().is_relative_to(templates.absolute()) and not frame.filename.endswith(".py"):
+            return f"{frame.filename}:{frame.lineno}"
+    return None
+
+
 def _changes(arguments: argparse.Namespace) -> writing.Changes:
     modules = check_all(spec_paths(arguments.specs))
     hosts = tuple(sorted(set(arguments.host) - {"python"}))
-    files = generate(modules, target=arguments.target, hosts=hosts, templates=arguments.templates)
+    try:
+        files = generate(modules, target=arguments.target, hosts=hosts, templates=arguments.templates)
+    except Exception as error:
+        if arguments.templates and (place := _place_in(arguments.templates, error)):
+            raise CommandError(f"{place}: {error}") from error
+        raise
     return writing.compare(arguments.output, files)
 
 
