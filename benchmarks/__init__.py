@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks` runs the suite; each other one is `python -m benchmarks.<name>`."""

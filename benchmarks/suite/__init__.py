@@ -1,0 +1,1 @@
+"""The library's speed beside a device copy, torch and ONNX Runtime."""
