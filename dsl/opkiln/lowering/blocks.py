@@ -215,6 +215,8 @@ class _Lowering:
                 return self.lower(vectors.element(Apply(INT, "unravel", (ordinal, group.extent), True), position))
             case "inside", _ if self._fast and (limits := self._box(node)):
                 return InBox(TRUTH, limits)
+            case "div", (a, b) if self._fast and b.free <= set(self._outer) and a.free - b.free - set(self._outer) and _is_inexact(node):
+                return _times_reciprocal(self.lower(a), self.lower(b))
             case "floordiv" | "mod", (a, b) if is_index(node) and b.on_host and b not in self._statics:
                 quotient = Quotient(INT, self.lower(a), Host(b))
                 if node.operation == "floordiv":
@@ -311,6 +313,24 @@ class _Lowering:
         low = coordinate.form
         high = Form(build.sub(build.sub(apply("element", shape, AXIS), ONE), low.base), apply("neg", low.steps))
         return Limit(low, AXIS, count), Limit(high, AXIS, count)
+
+
+def _is_inexact(quotient: Apply) -> bool:
+    """Whether an operand comes from a function such as `exp`, so that nobody can count on an exact quotient."""
+    operations = (each.operation for each in walk(*quotient.operands) if isinstance(each, Apply))
+    return any(name in ELEMENTWISE and ELEMENTWISE[name].ulp > ELEMENTWISE["div"].ulp for name in operations)
+
+
+def _times_reciprocal(a: Expr, b: Expr) -> Expr:
+    """`a / b` for a `b` that a loop does not change, well within the error that a division may have.
+
+    A `b` whose reciprocal would leave the normal range is scaled first, and `a` with it.
+    """
+    size, one = apply("abs", b), Const(b.type, 1.0)
+    tiny, huge = Const(b.type, 2.0**-64), Const(b.type, 2.0**64)
+    is_huge, is_tiny = apply("lt", Const(b.type, 2.0**100), size), apply("lt", size, Const(b.type, 2.0**-100))
+    scale = build.select(is_huge, tiny, build.select(is_tiny, huge, one))
+    return apply("mul", apply("mul", a, scale), apply("div", one, apply("mul", b, scale)))
 
 
 def _takes_vectors(node: Apply) -> bool:

@@ -27,10 +27,10 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    held = teams.held_values(routine, (2, 4, 8, 16), (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+    held = teams.held_values(routine, (2, 4, 8, 16, 32, 64), (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
-        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, **held["gpu"]},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "SHARE": (8, 16, 32, 64), **held["gpu"]},
     }
     if split:
         kernel = Kernel(stage.name("split_row"), "split", "Few long rows, each cut into parts.", routine, knobs)
@@ -51,11 +51,12 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     most = "min(256 if length <= 4096 or splits else 1024, largest_group)"
     stage.knob(kernel.name, "GROUP", f"power_of_two({most}) if gpu else 1", splits=host(str(bool(split))))
     legal.append(host.guard("group <= largest_group", "the device's work-groups are too small"))
-    host.let("team", "min(power_of_two(2 * ceildiv(length, 16) - 1), group)")
+    stage.knob(kernel.name, "SHARE", "32 if widest >= 8 else 16")
+    host.let("team", "min(power_of_two(2 * ceildiv(length, share) - 1), group)")
     options = {"VEC": "vec", "STEP": "step"}
     if holds:
         host.let("vectors", "ceildiv(length, team * vec)")
-        on_gpu = "(max(power_of_two(2 * vectors - 1), 2) if vectors <= min(32 // vec, 16) else 0)"
+        on_gpu = "(max(power_of_two(2 * vectors - 1), 2) if vectors <= 64 // vec else 0)"
         stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0")
         legal.append(host.guard("held == 0 or vectors <= held", "a row is too long to hold"))
         options["HELD"] = "held"

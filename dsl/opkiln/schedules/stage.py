@@ -13,8 +13,8 @@ from opkiln.host.intrinsics import Knob, intrinsic
 from opkiln.host.statements import Assign, Attempt, Enqueue, For, Guard
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import FALSE, TRUE, Expr, Index, Tensor, TypeTest, integer, walk
-from opkiln.ir.program import Block, Op, Require
+from opkiln.ir.expressions import FALSE, TRUE, Comprehension, Expr, Index, Named, Symbol, Tensor, TypeTest, integer, walk
+from opkiln.ir.program import Block, Define, Op, Require
 from opkiln.ir.types import INT, TypeVariable, variable
 from opkiln.kernel.body import Body, build_body
 from opkiln.kernel.geometry import Geometry, lay_out
@@ -109,7 +109,16 @@ class Stage:
 
     @cached_property
     def sweep(self) -> Index | None:
-        return sweep_index(self.block)
+        """An axis of size 1, such as one that a reduction keeps, is not worth a loop."""
+        index = sweep_index(self.block)
+        if index is None:
+            return None
+        values = {step.symbol: step.value for step in self.op.steps if isinstance(step, Define)}
+        extent = values.get(index.extent, index.extent) if isinstance(index.extent, Symbol) else index.extent
+        while isinstance(extent, Named):
+            extent = extent.value
+        sizes = (extent.element,) if isinstance(extent, Comprehension) else build.items(extent)
+        return None if all(size is ONE for size in sizes) else index
 
     @property
     def outer(self) -> tuple[Index, ...]:
