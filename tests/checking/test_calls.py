@@ -116,3 +116,21 @@ def test_fns_take_defaults_types_and_tensors_and_give_tuples():
 
 def test_an_op_does_not_hide_the_built_in_of_its_name():
     assert result("op abs(x: f32[N]) -> (y: f32[N]) { y = abs(x) + 1 }", x=f32([-2])) == [3]
+
+
+def test_constant_arguments_fold_the_callee_down_to_plain_indices():
+    text = """
+    op shuffle<T: any>(x: T[*S], order: perm[S]) -> (y: T[*S[order]]) {
+        for *o in S[order] { y[*o] = x[*o[inverse(order)]] }
+    }
+    op refold<T: any>(x: T[*S], shape: int[*]) -> (y: T[*P]) {
+        require count(shape[d] == -1 for d in rank(shape)) <= 1, "one -1 at most"
+        dim *P = [size(S) if shape[d] == -1 else shape[d] for d in rank(shape)]
+        for *p in P { y[*p] = x[*unravel(ravel(p, P), S)] }
+    }
+    op f(x: f32[M, N]) -> (y: f32[M * N]) { y = refold(shuffle(x, (1, 0)), (-1,)) }"""
+    op = op_of(text)
+    assert len(op.steps) == len(op_of("op f(x: f32[M, N]) -> (y: f32[M * N]) { y = 0 }").steps)
+    assert [block.stores[0].tensor.name for block in op.body] == ["shuffle_y", "y"]
+    assert nodes(op, Load)[0].proved
+    assert result(text, x=MATRIX) == [1, 5, 3, 11]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from opkiln.checking import check_file, check_text
 from opkiln.diagnostics import SpecError
 from tests.checking.specs import codes, f32, result
+from tests.checking.test_operators import assert_sound
 
 MAP = "op f(x: f32[N]) -> (y: f32[N]) {{ y = {} }}\n"
 
@@ -117,3 +118,10 @@ def test_only_spec_errors_come_out(text):
     with contextlib.suppress(SpecError):
         module = check_text(text)
         assert len(module.ops) == len(re.findall(r"^op ", text, re.MULTILINE))
+        for op in module.ops:
+            assert_sound(op)
+
+
+def test_an_error_where_no_call_gets_counts_only_if_the_value_is_needed():
+    assert result(MAP.format('x if true else -"a"'), x=f32([1])) == [1]
+    assert codes(MAP.format('sum(-"a" for k in N if false)')) == ["E030"]

@@ -134,7 +134,7 @@ def call_op(cx: Context, definition: Definition, arguments: dict[str, Argument],
         hint = f"call it before the block, as in let t = {definition.name}(...), and read t here"
         raise Fault(Code.MISPLACED, "an op works on whole tensors, so it cannot be called inside a `for`", hint)
     if cx.dead:
-        raise Cascade
+        raise Fault(Code.MISPLACED, "this call can never run")
     cx.spend(_OP_WORK)
     destination = cx.destination if cx.destination and cx.destination.call is call else None
     if destination and len(destination.views) != len(node.outputs):
@@ -290,7 +290,6 @@ class _Inlining:
         target = destination.views[[each is output for each in self.node.outputs].index(True)] if destination else None
         read = [each.value.tensor for each in self.arguments.values() if isinstance(each.value, View)]
         same_type = target is not None and target.tensor.type == type_
-        shapes = {shape, cx.facts.shapes.get(shape, shape)}
         given: list[Expr | None] = list(self.quantization)
         if (
             target
@@ -298,7 +297,7 @@ class _Inlining:
             and destination
             and destination.writes
             and target.tensor not in read
-            and (shapes & {target.shape, target.tensor.shape})
+            and cx.facts.same_shape(shape, target.shape)
         ):
             view = View(name, target.tensor, shape, writable=True)
         else:

@@ -11,6 +11,7 @@ from opkiln.checking import reach
 from opkiln.checking.coverage import Event
 from opkiln.checking.facts import Facts
 from opkiln.checking.faults import MAX_EXPRESSION_DEPTH, MAX_EXPRESSIONS, Cascade, Code, Exhausted, Fault
+from opkiln.checking.folding import folded
 from opkiln.checking.values import POISON, Binding, Definition, Namespace, Scope, Value, View, conjuncts
 from opkiln.diagnostics import Diagnostic, Span
 from opkiln.ir import build
@@ -108,6 +109,8 @@ class Context:
     limits: dict[Expr, Type] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
     failed: bool = False
+    # Errors in code that no call gets to. They count only if the op cannot be made without that code.
+    excused: list[Diagnostic] = field(default_factory=list)
     _work: int = 0
     _depths: dict[Expr, int] = field(default_factory=dict)
 
@@ -162,15 +165,17 @@ class Context:
             raise
 
     def report(self, fault: Fault, span: Span) -> None:
-        if self.dead and fault.code is not Code.UNKNOWN_NAME:
-            return
-        self.failed = True
         span, message = fault.span or span, fault.message
         if self.calls and span is not self.calls[0][0]:
             # The callee is sound on its own, so the fault lies with what this call gives it.
             message = f"{message} (in {self.calls[-1][1]}, at {place(span)})"
             span = self.calls[0][0]
-        self.session.diagnostics.append(Diagnostic(fault.code.value, message, span, fault.hint))
+        diagnostic = Diagnostic(fault.code.value, message, span, fault.hint)
+        if self.dead and fault.code is not Code.UNKNOWN_NAME:
+            self.excused.append(diagnostic)
+        else:
+            self.failed = True
+            self.session.diagnostics.append(diagnostic)
 
     def evaluate(self, node: tree.Expr) -> Value:
         """The value of an expression, or poison once its errors are reported."""
@@ -253,7 +258,7 @@ class Context:
 
     def require(self, condition: Expr, *message: str | Expr, written: bool = False, last: bool = False) -> None:
         """Refuses the calls that get here with a false host condition."""
-        condition = reach.settled(condition)
+        condition = reach.settled(folded(condition, self.facts) if self.inlined else condition)
         # A spec's own message is kept even where another step implies its condition, since it may come first.
         if self.dead or condition is TRUE or ((self.inlined or not written) and self.facts.holds(condition)):
             return

@@ -25,8 +25,12 @@ _MOST_TERMS = 24
 
 
 def _combine(a: Polynomial, b: Polynomial, factor: int = 1) -> Polynomial:
-    total = {term: a.get(term, 0) + factor * b.get(term, 0) for term in (*a, *b)}
-    return {term: coefficient for term, coefficient in total.items() if coefficient}
+    total = dict(a)
+    for term, coefficient in b.items():
+        total[term] = total.get(term, 0) + factor * coefficient
+        if not total[term]:
+            del total[term]
+    return total
 
 
 def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
@@ -162,6 +166,8 @@ class Facts:
 
     def at_most(self, a: Expr, b: Expr) -> bool:
         goal = _combine(self.polynomial(b), self.polynomial(a), -1)
+        if set(goal) <= {()}:
+            return goal.get((), 0) >= 0
         # An index only has values where its extent is positive.
         indices = sorted((each for each in a.free | b.free if isinstance(each, Index)), key=lambda each: each.serial)
         before = self.known, self._steps_left
@@ -242,6 +248,12 @@ class Facts:
                 return extent
         return None
 
+    def same_shape(self, a: Expr, b: Expr) -> bool:
+        left, right = (build.items(self.shapes.get(shape, shape)) for shape in (a, b))
+        return len(left) == len(right) and all(
+            p is q or (not p.vector and not q.vector and self.equal(p, q)) for p, q in zip(left, right, strict=True)
+        )
+
     def _as_long(self, a: Expr, b: Expr) -> bool:
         return a.vector == b.vector and (not a.vector or self.equal(build.rank(a), build.rank(b)))
 
@@ -286,7 +298,7 @@ class Facts:
                 for bounds in self._bounds(self._atoms[number], factor < 0, depth):
                     yield [_combine(rest, _multiply({others: factor}, self.polynomial(each))) for each in bounds]
         for fact in map(self.polynomial, reversed(self.known)):
-            if fact.get(term, 0) * factor > 0 and factor % fact[term] == 0:
+            if term in fact and fact[term] * factor > 0 and factor % fact[term] == 0:
                 yield [_combine(goal, fact, -factor // fact[term])]
 
     def _bounds(self, atom: Expr, upper: bool, depth: int) -> Iterator[tuple[Expr, ...]]:

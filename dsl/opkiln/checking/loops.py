@@ -232,4 +232,4 @@ def comprehension(cx: Context, node: tree.Comprehension) -> Expr:
     operands.on_host(cx, indices[0].extent, node.loops[0].domain.span, "a vector's length")
     found = Comprehension(element.type, indices[0], element)
     scalars = build.elements(found)
-    return build.pack(*scalars) if scalars else found
+    return build.pack(*scalars) if scalars or (scalars is not None and element.type == INT) else found

@@ -98,6 +98,8 @@ def adapt(value: Number, to: Type) -> Expr:
 
 def expect(cx: Context, value: Number, accepts: Callable[[Scalar], bool], what: str, hint: str | None = None) -> None:
     """Raises "<what>, but this is <type>" unless each type that the value can have here is accepted."""
+    if firm(value).type == STRING:
+        raise Fault(Code.OPERAND, f"{what}, but this is a string")
     if found := cx.offender(accepts, firm(value).type):
         (scalar,), when = found
         raise Fault(Code.OPERAND, f"{what}, but this is {spelled(scalar)}{when}", hint)
@@ -145,7 +147,7 @@ def operand_type(cx: Context, name: str, accepts: str, *values: Number) -> Type 
             expect(cx, value, is_integer, f"{name} needs integers", hint)
         else:
             hint = "cast a bool to count it as 0 or 1, as in i32(...)"
-            expect(cx, value, is_number, f"{name} needs numbers", None if firm(value).type == STRING else hint)
+            expect(cx, value, is_number, f"{name} needs numbers", hint)
     type_ = common_type(None if accepts == "float" else cx, *values)
     if accepts == "float":
         return None if type_ is None or type_ == INT else floating(type_)

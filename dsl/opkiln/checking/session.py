@@ -19,6 +19,7 @@ class Session:
     meanings: dict[Span, Meaning] = field(default_factory=dict)
     _sound: dict[Definition, bool] = field(default_factory=dict)
     _ops: dict[Definition, tuple[Context, Op]] = field(default_factory=dict)
+    _excused: list[Diagnostic] = field(default_factory=list)
     _active: list[Definition] = field(default_factory=list)
 
     def evaluate(self, cx: Context, node: tree.Expr) -> Value:
@@ -39,6 +40,8 @@ class Session:
                 if isinstance(node, tree.OpDef) and definition in self._ops:
                     cx, op = self._ops.pop(definition)
                     ops.append(operators.with_tests(cx, node, op))
+                    if cx.failed and not self.diagnostics:
+                        self.diagnostics += cx.excused or self._excused
             except (Exhausted, RecursionError) as error:
                 limit = error if isinstance(error, Exhausted) else Exhausted("this is nested too deeply to check")
                 span = limit.span or node.name.span
@@ -67,6 +70,7 @@ class Session:
             with cx.recovering(definition.node.name.span):
                 self._check_item(cx, definition)
             self._active.pop()
+            self._excused += cx.excused if cx.failed else []
             # A fn is checked with poison for its arguments, so its context always fails.
             self._sound[definition] = len(self.diagnostics) == reported and (cx.vetting_fn or not cx.failed)
         return self._sound[definition]

@@ -10,6 +10,7 @@ from opkiln.checking import blocks, declarations, operands, reach, shapes, tenso
 from opkiln.checking.context import Context, Destination
 from opkiln.checking.coverage import Access, Iteration
 from opkiln.checking.faults import Cascade, Code, Fault, did_you_mean
+from opkiln.checking.folding import folded
 from opkiln.checking.functions import FUNCTIONS
 from opkiln.checking.lets import kept, let, requirement
 from opkiln.checking.loops import progression
@@ -119,13 +120,21 @@ def _statement(cx: Context, node: tree.Statement) -> None:
             raise Fault(Code.MISPLACED, "laws and examples stand directly in an op's body")
 
 
+def _is_small(size: Expr) -> bool:
+    return not size.vector and all(not child.children for child in size.children)
+
+
 def _dim(cx: Context, node: tree.Dim) -> None:
     name = node.name.text
     value: Value = POISON
     with cx.recovering(node.span):
         size = shapes.size_of(cx, shapes.Item(node.value, group=node.starred))
-        if not isinstance(size, Const):
-            size = cx.define(name, size, always=not cx.inlined and not size.vector)
+        if cx.inlined:
+            parts = build.items(operands.spread(build.join(folded(size, cx.facts))))
+            named = [part if _is_small(part) else cx.define(name, part) for part in parts]
+            size = build.join(*named) if size.vector else named[0]
+        elif not isinstance(size, Const):
+            size = cx.define(name, size, always=not size.vector)
         shapes.require_natural(cx, size, f"{name} would be ", size, ", but a size cannot be negative")
         value = size
     cx.bind(node.name, f"dim {'*' if node.starred else ''}{name} = {one_line(node.value.span)}", value)

@@ -355,6 +355,17 @@ def _every(vector: Expr) -> Expr | None:
     return all_of(items(vector)) if _is(vector, "pack") else None
 
 
+def _is_permutation(order: Expr) -> Expr | None:
+    values = [int(item.value) for item in items(order) if isinstance(item, Const)]
+    return Const(TRUTH, sorted(values) == list(range(len(values)))) if len(values) == len(items(order)) else None
+
+
+def _inverse(order: Expr) -> Expr | None:
+    if _is_permutation(order) is TRUE:
+        return pack(*(integer(items(order).index(integer(axis))) for axis in range(len(items(order)))))
+    return order.children[0] if _is(order, "inverse") else None
+
+
 _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "concat": _concat,
     "rank": _rank,
@@ -369,7 +380,8 @@ _SIMPLIFIERS: dict[str, Callable[..., Expr | None]] = {
     "every": _every,
     "broadcastable": lambda a, b: TRUE if _broadcast(a, b) is not None else None,
     "same": lambda a, b: TRUE if a is b else None,
-    "inverse": lambda order: order.operands[0] if _is(order, "inverse") else None,
+    "inverse": _inverse,
+    "is_permutation": _is_permutation,
 }
 
 
@@ -394,6 +406,8 @@ def widen(value: Expr, scale_and_zero_point: tuple[Expr, ...] = ()) -> Expr:
 
 
 def convert(value: Expr, to: Type, saturate: bool = False, scale_and_zero_point: tuple[Expr, ...] = ()) -> Expr:
+    if isinstance(value, Const) and value.type == TRUTH and to == INT:
+        return integer(int(value.value))
     return value if value.type == to else Convert(to, value, saturate, scale_and_zero_point)
 
 
