@@ -37,12 +37,11 @@ def _read(file: Path) -> dict[str, Any]:
     """The file's entries by op. A damaged file has none."""
     try:
         content = json.loads(file.read_bytes())
-        newer, ops = content["format"] > FORMAT, dict(content["ops"])
+        if content["format"] <= FORMAT:
+            return dict(content["ops"])
     except (OSError, ValueError, LookupError, TypeError):
         return {}
-    if newer:
-        raise Error(f"{file} has tuning format {content['format']}, but this opkiln knows {FORMAT}: upgrade opkiln")
-    return ops
+    raise Error(f"{file} has tuning format {content['format']}, but this opkiln knows {FORMAT}: upgrade opkiln")
 
 
 @functools.lru_cache(maxsize=16)

@@ -101,6 +101,9 @@ def _settings() -> dict[str, str]:
 def installed() -> tuple[Any, ...]:
     """Every `pyopencl.Device` that a driver lists, whether or not it works."""
     forking.starting_driver()
+    # pyopencl opens a cache of its own for its first kernel object, and raises if it cannot.
+    if not storage.can_write(storage.user_cache() / "pytools"):
+        cl._PYOPENCL_NO_CACHE = True
     devices: list[Any] = []
     # The loader and the drivers read these once, at the first query.
     with _environment(_settings()), contextlib.suppress(cl.Error):

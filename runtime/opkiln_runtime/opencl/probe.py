@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from opkiln_runtime import storage
+from opkiln_runtime.errors import DeviceError
 from opkiln_runtime.opencl import drivers, programs
 
 _SOURCE = """
@@ -37,7 +38,7 @@ def _trial(device: Any) -> str:
         kernel.set_arg(0, buffer)
         cl.enqueue_nd_range_kernel(queue, kernel, (4,), (1,))
         cl.enqueue_copy(queue, data, buffer)
-    except cl.Error as error:
+    except (cl.Error, DeviceError) as error:
         return str(error)
     return _PASSED if np.array_equal(data, expected) else "a test kernel gave a wrong result"
 

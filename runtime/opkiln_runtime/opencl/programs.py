@@ -22,7 +22,10 @@ _SAVING_SECONDS = 1.0
 # `pyopencl.Program` adds a cache of its own and warns of every build log; the class that it wraps does neither.
 def from_source(context: Any, device: Any, source: str, options: str) -> Any:
     program = cl._cl._Program(context, source)
-    program._build(options=options.encode(), devices=[device])
+    try:
+        program._build(options=options.encode(), devices=[device])
+    except cl.Error as error:
+        raise DeviceError(f"{error}\n{program.get_build_info(device, cl.program_build_info.LOG)}".strip()) from None
     return program
 
 
@@ -58,8 +61,13 @@ class Programs:
         self._options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if drivers.kind(device) != "gpu":
-            # These compile in our process, and count their warnings on its standard error.
+        self._preamble = ""
+        if drivers.kind(device) == "simulator":
+            # Oclgrind ignores -w, and cannot run what LLVM makes of an inlined function with `restrict`.
+            self._preamble = '_Pragma("clang diagnostic ignored \\"-Weverything\\"") '
+            self._options.append("-Drestrict=")
+        elif drivers.kind(device) == "cpu":
+            # These drivers count their warnings on our standard error.
             self._options.append("-w")
         self._kernels: Bounded[tuple[str, str, tuple[str, ...]], Kernel] = Bounded(_IN_MEMORY)
         self._unsaved: list[tuple[str, Any]] = []
@@ -80,9 +88,9 @@ class Programs:
             with contextlib.suppress(cl.Error):
                 return _kernel(_from_binary(self._context, self._device, binary, flags), name)
         try:
-            program = from_source(self._context, self._device, source, flags)
+            program = from_source(self._context, self._device, self._preamble + source, flags)
             kernel = _kernel(program, name)
-        except cl.Error as error:
+        except (cl.Error, DeviceError) as error:
             raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
         self.compiled += 1
         if drivers.is_pocl(self._device):

@@ -1,0 +1,105 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from opkiln import ArgumentError
+from opkiln_runtime.binding import bind
+from opkiln_runtime.host import HostTensor
+from tests.runtime.specs import ramp
+
+X = ramp(3)
+
+
+def result_type(op, *args, **kwargs):
+    return op.plan(*args, **kwargs).outputs[0].type
+
+
+def test_settings_reach_the_planner_as_python_values(ops):
+    bound = bind(ops.shift.definition, (X, None, np.float64(0.1), np.int8(2)), {"twice": np.True_, "window_": ()})
+    settings = {name: value for name, value in bound.arguments.items() if name != "x"}
+    assert repr(settings) == repr(
+        {"bias": None, "lambda": float(np.float32(0.1)), "window": 2, "way": None, "twice": True}
+    )
+    assert bound.options == {"window": ()}
+
+
+@pytest.mark.parametrize("spelling", ["lambda", "lambda_"])
+def test_a_python_keyword_may_take_an_underscore(ops, spelling):
+    assert bind(ops.shift.definition, (X,), {spelling: 2}).arguments["lambda"] == 2
+
+
+@pytest.mark.parametrize("shape", [(2, 3), [2, np.int64(3)], np.array([2, 3], np.uint8), range(2, 4)])
+def test_integer_vectors(ops, shape):
+    assert ops.fill.plan(shape, 0).outputs[0].shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ops: ops.shift(), "shift: x is missing"),
+        (lambda ops: ops.shift(X, wey="up"), "no parameter 'wey'; it takes x, bias"),
+        (lambda ops: ops.shift(X, x=X), "x is given twice"),
+        (lambda ops: ops.add(X, X, X), "at most 2 positional arguments"),
+        (lambda ops: ops.shift(X, window=True), "window must be an integer .*, not True"),
+        (lambda ops: ops.shift(X, window=1.0), "window must be an integer .*, not 1.0"),
+        (lambda ops: ops.shift(X, window=2**63), "window must fit in i64"),
+        (lambda ops: ops.shift(X, twice=1), "twice must be True or False, not 1"),
+        (lambda ops: ops.shift(X, way="left"), "way must be one of 'up', 'down', not 'left'"),
+        (lambda ops: ops.shift(X, lambda_=1e39), "lambda must fit in f32"),
+        (lambda ops: ops.shift("text"), "x must be a tensor, an array or a number, not 'text'"),
+        (lambda ops: ops.shift(X.astype(np.int32)), "x must have type f16, bf16, f32 or f64, not i32"),
+        (lambda ops: ops.shift(X.astype(np.complex64)), "x has the unknown type complex64"),
+        (lambda ops: ops.shift(np.ma.array(X)), "x is a masked array"),
+        (lambda ops: ops.shift([[1.0], [1.0, 2.0]]), "rows differ in length"),
+        (lambda ops: ops.shift(X, dtype="f16"), "dtype is f16, but the arguments make the result f32"),
+        (lambda ops: ops.shift(X, out_scale=0.5), "out_scale is for quantized outputs"),
+        (lambda ops: ops.shift(X, device=0), "device must be a device"),
+        (lambda ops: ops.shift(X, workspace=X), "workspace must come from dev.workspace"),
+        (lambda ops: ops.add(X, X.astype(np.float64)), "a has type f32 and b has type f64"),
+        (lambda ops: ops.add(X.astype(np.uint8), 256), "b must fit in u8"),
+        (lambda ops: ops.add(X.astype(np.uint8), [1, 2, -3]), "b must fit in u8"),
+        (lambda ops: ops.add(X.astype(np.int32), 0.5), "b must be an integer"),
+        (lambda ops: ops.add(np.zeros((1,) * 9, np.float32), X), "a has 9 axes, but the most is 8"),
+        (lambda ops: ops.add(X, ramp(4)), "add: .*broadcast"),
+        (lambda ops: ops.fill((2.0,), 0), "shape must be a sequence of 64-bit integers"),
+        (lambda ops: ops.convert(X, dtype="i32"), "dtype must be f16, .*, not i32"),
+        (lambda ops: ops.convert(X, dtype="qu8"), "needs out_scale="),
+        (lambda ops: ops.convert(X, dtype="qu8", out_scale=1, out_zero_point=256), "out_zero_point must fit in u8"),
+        (lambda ops: ops.both(ramp(1, 1), ramp(1, 1), out=X), r"each output \(total, difference\)"),
+    ],
+)
+def test_a_wrong_call_is_refused_by_name_before_any_device_work(ops, backend_calls, call, message):
+    with pytest.raises(ArgumentError, match=message):
+        call(ops)
+    assert backend_calls == []
+
+
+def test_where_types_come_from(ops):
+    assert [result_type(ops.fill, (2,), value) for value in (1.5, 1, 2**40, True, np.float16(1))] == [
+        *("f32", "i32", "i64", "bool", "f16")
+    ]
+    assert result_type(ops.fill, (2,), 1, dtype=np.uint8) == "u8"
+    assert result_type(ops.fill, (2,), 1, dtype=np.uint8, out_scale=0.5) == "qu8"
+    assert result_type(ops.fill, (2,), 1, out=np.zeros(2, np.float16)) == "f16"
+    assert result_type(ops.convert, X.astype(np.float16)) == "f16"
+    assert result_type(ops.convert, X, dtype="bf16") == "bf16"
+    assert result_type(ops.convert, 1) == "f32"
+    assert result_type(ops.add, 1, 2.5) == "f32"
+    assert result_type(ops.add, np.float64(2), X.astype(np.float16)) == "f16"
+
+
+def test_a_number_beside_a_quantized_tensor_is_exact_and_leaves_the_output_its_scale(ops):
+    codes = HostTensor(np.array([4], np.uint8), "qu8", 0.5, 2)
+    for number in 1.0, -100.25, 0:
+        literal = bind(ops.add.definition, (number, codes), {}).tensors["a"]
+        assert (int(literal.array) - literal.zero_point) * literal.scale == number
+        (output,) = ops.add.plan(number, codes).outputs
+        assert (output.scale, output.zero_point) == (0.5, 2)
+
+
+def test_a_plan_needs_only_shapes_and_types(ops, monkeypatch):
+    monkeypatch.setenv("OPKILN_DEVICE", "one that does not exist")
+    huge = SimpleNamespace(shape=(2**30, 1), dtype=np.dtype(np.int16))
+    (output,) = ops.add.plan(huge, SimpleNamespace(shape=[5], dtype="i16")).outputs
+    assert (output.shape, output.dtype, output.nbytes) == ((2**30, 5), np.int16, 10 * 2**30)

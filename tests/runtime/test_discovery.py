@@ -1,0 +1,105 @@
+import functools
+import pickle
+import sys
+from types import SimpleNamespace
+
+import pyopencl as cl
+import pytest
+from numpy.testing import assert_array_equal
+
+import opkiln
+from opkiln import ArgumentError, DeviceError
+from opkiln_runtime import discovery
+from opkiln_runtime.opencl import drivers, probe
+from tests.runtime.specs import ramp
+
+
+class Listed(SimpleNamespace):
+    """A device as a driver lists it."""
+
+    def __init__(self, name, kind):
+        platform = SimpleNamespace(name="Some platform", version="1.2")
+        super().__init__(name=name, type=kind, platform=platform, host_unified_memory=False)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Sets the listed devices. The probe fails on those named "broken", and opening one gives its name."""
+
+    def install(*devices):
+        monkeypatch.delenv("OPKILN_DEVICE", raising=False)
+        monkeypatch.setattr(drivers, "installed", lambda: devices)
+        monkeypatch.setattr(discovery, "_chosen", {})
+        monkeypatch.setattr(discovery, "_problem", lambda each: "cannot build" if "broken" in each.name else None)
+        monkeypatch.setattr(discovery, "_open", lambda each: each.name)
+
+    return install
+
+
+cpu, gpu = (functools.partial(Listed, kind=kind) for kind in (cl.device_type.CPU, cl.device_type.GPU))
+
+
+def test_the_best_device_that_works_is_taken(machine, monkeypatch):
+    machine(gpu("Oclgrind Simulator"), cpu("broken CPU"), cpu("Spare CPU"), gpu("broken GPU"), gpu("Good GPU"))
+    assert [opkiln.device(which) for which in (None, "gpu", "CPU", "spare", "oclgrind")] == [
+        *("Good GPU", "Good GPU", "Spare CPU", "Spare CPU", "Oclgrind Simulator")
+    ]
+    monkeypatch.setenv("OPKILN_DEVICE", "cpu")
+    assert opkiln.device() == "Spare CPU"
+
+
+@pytest.mark.parametrize(
+    ("devices", "which", "message"),
+    [
+        ((), None, "no OpenCL driver was found.*pip install"),
+        ((cpu("broken"), gpu("Oclgrind")), None, "(?s)broken .*: cannot build.*intel-opencl-rt"),
+        ((cpu("Only"),), "gpu", r"no device matches 'gpu'. The devices are: Only \(cpu\)"),
+    ],
+)
+def test_with_no_device_the_error_says_what_to_do(machine, devices, which, message):
+    machine(*devices)
+    with pytest.raises(DeviceError, match=message):
+        opkiln.device(which)
+
+
+def test_a_device_is_opened_once(dev):
+    assert dev is opkiln.device(dev.name) is opkiln.device(queue=dev.queue) is pickle.loads(pickle.dumps(dev))
+    assert (dev.name, None) in [(found.name, found.problem) for found in discovery.survey()]
+    with pytest.raises(ArgumentError, match="must be a pyopencl.CommandQueue"):
+        opkiln.device(queue="cpu")
+
+
+def test_a_probe_that_crashes_is_reported_and_only_a_pass_is_kept(dev, tmp_path, monkeypatch):
+    crashing = tmp_path / "python"
+    crashing.write_text("#!/bin/sh\necho unknown target CPU >&2\nexit 134\n")
+    crashing.chmod(0o755)
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))
+
+    def verdict(python):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", str(python))
+            return probe.problem(dev.queue.device)
+
+    assert verdict(crashing) == "the driver crashed on a test kernel (status 134): unknown target CPU"
+    assert verdict(sys.executable) is None
+    assert verdict(crashing) is None
+
+
+def test_unregistered_drivers_are_added_after_the_users_own(tmp_path, monkeypatch):
+    for folder in "vendors", "lib":
+        (tmp_path / folder).mkdir()
+    (tmp_path / "vendors/mine.icd").write_text("libmine.so\n")
+    (tmp_path / "lib/libintelocl.so").touch()
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path / "vendors"))
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(drivers, "_NVIDIA_SIGNS", (str(tmp_path),))
+    assert drivers.libraries() == ["libmine.so", str(tmp_path / "lib/libintelocl.so"), "libnvidia-opencl.so.1"]
+
+
+def test_oclgrind_runs_beside_the_default_device(ops, dev, capfd):
+    if not drivers.oclgrind():
+        pytest.skip("Oclgrind is not installed")
+    simulator = opkiln.device("oclgrind")
+    assert simulator.kind == "simulator"
+    assert_array_equal(ops.add(ramp(5, 3), ramp(3), device=simulator), ramp(5, 3) + ramp(3))
+    assert capfd.readouterr() == ("", "")
