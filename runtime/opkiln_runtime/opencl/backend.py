@@ -151,7 +151,8 @@ class OpenCLBackend(Backend):
         per_thread = self.programs.kernel(source, launch.name, launch.options)
         info = cl.kernel_work_group_info.WORK_GROUP_SIZE
         limit: int = per_thread.instance.kernel.get_work_group_info(info, self.queue.device)
-        if launch.group_size > limit:
+        # NVIDIA's driver says 256 whatever the kernel, but fits one into the group size that it requires.
+        if launch.group_size > limit and "cl_nv_" not in self.queue.device.extensions:
             message = f"{self.traits.name} runs {launch.name} in groups of at most {limit}, not {launch.group_size}"
             raise GroupTooLargeError(message, limit)
 

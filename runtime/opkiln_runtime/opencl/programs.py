@@ -66,8 +66,8 @@ class Programs:
             # Oclgrind ignores -w, and cannot run what LLVM makes of an inlined function with `restrict`.
             self._preamble = '_Pragma("clang diagnostic ignored \\"-Weverything\\"") '
             self._options.append("-Drestrict=")
-        elif drivers.kind(device) == "cpu":
-            # These drivers count their warnings on our standard error.
+        else:
+            # Drivers count their warnings on our standard error.
             self._options.append("-w")
         self._kernels: Bounded[tuple[str, str, tuple[str, ...]], Kernel] = Bounded(_IN_MEMORY)
         self._unsaved: list[tuple[str, Any]] = []
