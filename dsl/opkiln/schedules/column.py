@@ -26,10 +26,10 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    held = teams.held_values(routine, (8,), (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+    held = teams.held_values(routine, teams.GPU_HELD, (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
-        "gpu": {"VEC": (1, 2, 4), "STEP": (0, 1), "GROUP": teams.GROUP_SIZES[:4], **held["gpu"]},
+        "gpu": {"VEC": (1, 2, 4), "STEP": (0, 1), "GROUP": teams.GROUP_SIZES[:4], "SHARE": (4, 8, 16, 32), **held["gpu"]},
     }
     purpose = (
         "Few long columns, each cut into parts." if split else "A team for each few columns, with vectors across them."
@@ -41,7 +41,7 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
         [host("axes[0] % 4 == 0"), strides.every(accesses, "step == 1"), strides.aligned(accesses, "4")]
     )
     stage.knob(kernel.name, "VEC", "(4 if wide else 1) if gpu else 16 if axes[0] > 8 else 4", wide=wide)
-    stage.knob(kernel.name, "GROUP", "power_of_two(min(256, largest_group)) if gpu else 1")
+    stage.knob(kernel.name, "GROUP", "power_of_two(min(128 if length <= 64 else 256, largest_group)) if gpu else 1")
     legal = [
         *stage.assumptions(),
         *strides.steady(),
@@ -50,12 +50,14 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
         host.guard("group <= largest_group", "the device's work-groups are too small"),
     ]
     # Neighbours in a group take neighbouring columns, at least 32 elements of them; the rest make up the teams.
-    host.let("team", "min(power_of_two(2 * ceildiv(length, 8) - 1), max(group * vec // 32, 1), group)")
+    stage.knob(kernel.name, "SHARE", "8")
+    host.let("team", "min(power_of_two(2 * ceildiv(length, share) - 1), max(group * vec // 32, 1), group)")
     options = {"VEC": "vec", "STEP": "step"}
     if holds:
         host.let("vectors", "ceildiv(length, team)")
+        teams.name_slots(stage)
         stage.knob(
-            kernel.name, "HELD", f"(8 if vectors <= 8 else 0) if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0"
+            kernel.name, "HELD", f"(slots if vectors * vec <= 64 else 0) if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0"
         )
         legal.append(host.guard("held == 0 or vectors <= held", "a column is too long to hold"))
         options["HELD"] = "held"

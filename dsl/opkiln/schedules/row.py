@@ -27,10 +27,10 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    held = teams.held_values(routine, (2, 4, 8, 16, 32, 64), (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+    held = teams.held_values(routine, teams.GPU_HELD, (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
-        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "SHARE": (8, 16, 32, 64), **held["gpu"]},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "SHARE": (2, 4, 8, 16, 32, 64), **held["gpu"]},
     }
     if split:
         kernel = Kernel(stage.name("split_row"), "split", "Few long rows, each cut into parts.", routine, knobs)
@@ -48,15 +48,16 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     legal = [*stage.assumptions(), strides.step_knob(kernel.name)]
     legal.append(host.guard("not gpu or whole", "a row is no multiple of the pinned VEC", whole=divides("vec")))
     # A GPU work-item takes about 16 elements of a row, or 32 where the largest team is not enough.
-    most = "min(256 if length <= 4096 or splits else 1024, largest_group)"
+    most = "min(256 if length <= 8192 or splits else 1024, largest_group)"
     stage.knob(kernel.name, "GROUP", f"power_of_two({most}) if gpu else 1", splits=host(str(bool(split))))
     legal.append(host.guard("group <= largest_group", "the device's work-groups are too small"))
-    stage.knob(kernel.name, "SHARE", "32 if widest >= 8 else 16")
+    stage.knob(kernel.name, "SHARE", "4 if length <= 16 else 32 if vec > 1 else 16")
     host.let("team", "min(power_of_two(2 * ceildiv(length, share) - 1), group)")
     options = {"VEC": "vec", "STEP": "step"}
     if holds:
         host.let("vectors", "ceildiv(length, team * vec)")
-        on_gpu = "(max(power_of_two(2 * vectors - 1), 2) if vectors <= 64 // vec else 0)"
+        teams.name_slots(stage)
+        on_gpu = "(slots if vectors * vec <= (32 if group > 256 else 64) else 0)"
         stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0")
         legal.append(host.guard("held == 0 or vectors <= held", "a row is too long to hold"))
         options["HELD"] = "held"

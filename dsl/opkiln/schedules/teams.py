@@ -19,6 +19,8 @@ from opkiln.lowering.static import to_host
 from opkiln.schedules.stage import Kernel, Routine, Stage
 
 GROUP_SIZES = (64, 128, 256, 512, 1024)
+# How many vectors a GPU work-item may hold. Finer steps waste fewer of them, but each costs a build.
+GPU_HELD = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # A partial result of any type takes this many bytes.
 _SLOT = 8
 
@@ -88,6 +90,12 @@ def launch(stage: Stage, kernel: Kernel, options: Mapping[str, str], split: bool
         spread = "parts" if stage.sweep else f"(parts if phase < {passes} else 1)"
         nest = f"tiles(axes, run, 1, (team, parts, phase, partials_at // {_SLOT}))"
         stage.launch(kernel, f"groups * {spread}", "group", {**options, "SPLIT": "1"}, nest)
+
+
+def name_slots(stage: Stage) -> None:
+    """Names `slots`: the least of `GPU_HELD` that is enough for `vectors`, or 0."""
+    stage.host.let("power", "power_of_two(2 * vectors - 1)")
+    stage.host.let("slots", f"0 if vectors > {GPU_HELD[-1]} else power // 4 * 3 if vectors <= power // 4 * 3 else power")
 
 
 def held_values(routine: Routine, gpu: tuple[int, ...], cpu: tuple[int, ...]) -> dict[str, dict[str, tuple[int, ...]]]:
