@@ -291,28 +291,37 @@ class _Lowering:
         if not isinstance(test, Apply) or test is FALSE:
             return ()
         if test.operation == "inside":
-            return self._box(test)
+            return self._box(test, over_loops=True)
         if test.operation not in ("lt", "le") or not is_index(test.operands[0]):
             return ()
         margin = Linear(self._outer, constant=integer(-1 if test.operation == "lt" else 0))
-        margin.add(test.operands[1]).add(test.operands[0], integer(-1))
-        if not all(isinstance(term, Index) and term.extent.on_host for term in margin.terms):
-            return ()
-        for term, factor in margin.terms.items():
-            assert isinstance(term, Index)
-            margin.add(apply("min", ZERO, build.mul(factor, build.sub(term.extent, ONE))))
-        return (Limit(margin.form),)
+        least = _least(margin.add(test.operands[1]).add(test.operands[0], integer(-1)))
+        return (Limit(least),) if least else ()
 
-    def _box(self, test: Apply) -> tuple[Limit, ...]:
-        """The limits that say `inside(position, shape)`, if the position is affine in the outer indices."""
+    def _box(self, test: Apply, over_loops: bool = False) -> tuple[Limit, ...]:
+        """The limits that say `inside(position, shape)`, if the position is affine in the outer indices.
+
+        With `over_loops` it may hold loops' indices too, and the limits say so for all their values.
+        """
         position, shape = test.operands
         count = vectors.length(position)
-        coordinate = Linear(self._outer).add(position, intrinsic("embed", build.pack(ONE), AXIS, count))
-        if coordinate.terms or not shape.on_host:
+        axis = intrinsic("embed", build.pack(ONE), AXIS, count)
+        before = Linear(self._outer).add(position, axis)
+        if (before.terms and not over_loops) or not shape.on_host:
             return ()
-        low = coordinate.form
-        high = Form(build.sub(build.sub(apply("element", shape, AXIS), ONE), low.base), apply("neg", low.steps))
-        return Limit(low, AXIS, count), Limit(high, AXIS, count)
+        last = build.sub(apply("element", shape, AXIS), ONE)
+        after = Linear(self._outer, constant=last).add(position, apply("neg", axis))
+        low, high = _least(before), _least(after)
+        return (Limit(low, AXIS, count), Limit(high, AXIS, count)) if low and high else ()
+
+
+def _least(margin: Linear) -> Form | None:
+    """The least that a margin can be over the loops in it, if the host knows their extents."""
+    for term, factor in margin.terms.items():
+        if not isinstance(term, Index) or not term.extent.on_host:
+            return None
+        margin.add(apply("min", ZERO, build.mul(factor, build.sub(term.extent, ONE))))
+    return margin.form
 
 
 def _is_inexact(quotient: Apply) -> bool:
