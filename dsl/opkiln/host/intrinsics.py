@@ -15,8 +15,8 @@ _VECTORS = (
     "reach divisor pack_temps "
     "span span_add span_sub span_mul span_div span_mod span_min span_max span_join span_bits span_shl unbounded"
 )
-_INTEGERS = "dot flat_step ceildiv power_of_two step unit_axis tile_count"
-_TRUTHS = "is_flat covers is_exact aligned fits_32_bits"
+_INTEGERS = "dot flat_step ceildiv power_of_two step unit_axis steady_axis tile_count"
+_TRUTHS = "is_flat covers is_exact is_steady aligned fits_32_bits"
 INTRINSICS: dict[str, tuple[Type, bool]] = {
     **dict.fromkeys(_VECTORS.split(), (INT, True)),
     **dict.fromkeys(_INTEGERS.split(), (INT, False)),

@@ -58,7 +58,7 @@ class Running:
             return [Do("LADDER", (self._typed(), self._state))]
         return [Define(self._state, self._identity(), False)]
 
-    def take(self, term: Expr, condition: Expr, position: Expr) -> list[Statement]:
+    def take(self, term: Expr, condition: Expr, position: Expr, shared: bool = False) -> list[Statement]:
         if self._finds_position:
             operands = (splat(each, self._varying) for each in (term, position, condition))
             return [Do("CONSIDER", (self._typed(), self._order(), self._best, self._state, *operands))]
@@ -67,7 +67,7 @@ class Running:
         term = splat(term, self._varying)
         step: Statement = Assign(self._state, Apply(self._type, self._operation, (self._state, term)))
         if self._ladder:
-            step = Do("CLIMB", (self._typed(), self._state, term))
+            step = Do("CLIMB_SHARED" if shared else "CLIMB", (self._typed(), self._state, term))
         return [step if condition is TRUE else Branch(condition, (step,))]
 
     def finish(self) -> list[Statement]:

@@ -95,9 +95,8 @@ class _Builder:
             term, condition, position = (
                 self._value(part, each.scope) for part in (node.term, node.condition, each.index)
             )
-            body += state.take(
-                term, build.apply("and", word("DUE_LANES" if in_row else "due", varying=in_row), condition), position
-            )
+            due = word("DUE_LANES" if in_row else "due", varying=in_row)
+            body += state.take(term, build.apply("and", due, condition), position, shared=True)
             self._values[self._placement.find(node, root)] = state.result
         runs = build.apply("and", each.need, _runs(number))
         loop = Loop(counter, self._value(each.index.extent, root), tuple(body), shared=True)

@@ -71,8 +71,9 @@ class Memory:
         step: Expr | None = Helper(INT, "STEP_OF", (form,)) if strided else None
         for term, factor in zip(access.terms, access.factors, strict=True):
             if strided and isinstance(term, Index) and self._lanes.vary(term):
-                count, step = self._counter(term), self._value(factor)
+                count = self._counter(term)
+                step = scale = Helper(INT, "STRIDE", (self._value(factor),))
             else:
-                count = self._value(term)
-            parts.append(count if factor is Const(INT, 1) else Apply(INT, "mul", (count, self._value(factor))))
+                count, scale = self._value(term), self._value(factor)
+            parts.append(count if factor is Const(INT, 1) else Apply(INT, "mul", (count, scale)))
         return reduce(lambda a, b: Apply(INT, "add", (a, b)), parts), step

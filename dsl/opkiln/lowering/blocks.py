@@ -34,7 +34,7 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Block
-from opkiln.ir.types import I32, INT, TRUTH
+from opkiln.ir.types import I32, I64, INT, TRUTH
 from opkiln.lowering import vectors
 from opkiln.lowering.affine import Linear
 from opkiln.lowering.faults import NO_FAULT, Faults
@@ -185,6 +185,10 @@ class _Lowering:
             node = product if product in self._statics else node
         if found := option(node):
             return found
+        if isinstance(node, Convert) and isinstance(node.value, Const) and node.value.type == INT:
+            # As an i64, a literal does not hold the kernel to 64-bit indices.
+            whole = Const(I64, node.value.value)
+            return Convert(node.type, whole, node.saturate, self._each(node.quantization))
         # The kernel does its own float arithmetic, so that it follows one set of rules.
         composite = isinstance(node, Convert | Widen) or (isinstance(node, Apply) and not _takes_vectors(node))
         # But a parameter is converted here, so that an f32 kernel needs no f64 to take one.

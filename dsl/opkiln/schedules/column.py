@@ -29,7 +29,7 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
     held = teams.held_values(routine, teams.GPU_HELD, (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
-        "gpu": {"VEC": (1, 2, 4), "STEP": (0, 1), "GROUP": teams.GROUP_SIZES[:4], "SHARE": (4, 8, 16, 32), **held["gpu"]},
+        "gpu": {"VEC": (1, 2, 4), "STEP": (0, 1), "GROUP": teams.GROUP_SIZES[:4], "TEAM": teams.SIZES[:6], **held["gpu"]},
     }
     purpose = (
         "Few long columns, each cut into parts." if split else "A team for each few columns, with vectors across them."
@@ -44,15 +44,14 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
     stage.knob(kernel.name, "GROUP", "power_of_two(min(128 if length <= 64 else 256, largest_group)) if gpu else 1")
     legal = [
         *stage.assumptions(),
-        *strides.steady(),
+        strides.steady(),
         strides.step_knob(kernel.name),
         host.guard("not gpu or axes[0] % vec == 0", "the innermost axis is no multiple of the pinned VEC"),
         host.guard("group <= largest_group", "the device's work-groups are too small"),
     ]
     # Neighbours in a group take neighbouring columns, at least 32 elements of them; the rest make up the teams.
-    stage.knob(kernel.name, "SHARE", "8")
-    host.let("team", "min(power_of_two(2 * ceildiv(length, share) - 1), max(group * vec // 32, 1), group)")
-    options = {"VEC": "vec", "STEP": "step"}
+    legal.append(teams.size_knob(stage, kernel, "16" if holds else "32", "max(group * vec // 32, 1)"))
+    options = {"VEC": "vec", "STEP": "step", "TEAM": "team"}
     if holds:
         host.let("vectors", "ceildiv(length, team)")
         teams.name_slots(stage)
@@ -63,9 +62,8 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
         options["HELD"] = "held"
     profitable = []
     if split:
-        possible, worthwhile = split.guards()
-        legal.append(possible)
-        profitable.append(worthwhile)
+        legal.append(split.possible())
+        profitable.append(split.worthwhile("columns"))
     with stage.attempt(kernel, legal, profitable):
         if split:
             host.let("parts", "min(most_parts, 32 * team)")

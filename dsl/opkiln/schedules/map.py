@@ -1,10 +1,15 @@
-"""The map and stencil schedules: vectors along the output's innermost axis, with no loop that a team shares.
+"""The map and stencil schedules: vectors along one outer axis, with no loop that a team shares.
 
 A stencil is a map with small loops inside. Either tests bounds only outside the block's interior.
+
+The lanes run along the output's innermost axis. But where a GPU cannot move them as aligned words, they run *across*
+it, along an outer axis: neighbouring work-items then touch neighbouring elements, and if the subscripts do not change
+along that axis, the lanes still share the work on them.
 """
 
 from __future__ import annotations
 
+from opkiln.ir import build
 from opkiln.ir.expressions import Fold, Reduce, walk
 from opkiln.kernel.lanes import along_outer_axis
 from opkiln.schedules import transpose
@@ -40,22 +45,43 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine) -> None
     largest_step = 2 if schedule == "stencil" and not routine.lanes.steady else 1
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1, 2)[: largest_step + 1]},
-        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1)},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1)},
     }
-    purpose = "Vectors along the innermost axis" + (
-        ", whose lanes share their subscripts." if routine.lanes.steady else "."
-    )
-    kernel = Kernel(stage.name(suffix), schedule, purpose, routine, knobs)
-    host.let("widest", "16 // max(item, 1)", item=strides.widest_item())
-    host.bind(contiguous=strides.every(strides.reads, "abs(step) <= 1"))
-    stage.knob(
-        kernel.name, "VEC", "(widest if contiguous and axes[0] >= widest else 1) if gpu else 16 if axes[0] > 8 else 4"
-    )
-    legal = [*stage.assumptions(), *strides.steady(), strides.step_knob(kernel.name, largest_step)]
+    sharing = ", whose lanes share their subscripts" * bool(routine.lanes.steady)
+    kernel = Kernel(stage.name(suffix), schedule, f"Vectors along one axis{sharing}.", routine, knobs)
+    usual_axes = host("axes")
+    _choose_lanes(stage, kernel, strides)
+    legal = [*stage.assumptions(), strides.steady(), strides.step_knob(kernel.name, largest_step)]
     with stage.attempt(kernel, legal, []):
         host.let("group", "power_of_two(min(256, largest_group)) if gpu else 1")
         host.let("tile", f"max(min(size(extent) // (4 * compute_units), {CPU_TILE}), 1024)")
         host.let("run", "vec if gpu else ceildiv(min(axes[0], tile), vec) * vec")
         host.let("rows", "1 if gpu else max(tile // run, 1)")
         groups = "ceildiv(tile_count(axes, run, rows), group)"
-        stage.launch(kernel, groups, "group", {"VEC": "vec", "STEP": "step"}, "tiles(axes, run, rows, (1, 1, 0, 0))")
+        options = {"VEC": "vec", "STEP": "step", "ACROSS": "across"}
+        stage.launch(kernel, groups, "group", options, "tiles(axes, run, rows, (1, 1, 0, 0))")
+    host.bind(axes=usual_axes)
+
+
+def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides) -> None:
+    """Names `vec` and `across`, and puts the lanes' axis first in `axes`."""
+    host, steady = stage.host, strides.steady_forms()
+    host.let("widest", "16 // max(item, 1)", item=strides.widest_item())
+    accesses = [*strides.reads, *strides.writes]
+    in_words = build.all_of(
+        [
+            host("axes[0] >= widest"),
+            strides.steady().condition,
+            strides.every(accesses, "step == 0 or step == 1"),
+            strides.aligned(accesses, "widest", "step == 0"),
+        ]
+    )
+    host.let("in_words", in_words)
+    host.let("lane_axis", "steady_axis(axes, extent, steady)", steady=steady)
+    stage.knob(kernel.name, "ACROSS", "1 if gpu and lane_axis > 0 and not in_words else 0")
+    # The more a vector's lanes share, the wider it pays to be.
+    has_shared_work = bool(kernel.routine.lanes.steady)
+    along = "min(2 * widest, 16) if axes[0] % (2 * widest) == 0 else widest" if has_shared_work else "widest"
+    on_gpu = f"(8 if axes[lane_axis] >= 8 else 4) if across == 1 else ({along}) if in_words else 4 if axes[0] > 2 else 1"
+    stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if axes[0] > 8 else 4")
+    host.let("axes", "lead_with(axes, lane_axis) if across == 1 else axes")

@@ -30,7 +30,7 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     held = teams.held_values(routine, teams.GPU_HELD, (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
-        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "SHARE": (2, 4, 8, 16, 32, 64), **held["gpu"]},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, **held["gpu"]},
     }
     if split:
         kernel = Kernel(stage.name("split_row"), "split", "Few long rows, each cut into parts.", routine, knobs)
@@ -47,13 +47,13 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     stage.knob(kernel.name, "VEC", "(widest if wide else 1) if gpu else 16 if length > 8 else 8", wide=wide)
     legal = [*stage.assumptions(), strides.step_knob(kernel.name)]
     legal.append(host.guard("not gpu or whole", "a row is no multiple of the pinned VEC", whole=divides("vec")))
-    # A GPU work-item takes about 16 elements of a row, or 32 where the largest team is not enough.
     most = "min(256 if length <= 8192 or splits else 1024, largest_group)"
     stage.knob(kernel.name, "GROUP", f"power_of_two({most}) if gpu else 1", splits=host(str(bool(split))))
     legal.append(host.guard("group <= largest_group", "the device's work-groups are too small"))
-    stage.knob(kernel.name, "SHARE", "4 if length <= 16 else 32 if vec > 1 else 16")
-    host.let("team", "min(power_of_two(2 * ceildiv(length, share) - 1), group)")
-    options = {"VEC": "vec", "STEP": "step"}
+    # How many elements of its row a work-item should take at most: more if it need not hold them.
+    share = "4 if length <= 16 else 16 if vec == 1 else 32" if holds else "4 if length <= 16 else 16 * min(vec, 4)"
+    legal.append(teams.size_knob(stage, kernel, share, "group"))
+    options = {"VEC": "vec", "STEP": "step", "TEAM": "team"}
     if holds:
         host.let("vectors", "ceildiv(length, team * vec)")
         teams.name_slots(stage)
@@ -64,15 +64,11 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     along = strides.every(strides.reads, "abs(step) <= 1")
     profitable = [host.guard("along or axes[0] < (4 if gpu else 2)", "it reduces along a strided axis", along=along)]
     if split:
-        possible, worthwhile = split.guards()
-        legal.append(possible)
-        profitable += [
-            worthwhile,
-            host.guard("not gpu or size(extent) < compute_units * 2 and length >= 32768", "rows fill the device"),
-        ]
+        legal.append(split.possible())
+        profitable.append(split.worthwhile("rows"))
     with stage.attempt(kernel, legal, profitable):
         if split:
-            host.let("parts", "min(most_parts, max(length // 4096, 3))")
+            host.let("parts", "min(most_parts, max(length // 8192, 3))")
             host.let("run", "1")
         else:
             host.let("run", "1 if gpu else max(min(16384 // max(length, 1), size(extent) // (4 * compute_units)), 1)")

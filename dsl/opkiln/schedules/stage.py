@@ -254,7 +254,7 @@ class Stage:
             (f"BUILD_{kernel.name}", ONE),
             *((f"TYPE_{spelled(each.name)}", intrinsics.type_name(variable(each))) for each in lowering.type_variables),
             *((f"OPT_{spelled(each.name)}", each.host.value) for each in geometry.options),
-            *([("GPU", host("gpu"))] if kernel.forms else []),
+            *([("GPU", host("gpu")), ("RANK", host("4 if size(slice(axes, 4, 8)) == 1 else 8"))] if kernel.forms else []),
             *((name, host(value)) for name, value in {"INDEX": "index", "GROUP": group_size, **options}.items()),
         ]
         words = f"({nest}, place_forms(axes, extent, forms), place_boxes(axes, extent, boxes), fields)"

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial, reduce
 
-from opkiln.host.intrinsics import Wanted
+from opkiln.host.intrinsics import Wanted, intrinsic, strides
 from opkiln.host.statements import For, Guard
 from opkiln.ir import build
 from opkiln.ir.expressions import Expr, integer
@@ -19,6 +19,8 @@ from opkiln.lowering.static import to_host
 from opkiln.schedules.stage import Kernel, Routine, Stage
 
 GROUP_SIZES = (64, 128, 256, 512, 1024)
+SIZES = (1, 2, 4, 8, 16, 32, *GROUP_SIZES)
+_NO_NEED = "its loops are short, or enough to fill the device"
 # How many vectors a GPU work-item may hold. Finer steps waste fewer of them, but each costs a build.
 GPU_HELD = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # A partial result of any type takes this many bytes.
@@ -50,14 +52,17 @@ class Split:
             "length": longest(stage),
             "points": build.apply("size", build.join(*(each.extent for each in stage.outer))),
         }
-        few = host(
-            "length >= 32768 and points < compute_units * 2 or length >= 1024 and gpu and points * length >= 262144 and points < 16384 and points * 4 < length",
-            **names,
-        )
-        self._few = host.define("few_and_long", few)
-        wanted = build.any_of(Wanted(TRUTH, stage.name(name), self._few) for name in ("split_row", "split_column"))
-        most = "max(min(length // (256 if gpu else 8192), ceildiv(compute_units * (512 if gpu else 4), max(points, 1)), 1024), 3)"
-        self._most_parts = host.define("most_parts", host(f"({most}) if wanted else 0", wanted=wanted, **names))
+        # A team has a row to itself, but 32 columns or more; so columns run out sooner.
+        rows = host("length >= 32768 and points < 2 * compute_units", **names)
+        columns = "gpu and length >= 1024 and points * length >= 262144 and points < 256 * compute_units and strided"
+        self._few = {
+            "rows": host.define("few_rows", rows),
+            "columns": host.define("few_columns", host(f"rows or ({columns})", rows=rows, strided=_strided(stage), **names)),
+        }
+        wanted = build.any_of(Wanted(TRUTH, stage.name(f"split_{kind[:-1]}"), few) for kind, few in self._few.items())
+        host.bind(enough=host("ceildiv(compute_units * (512 if gpu else 4), max(points, 1))", **names))
+        most = "max(min(length // (256 if gpu else 8192), enough, 2048), 3) if wanted else 0"
+        self._most_parts = host.define("most_parts", host(most, wanted=wanted, **names))
         slots = sum(
             2 if node.kind.startswith("arg") else 1
             for each in Placement(stage.fast.lowered).passes
@@ -67,13 +72,33 @@ class Split:
             "most * points * bytes", most=self._most_parts, bytes=integer(slots * _SLOT), **names
         )
 
-    def guards(self) -> tuple[Guard, Guard]:
-        """The legal one and the profitable one. Names `most_parts`."""
-        host = self._stage.host
-        host.bind(most_parts=self._most_parts)
-        return host.guard("most_parts > 0", "its loops are short or many"), host.guard(
-            self._few, "its loops are short or many"
-        )
+    def possible(self) -> Guard:
+        """Names `most_parts` too."""
+        self._stage.host.bind(most_parts=self._most_parts)
+        return self._stage.host.guard("most_parts > 0", _NO_NEED)
+
+    def worthwhile(self, kind: str) -> Guard:
+        return self._stage.host.guard(self._few[kind], _NO_NEED)
+
+
+def _strided(stage: Stage) -> Expr:
+    """Whether a long loop would jump through a tensor that lies in row-major order."""
+    reads, shared = stage.fast.reads, stage.fast.lowered.shared
+    dense = {strides(access.tensor): intrinsic("row_major", access.tensor.shape) for access in reads}
+    steps = [
+        build.substitute(to_host(factor), dense)
+        for access in reads
+        for term, factor in zip(access.terms, access.factors, strict=True)
+        if term in shared
+    ]
+    return build.any_of(stage.host("abs(step) > 1", step=step) for step in steps)
+
+
+def size_knob(stage: Stage, kernel: Kernel, share: str, most: str) -> Guard:
+    """Names `team`: on a GPU, enough work-items that none takes more than `share` elements, but at `most` so many."""
+    size = f"min(power_of_two(2 * ceildiv(length, {share}) - 1), {most}, group)"
+    stage.knob(kernel.name, "TEAM", f"{size} if gpu else 1")
+    return stage.host.guard("team <= group", "the pinned TEAM is larger than the work-group")
 
 
 def launch(stage: Stage, kernel: Kernel, options: Mapping[str, str], split: bool) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from opkiln.ir import build
+from opkiln.ir.expressions import Expr
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import Strides
 
-_KNOBS = {"cpu": {"VEC": (4, 8, 16), "STEP": (0, 1)}, "gpu": {"VEC": (1, 4), "STEP": (0, 1), "TILE": (32, 64)}}
+_KNOBS = {"cpu": {"VEC": (4, 8, 16), "STEP": (0, 1)}, "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64)}}
 
 
 def attempt(stage: Stage, routine: Routine) -> None:
@@ -18,19 +19,29 @@ def attempt(stage: Stage, routine: Routine) -> None:
     written = host("axes")
     reads = build.join(*dict.fromkeys(stage.form(stage.fast, access.form) for access in strides.reads))
     host.let("read_axis", "unit_axis(axes, extent, reads)", reads=reads)
-    host.bind(write_step=strides.step(strides.writes[0]), write_aligned=strides.aligned(strides.writes, "4"))
+    host.bind(write_step=strides.step(strides.writes[0]), write_axes=written)
     # From here on, axis 0 is the one that is read along, and axis 1 the one that is written along.
     host.let("axes", "lead_with(axes, read_axis)")
     host.let("unit_steps", "ones and write_step == 1", ones=strides.every(strides.reads, "step == 1"))
-    host.let("fours", "unit_steps and write_aligned and reads", reads=strides.aligned(strides.reads, "4"))
-    stage.knob(kernel.name, "VEC", "(4 if fours else 1) if gpu else 8 if item > 2 else 16", item=strides.widest_item())
-    host.let("dense", "unit_steps and (not gpu or vec == 1 or fours)")
+    host.let("item", strides.widest_item())
+    host.let("widest", "max(16 // item, 4)")
+
+    def in_words(width: str) -> Expr:
+        write = stage.form(stage.fast, strides.writes[0].form)
+        test = f"unit_steps and aligned(write_axes, write, 1, (), {width}) and reads"
+        return host(test, write=write, reads=strides.aligned(strides.reads, width))
+
+    on_gpu = "widest if wide and min(axes[0], axes[1]) > 32 else 4 if fours else 1"
+    choices = {"wide": in_words("widest"), "fours": in_words("4")}
+    stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 8 if item > 2 else 16", **choices)
+    host.let("dense", "unit_steps and (not gpu or in_words)", in_words=in_words("vec"))
     stage.knob(kernel.name, "STEP", "1 if dense else 0")
-    host.let("roomy", "64 * 65 * item <= local_bytes // 2", item=strides.widest_item())
+    host.let("roomy", "64 * 65 * item <= local_bytes // 2")
     stage.knob(kernel.name, "TILE", "32 if gpu and (min(axes[0], axes[1]) <= 32 or not roomy) else 64")
     legal = [
         *stage.assumptions(),
         host.guard("read_axis > 0", "its reads and its write are contiguous along the same axis"),
+        host.guard("not gpu or tile * tile >= 256 * vec", "the pinned VEC is too wide for the tile"),
         host.guard("step == 0 or dense", "the strides do not have the pinned STEP"),
         host.guard(
             "not gpu or (largest_group >= 256 and (tile == 32 or roomy))", "the device's work-groups are too small"

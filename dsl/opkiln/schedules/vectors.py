@@ -10,8 +10,8 @@ from opkiln.ir import build
 from opkiln.ir.expressions import Expr, Index, integer
 from opkiln.kernel.lanes import Lanes
 from opkiln.kernel.memory import is_strided, lane_factor
-from opkiln.lowering.nodes import Access
-from opkiln.lowering.static import to_host
+from opkiln.lowering.nodes import Access, Position
+from opkiln.lowering.static import needs, to_host
 from opkiln.schedules.stage import Stage
 
 CPU_WIDTHS = (4, 8, 16)
@@ -38,8 +38,8 @@ class Strides:
         tests = (self._where_built(access, host(test, step=self.step(access))) for access in accesses)
         return build.all_of(dict.fromkeys(tests))
 
-    def aligned(self, accesses: list[Access], width: str) -> Expr:
-        """Whether every vector of these accesses starts at a multiple of its width."""
+    def aligned(self, accesses: list[Access], width: str, unless: str = "False") -> Expr:
+        """Whether every vector of these accesses starts at a multiple of its width, `unless` a formula of `step`."""
         stage, tests = self._stage, []
         in_row = self._lanes.along == "shared"
         for access in accesses:
@@ -49,7 +49,8 @@ class Strides:
                 if not (isinstance(term, Index) and self._lanes.vary(term))
             ]
             test = stage.host(
-                f"aligned(axes, form, {int(not in_row)}, others, {width})",
+                f"{unless} or aligned(axes, form, {int(not in_row)}, others, {width})",
+                step=self.step(access),
                 form=stage.form(stage.fast, access.form),
                 others=build.pack(*others),
             )
@@ -78,10 +79,18 @@ class Strides:
         legal = "step == 0 or (step == 1 and dense)" + (" or (step == 2 and halves)" if largest == 2 else "")
         return host.guard(legal, "the strides do not have the pinned STEP")
 
-    def steady(self) -> list[Guard]:
-        """That the lanes agree on all subscripts and conditions, where they were compiled to."""
+    def steady_forms(self) -> Expr:
+        """The forms, joined, that the build's lanes must agree on."""
         stage = self._stage
-        steps = (
-            stage.host("step(axes, form, 0) == 0", form=stage.form(stage.fast, form)) for form in self._lanes.steady
-        )
-        return [stage.host.guard(build.all_of(steps), "its subscripts change along the innermost axis")]
+        found = needs(*stage.fast.lowered.roots)
+        parts = []
+        for form in self._lanes.steady:
+            users = [node for node in found if isinstance(node, Access | Position) and node.form == form]
+            built = to_host(build.any_of(found[node] for node in users))
+            parts.append(build.select(built, stage.form(stage.fast, form), build.EMPTY))
+        return stage.host.define("steady", build.join(*parts))
+
+    def steady(self) -> Guard:
+        """That the lanes agree on all subscripts and conditions, where they were compiled to."""
+        holds = "is_steady(axes, extent, steady, 0)" if self._lanes.steady else "True"
+        return self._stage.host.guard(holds, "its subscripts change along the innermost axis", steady=self.steady_forms())
