@@ -1,6 +1,7 @@
 """Random arguments, and the matrix of types and options that an operator is tried on."""
 
 import itertools
+import random
 
 import ml_dtypes
 import numpy as np
@@ -23,27 +24,36 @@ DTYPES = dict(zip(TYPES, map(np.dtype, _STORED), strict=True))
 
 # These straddle a vector of 16 lanes.
 LENGTHS = (3, 1, 2, 5, 16, 19, 37)
+# A kernel gets whole vectors and a tail.
+KERNEL_LENGTHS = (19, 37)
 
 
 class Draw:
-    """Hypothesis draws sizes and options; the contents of a tensor come from a seed that it draws."""
+    """Hypothesis draws sizes and options, and a seed for the contents of tensors.
 
-    def __init__(self, data):
+    Another shape may cost another build, so with a `key` the sizes and options depend on that alone.
+    """
+
+    def __init__(self, data, key=None):
         self._draw = data.draw
+        self._fixed = random.Random(key) if key else None
         self.random = np.random.default_rng(data.draw(st.integers(0, 2**32), label="seed"))
 
     def integer(self, low, high):
-        return self._draw(st.integers(low, high))
+        return self._fixed.randint(low, high) if self._fixed else self._draw(st.integers(low, high))
 
     def integers(self, count, low, high):
         return tuple(self.integer(low, high) for _ in range(count))
 
     def choice(self, *choices):
-        return self._draw(st.sampled_from(choices))
+        return choices[self.integer(0, len(choices) - 1)]
+
+    def length(self):
+        return self.choice(*(KERNEL_LENGTHS if self._fixed else LENGTHS))
 
     def shape(self, fewest=1, most=3):
         rank = self.integer(fewest, most)
-        return (*self.integers(rank - 1, 1, 4), self.choice(*LENGTHS)) if rank else ()
+        return (*self.integers(rank - 1, 1, 4), self.length()) if rank else ()
 
     def axis(self, shape):
         return self.integer(-len(shape), len(shape) - 1)
@@ -63,7 +73,7 @@ class Draw:
             return self._mixed(values, [np.inf, -np.inf, np.nan, 0.0, -0.0, 1.0] if special else []).astype(dtype)
         limits = np.iinfo(dtype)
         values = self.random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
-        values = np.asarray(values >> self.random.integers(0, limits.bits, shape, dtype) * self.choice(0, 1))
+        values = np.asarray(values >> self.random.integers(0, limits.bits, shape, dtype) * int(self.random.integers(2)))
         values = self._mixed(values.astype(dtype), [limits.min, limits.max, 0, 1, -1 if limits.min else 2])
         if type_ in INTEGERS:
             return values
@@ -91,7 +101,8 @@ both_ways = pytest.mark.parametrize("run", [by_reference, by_kernel], ids=["refe
 def matrix(kernels, examples=6, **axes):
     """Runs a test of `(run, draw, *axes)` on the specs' meaning for every combination of the axes.
 
-    Kernels cost a driver build each, so they run only for the combinations in `kernels`.
+    Kernels cost a driver build each, so they run only for the combinations in `kernels`, on one shape each.
+    It is `opkiln check` that takes every kernel through many shapes.
     """
     rows = [(by_reference, *row) for row in itertools.product(*axes.values())]
     rows += [(by_kernel, *(row if isinstance(row, tuple) else (row,))) for row in kernels]
@@ -102,7 +113,8 @@ def matrix(kernels, examples=6, **axes):
         @given(data=st.data())
         def drawn(row, data):
             with np.errstate(all="ignore"):
-                test(row[0], Draw(data), *row[1:])
+                run, *values = row
+                test(run, Draw(data, f"{test.__name__}{values}" if run is by_kernel else None), *values)
 
         return drawn
 

@@ -103,7 +103,7 @@ def test_gather_refuses_an_index_out_of_range(run, indices):
 @matrix(type_=TYPES, layout=LAYOUTS, kernels=[("qu8", "NHWC"), ("f32", "NCHW")], examples=4)
 def test_space_to_batch_and_back(run, draw, type_, layout):
     block = (2, 3)
-    images, channels, rows, columns = draw.integer(1, 3), draw.choice(2, 17), draw.integer(2, 3), draw.choice(2, 18)
+    images, channels, rows, columns = draw.integer(1, 3), draw.length(), draw.integer(2, 3), draw.choice(2, 18)
     pad = draw.integers(4, 0, 1)
     x = any_bits(draw, type_, (images, channels, rows * 2 - pad[0] - pad[2], columns * 3 - pad[1] - pad[3]))
     padded = np.pad(stored(x), [(0, 0), (0, 0), pad[::2], pad[1::2]], constant_values=zero(x))

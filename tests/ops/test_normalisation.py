@@ -109,7 +109,7 @@ def test_variance_is_stable_when_the_mean_is_large(run, name):
 )
 def test_lrn(run, draw, type_, region, layout, window):
     size, scaled = window
-    x = draw.tensor(type_, (2, draw.choice(5, 19), draw.integer(1, 4), draw.choice(3, 19)))
+    x = draw.tensor(type_, (2, draw.length(), draw.integer(1, 4), draw.length()))
     axes = {"channels": (1,), "row": (3,), "square": (2, 3)}[region]
     padding = [((size - 1) // 2, size // 2) if axis in axes else (0, 0) for axis in range(4)]
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(real(x) ** 2, padding), (size,) * len(axes), axes)

@@ -32,7 +32,7 @@ def drawn(run, draw, type_, rank):
     pad = tuple(draw.integer(0, each - 1) for each in reach * 2)
     sizes = [each + draw.integer(1, 3) for each in reach]
     sizes[-1] += draw.choice(0, 33) if rank < 3 else 0
-    x = draw.tensor(type_, (draw.integer(1, 2), draw.choice(2, 17), *sizes), special=draw.choice(False, True))
+    x = draw.tensor(type_, (draw.integer(1, 2), draw.length(), *sizes), special=draw.choice(False, True))
     return x, Sliding(kernel, stride, pad, ceil_mode, dilation)
 
 
@@ -114,7 +114,7 @@ def test_lp(run, draw, type_, layout, p):
 
 @matrix(type_=NUMBERS, layout=LAYOUTS, kernels=[("f16", "NHWC"), ("qi8", "NCHW"), ("u64", "NCHW")])
 def test_global_average(run, draw, type_, layout):
-    x = draw.tensor(type_, (draw.integer(1, 2), draw.choice(3, 17), *draw.integers(2, 1, 7)))
+    x = draw.tensor(type_, (draw.integer(1, 2), draw.length(), *draw.integers(2, 1, 7)))
     flat = real(x).reshape(*stored(x).shape[:2], -1)
     expected = mean(flat, flat.shape[-1])[..., None, None]
     actual = run("global_avg_pool2d", laid_out(x, layout), layout)
