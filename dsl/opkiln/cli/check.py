@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths, suggestion
 from opkiln.emit import generate
 from opkiln.ir.program import Module
 from opkiln.ir.types import BY_NAME
-from opkiln.testing import campaign, oclgrind
+from opkiln.testing import campaign, mutants, mutation, oclgrind
 from opkiln.testing.campaign import Job
 from opkiln.testing.findings import Tally
 from opkiln.testing.repro import Origin, attribute
@@ -27,6 +28,7 @@ from opkiln_runtime import device
 from opkiln_runtime.package import from_files
 
 _SHOWN_FAILURES = 3
+_FATES = {"survived": "survived", "equivalent": "set aside", "unjudged": "fails unmutated"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,10 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
     chosen = _chosen(dict(zip(paths, check_all(paths), strict=True)), arguments.op or [])
     name = device(settings.device).name
     print(f"checking {len(chosen)} op{'s' * (len(chosen) != 1)} on {name}, with seed {settings.seed}", flush=True)
-    jobs = _jobs(chosen, settings)
     if arguments.mutate:
-        return _mutate(list(jobs), arguments.sample, arguments.jobs)
-    return _check(jobs, len(chosen), arguments.jobs)
+        return _mutate(chosen, settings, arguments.sample, arguments.jobs)
+    return _check(_jobs(chosen, settings), len(chosen), arguments.jobs, settings)
 
 
 def _cores() -> int:
@@ -75,6 +76,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         raise UsageError("--sample goes with --mutate")
     if arguments.oclgrind and arguments.device:
         raise UsageError("--oclgrind is a device of its own, so it does not go with --device")
+    if arguments.oclgrind and arguments.mutate:
+        raise UsageError("--mutate uses Oclgrind by itself, where it is installed")
     settings = replace(PROFILES[arguments.profile], seed=arguments.seed, device=arguments.device)
     if arguments.oclgrind or arguments.device == oclgrind.NAME:
         settings = settings.simulated()
@@ -125,10 +128,11 @@ def _say(text: str) -> None:
     sys.stdout.flush()
 
 
-def _check(jobs: Iterator[Job], count: int, processes: int) -> int:
+def _check(jobs: Iterator[Job], count: int, processes: int, settings: Settings) -> int:
     started, total, failed, shares = time.monotonic(), Tally(), [], dict[Job, float]()
     with _bar(count, "ops") as bar:
-        for state in campaign.run_in_children(jobs, processes):
+        # Oclgrind's compiler counts its warnings aloud.
+        for state in campaign.run_in_children(jobs, processes, quiet=settings.device == oclgrind.NAME):
             name = state.job.op.definition.name
             shares[state.job] = state.finished / state.tasks
             bar.set_description_str(name, refresh=False)
@@ -154,5 +158,41 @@ def _described(name: str, tally: Tally) -> str:
     return "\n".join(lines + [f"  and {len(failures) - len(shown)} more"] * (len(failures) > len(shown)))
 
 
-def _mutate(jobs: list[Job], sample: int | None, processes: int) -> int:
-    raise NotImplementedError
+def _mutate(chosen: list[tuple[Path, Module]], settings: Settings, sample: int | None, processes: int) -> int:
+    mutants.preprocessor()
+    shares = mutation.sampled(len(chosen), sample, settings.seed)
+    by_name = {chosen[place][1].ops[0].name: share for place, share in shares.items()}
+    jobs = _jobs([chosen[place] for place in shares], settings)
+    plantings = (mutation.Planting(job, by_name[job.op.definition.name]) for job in jobs)
+    verdicts: list[mutation.Verdict] = []
+    with _bar(sample or 1, "mutants") as bar:
+        planted = 0
+        for event in mutation.run(plantings, processes):
+            if isinstance(event, mutation.Planted):
+                planted += event.count
+                bar.total = max(planted, sample or 1)
+                continue
+            verdicts.append(event)
+            bar.update()
+            if event.fate in _FATES:
+                _say(f"{_FATES[event.fate]}: {event.description}")
+    return _score(verdicts)
+
+
+def _score(verdicts: list[mutation.Verdict]) -> int:
+    def figure(among: list[mutation.Verdict], *fates: str) -> str:
+        caught, tried = (sum(each.fate in wanted for each in among) for wanted in (["caught"], ["caught", *fates]))
+        return f"{caught} of {tried} ({caught / tried:.1%})" if tried else "0 of 0"
+
+    for kind in sorted({each.kind for each in verdicts}):
+        print(f"  {kind}: {figure([each for each in verdicts if each.kind == kind], 'survived')}")
+    counts = Counter(each.fate for each in verdicts)
+    print(f"caught {figure(verdicts, 'survived', 'equivalent')} of all mutants")
+    print(f"caught {figure(verdicts, 'survived')} with {counts['equivalent']} set aside as equivalent")
+    if counts["equivalent"]:
+        print(f"  the reason for each: {mutation.EQUIVALENCE}")
+    if counts["invalid"]:
+        print(f"{counts['invalid']} more did not compile, and are not counted")
+    if counts["unjudged"]:
+        raise CommandError("some kernels fail their check with no fault planted: run it without --mutate")
+    return 0

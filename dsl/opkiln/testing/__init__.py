@@ -80,7 +80,7 @@ def check(
     if implementation is not None:
         tally = check_implementation(subject, implementation, settings, among, where)
     elif device == "oclgrind":
-        *_, last = campaign.run_in_children([job], 1)
+        *_, last = campaign.run_in_children([job], 1, quiet=True)
         tally = last.tally
     else:
         tally = campaign.run_here(job)

@@ -7,7 +7,7 @@ variant's cases. Both report in `Tally`s.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -19,8 +19,9 @@ from opkiln.testing.repro import Origin
 from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.settings import Settings
 from opkiln.testing.shrinking import Shrinker
+from opkiln.testing.streams import Stream, Variant
 from opkiln.testing.subject import Kernel, Subject, subject_of
-from opkiln.testing.variants import Chooser, Stream, Variant
+from opkiln.testing.variants import Chooser
 from opkiln.testing.workers import Lost, Pool, Send
 from opkiln_runtime import Op
 from opkiln_runtime.steering import Steering, steer
@@ -199,9 +200,9 @@ class Progress:
         return self.finished == self.tasks
 
 
-def run_in_children(jobs: Iterator[Job] | Sequence[Job], processes: int) -> Iterator[Progress]:
+def run_in_children(jobs: Iterable[Job], processes: int, *, quiet: bool = False) -> Iterator[Progress]:
     """Checks ops in child processes, and yields an op's progress whenever one of its tasks ends."""
-    pool = Pool[Survey | Batch](processes)
+    pool = Pool[Survey | Batch](processes, quiet=quiet)
     states: dict[Job, Progress] = {}
     running: dict[Survey | Batch, Running] = {}
     for task, message in pool.run(map(Survey, jobs)):

@@ -87,9 +87,12 @@ def outline(subject: Subject, draft: Draft) -> Case | None:
     if dtype := _dtype(subject, types, inputs):
         options["dtype"] = dtype
     try:
-        return with_outputs(subject, Case(types, draft.choices, inputs, {}, settings, options))
+        case = with_outputs(subject, Case(types, draft.choices, inputs, {}, settings, options))
     except ArgumentError:
         return None
+    # An output may inherit a zero point that its own type cannot hold.
+    limits = [(BY_NAME[each.dtype].limits, each.zero_point) for each in case.outputs.values()]
+    return case if all(low <= zero_point <= high for (low, high), zero_point in limits) else None
 
 
 def with_outputs(subject: Subject, case: Case) -> Case:

@@ -7,10 +7,11 @@ from functools import cached_property
 from random import Random
 from typing import Any, NamedTuple
 
-from opkiln.ir.expressions import Apply, Expr, Named
+from opkiln.ir.expressions import Apply, Expr, Named, Symbol
 from opkiln.ir.program import Axes, Range, TensorParameter, ValueParameter
 from opkiln.reference import Shaped, host_value
 from opkiln.testing import chance
+from opkiln.testing.estimates import estimate
 from opkiln.testing.unknowns import Choices, Statics, Unknowns
 
 # What one turn of a sequential loop costs the reference, in elements.
@@ -37,6 +38,7 @@ class Draft:
         self.choices: dict[str, Any] = {**given, **statics.choices}
         self._rng = rng
         self._values: dict[str, Any] = {}
+        self._evaluated: dict[Expr, Any] = {}
         self._unfit: list[Problem] = []
         for name in (*unknowns.parameters, *(f"{tensor}.shape" for tensor in unknowns.tensors)):
             self.value(name)
@@ -66,6 +68,15 @@ class Draft:
         return self.value(f"{tensor}.scale"), self.value(f"{tensor}.zero_point")
 
     def evaluate(self, expr: Expr) -> Any:
+        value = self._evaluated.get(expr)
+        if value is None:
+            if isinstance(expr, Symbol) and expr.name not in self.unknowns.definitions:
+                return self.value(expr.name)
+            value = estimate(expr, self.unknowns.definitions, self.evaluate)
+            value = self._evaluated[expr] = self._host_value(expr) if value is None else value
+        return value
+
+    def _host_value(self, expr: Expr) -> Any:
         needs = self.unknowns.needs(expr)
         values = tuple(map(self.value, needs))
         key = (expr, values, *self.statics.types.values())
@@ -243,7 +254,7 @@ class Draft:
         default: tuple[Any, ...] = ()
         if tensor in self.unknowns.outputs:
             default = tuple(map(self.evaluate, self.unknowns.outputs[tensor].quantization))
-        optional = bool(default and default[0])
+        optional = bool(default and default[0]) and type_.limits[0] <= default[1] <= type_.limits[1]
         if name not in self.choices:
             # `out_scale=` goes to all outputs alike, which is seldom what several of them need.
             left_out = optional and (len(self.unknowns.outputs) > 1 or not chance.happens(self._rng, 50))

@@ -7,6 +7,7 @@ values inside that condition, and so needs to know nothing about the operator.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from random import Random
@@ -17,9 +18,10 @@ from opkiln.testing import chance
 from opkiln.testing.drafts import Draft, Problem
 from opkiln.testing.unknowns import Choices, Statics, Unknowns
 
-_RESTARTS = 12
-_REPAIRS = 120
-_HINTS = 40
+_RESTARTS = 6
+_REPAIRS = 80
+_NUDGES = 12
+_HINTS = 24
 _GROWTH = {
     "small": (),
     "vector": (chance.VECTOR_EDGES,),
@@ -29,6 +31,7 @@ _GROWTH = {
     "round": (chance.ROUND_SIZES, chance.ROUND_SIZES[:6], chance.ROUND_SIZES[:3]),
     "group": (chance.GROUP_EDGES,),
     "long": (chance.LONG_SIZES,),
+    "longest": (chance.LONG_SIZES[-3:],),
     "empty": ((0,),),
 }
 # Sizes take turns in this order, so that even a few cases differ in kind.
@@ -50,15 +53,23 @@ class Limits:
 
 
 def construct(
-    unknowns: Unknowns, statics: Statics, rng: Random, limits: Limits, size: str, start: Choices | None = None
+    unknowns: Unknowns,
+    statics: Statics,
+    rng: Random,
+    limits: Limits,
+    size: str,
+    start: Choices | None = None,
+    restarts: int = _RESTARTS,
 ) -> Draft | None:
     """A valid call of one of the `SIZES`, like `start` if that is given. None if none was found."""
     search = Random(rng.randrange(1 << 32))
-    for attempt in range(_RESTARTS):
-        busy = size != "empty" and attempt < _RESTARTS - 3
+    for attempt in range(restarts):
+        busy = size != "empty" and attempt < _RESTARTS - 1
         first = Draft(unknowns, statics, start or {}, search if attempt else rng, busy)
         if start:
             first = first.changed(_smaller(first, search), search)
+        if any(_hopeless(first, problem) for problem in first.problems):
+            return None
         draft = repair(first, search)
         draft = draft and _reduce(draft, search, limits)
         # A call on scalars has nothing to enlarge.
@@ -69,15 +80,16 @@ def construct(
 
 def repair(draft: Draft, rng: Random, kept: Collection[str] = (), attempts: int = _REPAIRS) -> Draft | None:
     """A valid call near this one. The `kept` choices move seldom, and then not far."""
+    tried: Counter[tuple[Expr, ...]] = Counter()
     for attempt in range(attempts):
         if not draft.problems:
             return draft
         problem = draft.problems[0] if chance.happens(rng, 60) else rng.choice(draft.problems)
         names = [name for name in draft.unknowns.sources(*problem.culprits) if _movable(draft, name)]
-        if not names:
-            if problem is draft.problems[0]:
-                return None
-            continue
+        tried[problem.culprits] += 1
+        # Nudges of the kept choices, and draws of real numbers, settle it soon or never.
+        if not names or (tried[problem.culprits] > _NUDGES and (set(names) <= set(kept) or _is_real(draft, names))):
+            return None
         (name,) = rng.choices(names, [1 if name in kept else 8 for name in names])
         value = _nudged(draft.value(name), rng) if name in kept else _moved(draft, name, problem, rng)
         if value == draft.value(name) or not _allowed(draft, name, value, attempt > attempts // 2):
@@ -103,6 +115,15 @@ def replaced(draft: Draft, name: str, position: int | None, value: int) -> Choic
         return {name: value}
     old = draft.value(name)
     return {name: (*old[:position], value, *old[position + 1 :])}
+
+
+def _is_real(draft: Draft, names: list[str]) -> bool:
+    return all(isinstance(draft.value(name), float) for name in names)
+
+
+def _hopeless(draft: Draft, problem: Problem) -> bool:
+    """Whether a problem lies in the statics alone."""
+    return not any(_movable(draft, name) for name in draft.unknowns.sources(*problem.culprits))
 
 
 def _movable(draft: Draft, name: str) -> bool:
@@ -190,6 +211,8 @@ def _moved(draft: Draft, name: str, problem: Problem, rng: Random) -> Any:
         return not value
     if name.endswith(".scale"):
         return chance.scale(rng)
+    if parameter is not None and name in draft.unknowns.defaults and chance.happens(rng, 10):
+        return draft.evaluate(draft.unknowns.defaults[name])
     hints = _hints(draft, problem, rng)
     if name.endswith(".zero_point"):
         low, high = draft.unknowns.tensor(name.rpartition(".")[0]).type.at(draft.statics.types).limits

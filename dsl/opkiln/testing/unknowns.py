@@ -11,7 +11,21 @@ from functools import cached_property
 from typing import Any
 
 from opkiln.ir import build
-from opkiln.ir.expressions import integer, Apply, Attribute, Const, Expr, Fold, Index, Load, Named, Reduce, Symbol, Tensor, walk
+from opkiln.ir.expressions import (
+    Apply,
+    Attribute,
+    Const,
+    Expr,
+    Fold,
+    Index,
+    Load,
+    Named,
+    Reduce,
+    Symbol,
+    Tensor,
+    integer,
+    walk,
+)
 from opkiln.ir.program import Declare, Default, Define, Op, Repeat, Require, Statement, TensorParameter, ValueParameter
 from opkiln.ir.types import Scalar
 
@@ -60,7 +74,9 @@ class Unknowns:
             part for step in op.steps if isinstance(step, Require) for part in _conjuncts(step.condition)
         ]
         self.memory: dict[tuple[object, ...], Any] = {}
-        self._definitions = {step.symbol.name: step.value for step in op.steps if isinstance(step, Define)}
+        defines = [step for step in op.steps if isinstance(step, Define)]
+        self.definitions = {step.symbol.name: step.value for step in defines if step.symbol.name not in self.sizes}
+        self._sources: dict[tuple[Expr, ...], list[str]] = {}
         self._needs: dict[Expr, tuple[str, ...]] = {}
 
     def tensor(self, name: str) -> Tensor:
@@ -94,13 +110,18 @@ class Unknowns:
                     found.append(f"{node.tensor}.{node.name}")
                 elif isinstance(node, Symbol) and (node.name in self.parameters or node.name in self.sizes):
                     found.append(node.name)
-                elif isinstance(node, Symbol) and node.name in self._definitions:
-                    found += self.needs(self._definitions[node.name])
+                elif isinstance(node, Symbol) and node.name in self.definitions:
+                    found += self.needs(self.definitions[node.name])
             self._needs[expr] = tuple(dict.fromkeys(found))
         return self._needs[expr]
 
     def sources(self, *exprs: Expr) -> list[str]:
         """The choices that could change these expressions' values."""
+        if exprs not in self._sources:
+            self._sources[exprs] = self._trace(exprs)
+        return self._sources[exprs]
+
+    def _trace(self, exprs: tuple[Expr, ...]) -> list[str]:
         found: dict[str, None] = {}
         waiting = [name for expr in exprs for name in self.needs(expr)]
         while waiting:
@@ -170,8 +191,18 @@ def _loops(body: tuple[Statement, ...], counters: Mapping[Expr, Expr]) -> Iterat
             if isinstance(node, Reduce | Fold):
                 turns = (bounds(node.index.extent),) if isinstance(node, Fold) else ()
                 indices = {*node.free, *(node.indices if isinstance(node, Reduce) else ())}
+                indices -= _scanned(node)
                 ordered = sorted((each for each in indices if isinstance(each, Index)), key=lambda each: each.serial)
                 yield Loop(tuple(bounds(index.extent) for index in ordered), steps + turns)
+
+
+def _scanned(node: Reduce | Fold) -> frozenset[Expr]:
+    """The outer indices that only say how far a reduction goes. A running total serves all their values at once."""
+    if isinstance(node, Fold) or node.kind in ("prod", "argmax", "argmin") or len(node.indices) > 1:
+        return frozenset()
+    (index,) = node.indices
+    rest = [build.substitute(part, {index: build.ZERO}) for part in (node.term, node.condition)]
+    return index.extent.free - rest[0].free - rest[1].free
 
 
 def _bounds(extent: Expr, counters: Mapping[Expr, Expr]) -> tuple[Expr, ...]:

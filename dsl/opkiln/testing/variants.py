@@ -1,49 +1,27 @@
-"""Chooses the few sets of build options that a check pays for, and finds calls that run on exactly those.
-
-Planning is cheap and building is not. So every candidate call is planned first, and is kept only if it
-launches the kernels that its variant stands for.
-"""
+"""Chooses the few sets of build options that a check pays for, so that they cover every kernel and type."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from random import Random
 from typing import Any, TypeVar
 
+from opkiln.ir.expressions import Const
 from opkiln.ir.types import BY_NAME, Scalar
-from opkiln.testing import cases, chance, placement, solving, values
-from opkiln.testing.cases import Case
+from opkiln.testing import cases, chance, solving
 from opkiln.testing.drafts import Draft
-from opkiln.testing.placement import Placement
 from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.solving import Limits
+from opkiln.testing.streams import SEARCH_SIZES, Variant, candidates
 from opkiln.testing.subject import Kernel, Subject
 from opkiln.testing.unknowns import Choices, Statics
-from opkiln_runtime.abi import Launch
 from opkiln_runtime.steering import Steering, steer
 
 Option = TypeVar("Option", bound=Hashable)
 
 _ATTEMPTS = 10
-_CALLS_PER_CASE = 6
-_SEARCH_SIZES = ("tiles", "round", "vectors", "long", "group")
-
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    statics: Statics
-    steering: Steering
-    # The kernel that it is there for, or None where the planner has its own way.
-    kernel: str | None
-    builds: frozenset[Build]
-    # A call that runs on those builds, without data.
-    witness: Case
-
-    def accepts(self, launches: tuple[Launch, ...]) -> bool:
-        wanted = self.kernel is None or not launches or any(launch.name == self.kernel for launch in launches)
-        return wanted and builds_of(launches) <= self.builds
 
 
 class Coverage:
@@ -70,6 +48,10 @@ def draw_statics(
         parameter = unknowns.parameters.get(name)
         if parameter is None or parameter.kind in ("bool", "choice"):
             options: Sequence[Any] = parameter.choices if parameter and parameter.choices else (False, True)
+            default = unknowns.defaults.get(name)
+            # A default is the likeliest value to go with any types.
+            if freely and isinstance(default, Const) and chance.happens(coverage.rng, 40):
+                options = [default.value]
             choices[name] = coverage.pick(name, options, freely=freely)
     choices |= fixed
     types = {}
@@ -103,7 +85,7 @@ def valid_statics(
             first, domains = next(iter(statics.types.values())), subject.op.definition.type_variables
             types = {name: first if str(first) in domains[name] else own for name, own in statics.types.items()}
             statics = replace(statics, types=types)
-        draft = solving.construct(subject.unknowns, statics, coverage.rng, limits, "small")
+        draft = solving.construct(subject.unknowns, statics, coverage.rng, limits, "small", restarts=2)
         if draft is not None and cases.outline(subject, draft):
             # A default that depends on the shapes would make a new build for each of them.
             settled = {name: draft.value(name) for name in subject.unknowns.static} | dict(fixed)
@@ -119,6 +101,7 @@ class Chooser:
         self._coverage = Coverage(Random(f"{seed} {subject.name}"))
         lacking = Rig(subject, subject.op, where).lacking
         self._among = [scalar for scalar in among if str(scalar) not in lacking]
+        self._found: list[Variant] = []
         self.builds: set[Build] = set()
         self.unreached: list[Kernel] = []
         # Its witness is the first valid call on which the planner raised an error.
@@ -135,7 +118,9 @@ class Chooser:
                     turns.remove(kernel)
                 elif first_round and reached and kernel is not None:
                     continue
-                elif variant := self._find(kernel, _ATTEMPTS if reached else 3 * _ATTEMPTS):
+                elif variant := self._find(
+                    kernel, _ATTEMPTS if reached else 3 * _ATTEMPTS, len(self.builds) >= budget // 2 and not reached
+                ):
                     yield variant
                 else:
                     turns.remove(kernel)
@@ -143,32 +128,61 @@ class Chooser:
             first_round = False
         self.unreached = [each for each in self.unreached if all(name != each.name for name, _ in self.builds)]
 
-    def _find(self, kernel: Kernel | None, attempts: int) -> Variant | None:
-        coverage, subject = self._coverage, self._subject
+    def _find(self, kernel: Kernel | None, attempts: int, thrifty: bool) -> Variant | None:
+        """A `thrifty` search starts from earlier variants, so that an op's other stages need no new builds."""
         # What has been tried in vain counts as used, but only for this search.
-        trying = Coverage(coverage.rng)
-        trying.uses = coverage.uses.copy()
+        trying = Coverage(self._coverage.rng)
+        trying.uses = self._coverage.uses.copy()
+        bases = self._bases(kernel) if kernel and thrifty else []
         for attempt in range(attempts):
-            draft = valid_statics(subject, trying, self._among, self._limits, {})
-            if draft is None:
-                return None
-            trying.note(draft.statics)
             steering = self._steering(kernel, attempt)
-            rig = Rig(subject, steer(subject.op, steering), self._where)
-            for size in _SEARCH_SIZES:
-                for _, case in _candidates(rig, draft.statics, coverage.rng, self._limits, size, "plain", None):
-                    try:
-                        launches = rig.plan(case).kernels
-                    except Exception:  # Any error in planning a valid call is a finding.
-                        self.unplannable = self.unplannable or Variant(draft.statics, steering, None, frozenset(), case)
-                        continue
-                    builds = builds_of(launches)
-                    if any(kernel is None or name == kernel.name for name, _ in builds - self.builds):
-                        self._note(draft.statics, steering, builds)
-                        return Variant(draft.statics, steering, kernel.name if kernel else None, builds, case)
+            if kernel and bases and attempt < _ATTEMPTS:
+                base = bases[attempt % len(bases)]
+                statics, steering = base.statics, self._grafted(base.steering, steering, kernel)
+            elif draft := valid_statics(self._subject, trying, self._among, self._limits, {}):
+                statics = draft.statics
+                trying.note(statics)
+            else:
+                return None
+            if variant := self._witnessed(kernel, statics, steering):
+                self._note(variant)
+                return variant
         return None
 
-    def _note(self, statics: Statics, steering: Steering, builds: frozenset[Build]) -> None:
+    def _bases(self, kernel: Kernel) -> list[Variant]:
+        """The earlier variants that run a kernel's stage in its form, among others."""
+        stage = {each.name for each in self._subject.kernels if each.stage == kernel.stage}
+        fitting = [each for each in self._found if each.kernel and kernel.form in ("any", _form(each.steering.gpu))]
+        return [each for each in fitting if len(each.builds) > 1 and any(name in stage for name, _ in each.builds)]
+
+    def _grafted(self, base: Steering, own: Steering, kernel: Kernel) -> Steering:
+        """`base`, but for a kernel's stage."""
+        stage = {each.name for each in self._subject.kernels if each.stage == kernel.stage}
+        names = ((base.kernels or frozenset()) - stage) | ((own.kernels or frozenset()) & stage)
+        knobs = {key: value for key, value in base.knobs.items() if key[0] not in stage}
+        return Steering(base.gpu, names, knobs | {key: value for key, value in own.knobs.items() if key[0] in stage})
+
+    def _witnessed(self, kernel: Kernel | None, statics: Statics, steering: Steering) -> Variant | None:
+        """The variant, if some call makes it launch a new build of the kernel."""
+        rig = Rig(self._subject, steer(self._subject.op, steering), self._where)
+        stage = {each.name for each in self._subject.kernels if kernel is None or each.stage == kernel.stage}
+        for size in (*SEARCH_SIZES, "longest", "longest"):
+            for _, case in candidates(rig, statics, self._coverage.rng, self._limits, size, "plain", None):
+                try:
+                    builds = builds_of(rig.plan(case).kernels)
+                except Exception:  # Any error in planning a valid call is a finding.
+                    self.unplannable = self.unplannable or Variant(statics, steering, None, frozenset(), case)
+                    break
+                if any(kernel is None or name == kernel.name for name, _ in builds - self.builds):
+                    return Variant(statics, steering, kernel.name if kernel else None, builds, case)
+                # Whether a stage runs does not depend on layouts.
+                if stage.isdisjoint(name for name, _ in builds):
+                    break
+        return None
+
+    def _note(self, variant: Variant) -> None:
+        statics, steering, builds = variant.statics, variant.steering, variant.builds
+        self._found.append(variant)
         names = {name for name, _ in builds}
         self.builds |= builds
         self._coverage.note(statics)
@@ -182,7 +196,7 @@ class Chooser:
         if kernel is None:
             return Steering()
         gpu = kernel.form == "gpu" or (kernel.form == "any" and chance.happens(coverage.rng, 50))
-        fitting = [each for each in kernels if each.form in ("any", "gpu" if gpu else "cpu")]
+        fitting = [each for each in kernels if each.form in ("any", _form(gpu))]
         names = {kernel.name}
         for stage in dict.fromkeys(each.stage for each in fitting if each.stage != kernel.stage):
             names.add(coverage.pick(("kernel", stage), [each.name for each in fitting if each.stage == stage]))
@@ -199,64 +213,5 @@ class Chooser:
         return Steering(gpu, frozenset(names), knobs)
 
 
-def _candidates(
-    rig: Rig, statics: Statics, rng: Random, limits: Limits, size: str, style: str, like: Case | None
-) -> Iterator[tuple[Draft, Case]]:
-    """One new call, in one placement after another: first in the given style, then in whatever may suit a kernel."""
-    subject = rig.subject
-    draft = solving.construct(subject.unknowns, statics, rng, limits, size, like.choices if like else None)
-    case = cases.outline(subject, draft) if draft else None
-    if draft is None or case is None:
-        return
-    inputs, outputs = list(case.inputs), list(case.outputs)
-    first, shapes = case.outputs[outputs[0]], {each.shape for each in case.outputs.values()}
-    windowed = subject.op.definition.windows and len(shapes) == 1 and chance.happens(rng, 30)
-    margins = placement.draw_margins(rng, first.shape) if windowed else ()
-    sources = [name for name, each in case.inputs.items() if each.dtype == first.dtype]
-    shared = rng.choice(sources) if sources and chance.happens(rng, 15) else None
-    poison = rng.choice(placement.POISONS)
-
-    styles = dict.fromkeys((style, rng.choice(placement.STYLES), "like", "plain", "aligned", "turned", "crossed"))
-    for each in styles:
-        views = like.placement.views if like and each == "like" else placement.draw_views(rng, each, inputs, outputs)
-        placed = Placement(views, margins, None, rig.guard, poison)
-        if shared:
-            placed = placement.overlapping(rng, placed, shared, outputs[0])
-        yield draft, replace(case, placement=placed)
-        if margins:
-            yield draft, replace(case, placement=replace(placed, margins=()))
-
-
-class Stream:
-    """A variant's cases. Sizes, layouts and kinds of data take turns, each at its own pace."""
-
-    def __init__(self, rig: Rig, variant: Variant, seed: str, limits: Limits) -> None:
-        self._rig, self._variant, self._rng = rig, variant, Random(seed)
-        self._kept = [variant.witness]
-        self._starts = [self._rng.randrange(len(turns)) for turns in (solving.SIZES, placement.STYLES, values.KINDS)]
-        self.limits = limits
-
-    def case(self, number: int) -> Case:
-        size, style, kind = (
-            turns[(start + number) % len(turns)]
-            for turns, start in zip((solving.SIZES, placement.STYLES, values.KINDS), self._starts, strict=True)
-        )
-        draft, case = self._accepted(size, style)
-        astray = chance.happens(self._rng, 12)
-        return cases.filled(self._rig.subject, draft, case, self._rng, kind, astray=astray)
-
-    def _accepted(self, size: str, style: str) -> tuple[Draft, Case]:
-        rig, variant, rng = self._rig, self._variant, self._rng
-        for attempt in range(_CALLS_PER_CASE):
-            like = rng.choice(self._kept) if attempt >= 2 else None
-            wanted = size if attempt < _CALLS_PER_CASE - 2 else rng.choice(_SEARCH_SIZES)
-            for draft, case in _candidates(rig, variant.statics, rng, self.limits, wanted, style, like):
-                try:
-                    launches = rig.plan(case).kernels
-                except Exception:  # Running the case reports it.
-                    return draft, case
-                if variant.accepts(launches) and (launches or size == "empty"):
-                    self._kept += [case] * bool(launches)
-                    return draft, case
-        case = rng.choice(self._kept)
-        return Draft(rig.subject.unknowns, variant.statics, case.choices, rng), case
+def _form(gpu: bool | None) -> str:
+    return "gpu" if gpu else "cpu"
