@@ -38,7 +38,7 @@ TYPED_OPERATIONS = {
     if (each.accepts == "number" and not each.gives_truth) or name in ("shl", "shr")
 }
 # The functions for which the prelude may have something faster than the driver's.
-OWN_FUNCTIONS = ("exp",)
+OWN_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sqrt", "rsqrt")
 
 _ATOM, _UNARY, _CHOICE = 15, 14, 3
 _INFIX = {
