@@ -345,6 +345,8 @@ def _within(position: Expr, size: Expr) -> Expr:
         bare = bare.value
     if isinstance(bare, Index) and bare.extent is size:
         return TRUE
+    if _is(bare, "unravel") and bare.children[1] is size and not bare.loads:
+        return apply("lt", ZERO, apply("size", size))
     if position.vector:
         return Apply(TRUTH, "inside", (position, size))
     above = TRUE if isinstance(bare, Index) else apply("le", ZERO, position)

@@ -29,7 +29,13 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
     held = teams.held_values(routine, teams.GPU_HELD, (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
-        "gpu": {"VEC": (1, 2, 4), "STEP": (0, 1), "GROUP": teams.GROUP_SIZES[:4], "TEAM": teams.SIZES[:6], **held["gpu"]},
+        "gpu": {
+            "VEC": (1, 2, 4),
+            "STEP": (0, 1),
+            "GROUP": teams.GROUP_SIZES[:4],
+            "TEAM": teams.SIZES[:6],
+            **held["gpu"],
+        },
     }
     purpose = (
         "Few long columns, each cut into parts." if split else "A team for each few columns, with vectors across them."
@@ -50,13 +56,17 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
         host.guard("group <= largest_group", "the device's work-groups are too small"),
     ]
     # Neighbours in a group take neighbouring columns, at least 32 elements of them; the rest make up the teams.
-    legal.append(teams.size_knob(stage, kernel, "16" if holds else "32", "max(group * vec // 32, 1)"))
+    legal.append(
+        teams.size_knob(stage, kernel, "16" if holds else "32", f"max(group * vec // {128 if split else 32}, 1)")
+    )
     options = {"VEC": "vec", "STEP": "step", "TEAM": "team"}
     if holds:
         host.let("vectors", "ceildiv(length, team)")
         teams.name_slots(stage)
         stage.knob(
-            kernel.name, "HELD", f"(slots if vectors * vec <= 64 else 0) if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0"
+            kernel.name,
+            "HELD",
+            f"(slots if vectors * vec <= 64 else 0) if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0",
         )
         legal.append(host.guard("held == 0 or vectors <= held", "a column is too long to hold"))
         options["HELD"] = "held"

@@ -79,9 +79,15 @@ def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides) -> None:
     host.let("in_words", in_words)
     host.let("lane_axis", "steady_axis(axes, extent, steady)", steady=steady)
     stage.knob(kernel.name, "ACROSS", "1 if gpu and lane_axis > 0 and not in_words else 0")
-    # The more a vector's lanes share, the wider it pays to be.
-    has_shared_work = bool(kernel.routine.lanes.steady)
-    along = "min(2 * widest, 16) if axes[0] % (2 * widest) == 0 else widest" if has_shared_work else "widest"
-    on_gpu = f"(8 if axes[lane_axis] >= 8 else 4) if across == 1 else ({along}) if in_words else 4 if axes[0] > 2 else 1"
+    along = "widest"
+    if kernel.schedule == "stencil":
+        # Its taps are all in flight at once, and wider ones would run out of registers.
+        along = "min(widest, 4)"
+    elif kernel.routine.lanes.steady:
+        # The more a vector's lanes share, the wider it pays to be.
+        along = "min(2 * widest, 16) if axes[0] % (2 * widest) == 0 else widest"
+    on_gpu = (
+        f"(8 if axes[lane_axis] >= 8 else 4) if across == 1 else ({along}) if in_words else 4 if axes[0] > 2 else 1"
+    )
     stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if axes[0] > 8 else 4")
     host.let("axes", "lead_with(axes, lane_axis) if across == 1 else axes")

@@ -51,13 +51,13 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     stage.knob(kernel.name, "GROUP", f"power_of_two({most}) if gpu else 1", splits=host(str(bool(split))))
     legal.append(host.guard("group <= largest_group", "the device's work-groups are too small"))
     # How many elements of its row a work-item should take at most: more if it need not hold them.
-    share = "4 if length <= 16 else 16 if vec == 1 else 32" if holds else "4 if length <= 16 else 16 * min(vec, 4)"
+    share = "2 if length <= 16 else 16 if vec == 1 else 32" if holds else "4 if length <= 16 else 16 * vec"
     legal.append(teams.size_knob(stage, kernel, share, "group"))
     options = {"VEC": "vec", "STEP": "step", "TEAM": "team"}
     if holds:
         host.let("vectors", "ceildiv(length, team * vec)")
         teams.name_slots(stage)
-        on_gpu = "(slots if vectors * vec <= (32 if group > 256 else 64) else 0)"
+        on_gpu = "(slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0)"
         stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0")
         legal.append(host.guard("held == 0 or vectors <= held", "a row is too long to hold"))
         options["HELD"] = "held"
@@ -68,7 +68,7 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
         profitable.append(split.worthwhile("rows"))
     with stage.attempt(kernel, legal, profitable):
         if split:
-            host.let("parts", "min(most_parts, max(length // 8192, 3))")
+            host.let("parts", "min(most_parts, max(length // 4096, 3))")
             host.let("run", "1")
         else:
             host.let("run", "1 if gpu else max(min(16384 // max(length, 1), size(extent) // (4 * compute_units)), 1)")

@@ -57,11 +57,13 @@ class Split:
         columns = "gpu and length >= 1024 and points * length >= 262144 and points < 256 * compute_units and strided"
         self._few = {
             "rows": host.define("few_rows", rows),
-            "columns": host.define("few_columns", host(f"rows or ({columns})", rows=rows, strided=_strided(stage), **names)),
+            "columns": host.define(
+                "few_columns", host(f"rows or ({columns})", rows=rows, strided=_strided(stage), **names)
+            ),
         }
         wanted = build.any_of(Wanted(TRUTH, stage.name(f"split_{kind[:-1]}"), few) for kind, few in self._few.items())
         host.bind(enough=host("ceildiv(compute_units * (512 if gpu else 4), max(points, 1))", **names))
-        most = "max(min(length // (256 if gpu else 8192), enough, 2048), 3) if wanted else 0"
+        most = "max(min(length // (256 if gpu else 8192), enough, 1024), 3) if wanted else 0"
         self._most_parts = host.define("most_parts", host(most, wanted=wanted, **names))
         slots = sum(
             2 if node.kind.startswith("arg") else 1
@@ -120,7 +122,9 @@ def launch(stage: Stage, kernel: Kernel, options: Mapping[str, str], split: bool
 def name_slots(stage: Stage) -> None:
     """Names `slots`: the least of `GPU_HELD` that is enough for `vectors`, or 0."""
     stage.host.let("power", "power_of_two(2 * vectors - 1)")
-    stage.host.let("slots", f"0 if vectors > {GPU_HELD[-1]} else power // 4 * 3 if vectors <= power // 4 * 3 else power")
+    stage.host.let(
+        "slots", f"0 if vectors > {GPU_HELD[-1]} else power // 4 * 3 if vectors <= power // 4 * 3 else power"
+    )
 
 
 def held_values(routine: Routine, gpu: tuple[int, ...], cpu: tuple[int, ...]) -> dict[str, dict[str, tuple[int, ...]]]:
