@@ -1,0 +1,94 @@
+"""Which kernel a call gets. Planning builds nothing, so these use real sizes."""
+
+import pytest
+
+import opkiln
+from opkiln import ops
+from opkiln_runtime.abi import Layout
+from opkiln_runtime.steering import Steering, steer
+
+user = opkiln.load("examples/user.op")
+either_form = pytest.mark.parametrize("gpu", [False, True], ids=["cpu", "gpu"])
+
+
+def dense(*shape, dtype="f32"):
+    strides, inner = [], 1
+    for size in reversed(shape):
+        strides.insert(0, inner)
+        inner *= size
+    return Layout(dtype, shape, tuple(strides))
+
+
+def planned(op, gpu, *arguments, **named):
+    return steer(op, Steering(gpu=gpu)).plan(*arguments, **named)
+
+
+def schedules(plan):
+    return [kernel.schedule for kernel in plan.kernels]
+
+
+POOL = {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1, 1, 1)}
+CALLS = {
+    "add": (ops.add, [dense(512, 512), dense(512, 512)], {}, ["map"]),
+    "bias": (ops.add, [dense(512, 512), dense(512)], {}, ["map"]),
+    "fortran": (ops.copy, [Layout("f32", (512, 256), (1, 512))], {}, ["transpose"]),
+    "permute": (ops.permute, [dense(8, 64, 56, 56)], {"order": (0, 2, 3, 1)}, ["transpose"]),
+    "heads": (ops.permute, [dense(8, 128, 12, 64)], {"order": (0, 2, 1, 3)}, ["map"]),
+    "pad": (ops.pad, [dense(8, 56, 56)], {"before": (0, 1, 1), "after": (0, 1, 1)}, ["map"]),
+    "reshape": (ops.reshape, [dense(8, 64, 56)], {"shape": (8, -1)}, ["map"]),
+    "rows": (ops.softmax, [dense(512, 1000)], {}, ["row"]),
+    "columns": (ops.softmax, [dense(12, 21, 4096)], {"axis": 1}, ["column"]),
+    "one long row": (ops.softmax, [dense(1 << 24)], {}, ["split"] * 3),
+    "planes": (ops.max_pool2d, [dense(8, 64, 112, 112)], POOL, ["stencil"]),
+    "pixels": (ops.max_pool2d, [dense(8, 112, 112, 64)], {**POOL, "layout": "NHWC"}, ["stencil"]),
+}
+
+
+@either_form
+@pytest.mark.parametrize("name", CALLS)
+def test_usual_calls_get_their_schedule(name, gpu):
+    op, tensors, named, expected = CALLS[name]
+    plan = planned(op, gpu, *tensors, **named)
+    assert schedules(plan) == expected
+    assert all("-DINDEX=32" in kernel.options and not kernel.may_fault for kernel in plan.kernels)
+
+
+@either_form
+def test_fused_ops_are_one_kernel_with_no_workspace(gpu):
+    x, row = dense(4096, 1024), dense(1024)
+    for plan in (planned(user.biased_softmax, gpu, x, row), planned(user.add_rms_norm, gpu, x, x, row)):
+        assert (schedules(plan), plan.workspace_bytes) == (["row"], 0)
+
+
+@either_form
+def test_large_tensors_keep_their_schedule_in_64_bits(gpu):
+    (kernel,) = planned(ops.copy, gpu, dense(3, 1 << 30, dtype="u8")).kernels
+    assert kernel.schedule == "map"
+    assert "-DINDEX=64" in kernel.options
+
+
+def test_an_index_that_overflows_on_the_way_takes_64_bits():
+    op = opkiln.compile("op f(x: f32[N], m: int) -> (y: f32[N]) { for i in N { y[i] = x[i * m % N] } }").f
+    bits = ["-DINDEX=32" in op.plan(dense(1000), m).kernels[0].options for m in (7, 1 << 30)]
+    assert bits == [True, False]
+
+
+def test_a_read_is_checked_only_where_the_plan_cannot_prove_it():
+    op = opkiln.compile("op f(x: f32[N], n: int in 0..) -> (y: f32[n]) { for i in n { y[i] = x[2 * i + 1] } }").f
+    assert [op.plan(dense(10), n).kernels[0].may_fault for n in (5, 6)] == [False, True]
+
+
+def test_a_window_that_cuts_the_reduced_axis_says_so():
+    (kernel,) = ops.softmax.plan(dense(8, 100), window=(slice(None), slice(3, 9))).kernels
+    assert kernel.schedule == "general"
+    assert any("window" in reason for _, reason in kernel.passed_over)
+
+
+def test_new_sizes_need_no_new_build_on_a_cpu():
+    sizes = [(3, 100), (77, 1001), (512, 4096)]
+    assert len({planned(ops.softmax, False, dense(*size)).kernels[0].options for size in sizes}) == 1
+    assert len({planned(ops.add, False, dense(*size), dense(*size)).kernels[0].options for size in sizes}) == 1
+
+
+def test_nothing_is_launched_for_an_empty_result():
+    assert not ops.softmax.plan(dense(4, 0, 3)).kernels

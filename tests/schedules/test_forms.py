@@ -1,0 +1,53 @@
+"""Forms that the library does not have, each held to the reference on the kernels that it reaches."""
+
+import numpy as np
+import pytest
+
+import opkiln
+from opkiln_runtime.steering import Steering, steer
+
+specs = opkiln.compile("""
+op nested(x: f32[M, N]) -> (y: f32[M]) {
+    for m in M { y[m] = sum(sum(x[j, k] * x[m, k] for j in M) for k in N) }
+}
+
+op share_of_top(x: f32[M, N]) -> (y: f32[M, N]) {
+    for m in M, n in N { y[m, n] = x[m, n] / max(x[m, k] for k in N) }
+}
+
+op over_norm(x: f32[M, N], size: f32[M]) -> (y: f32[M, N]) {
+    for m in M, n in N {
+        let total = sum(size[m] * exp(0 * x[m, k]) for k in N)
+        y[m, n] = x[m, n] / total
+    }
+}
+
+op chase(next: i32[N], steps: int in 0..9) -> (y: i32[N]) {
+    for n in N { y[n] = fold(next[at] for k in steps with at = i32(n)) }
+}
+""")
+either_form = pytest.mark.parametrize("gpu", [False, True], ids=["cpu", "gpu"])
+
+
+@either_form
+def test_a_sum_nests_in_a_shared_loop(gpu):
+    x = np.random.default_rng(0).integers(-3, 4, (5, 70)).astype(np.float32)
+    np.testing.assert_array_equal(steer(specs.nested, Steering(gpu=gpu))(x), x @ x.sum(0))
+
+
+def test_a_quotient_of_exact_values_stays_exact():
+    x = np.arange(1, 2001, dtype=np.float32).reshape(100, 20)
+    assert (specs.share_of_top(x)[:, -1] == 1).all()
+
+
+def test_a_divisor_whose_reciprocal_is_out_of_range_still_divides():
+    size = np.float32([2.0**125, 2.0**-135])
+    x = np.repeat(size[:, None], 4, 1)
+    np.testing.assert_allclose(specs.over_norm(x, size), 0.25, rtol=1e-6)
+
+
+def test_a_fold_raises_only_for_a_read_that_it_needs():
+    following = np.int32([1, 2, 3, 7])
+    np.testing.assert_array_equal(specs.chase(following, 1), following)
+    with pytest.raises(IndexError, match=r"spec\.op:\d+"):
+        specs.chase(following, 2)
