@@ -16,6 +16,10 @@ A package is a folder:
 A kernel takes its geometry (one struct, by value), then its buffers, then, if its launch lists
 `faults`, a `__global uint *` status word and a `uint` token. On fault number n it writes token + n
 to the word, unless the word is already set. Tokens are not 0. All launches are one-dimensional.
+
+A package for GLES has `.glsl` files in place of `.cl`, and its options go after the prelude's first line as
+`#define`s. A shader takes its geometry as uniform block 0, and at uniform location 0 an `ivec2`: the number of its
+first work-group, and the token. Its storage blocks are its distinct buffers, in order, and then the status word.
 """
 
 from __future__ import annotations
@@ -68,6 +72,8 @@ class Target(NamedTuple):
     # How many floats its vector registers hold.
     lanes: int
     language: Literal["opencl", "gles"] = "opencl"
+    # How many loop rounds, in all, the driver lets one work-item run; 0 if it sets no limit.
+    loop_rounds: int = 0
 
 
 class Launch(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from opkiln.ir.types import INT, STORABLE, Scalar, Type, instantiations, variable
@@ -65,56 +66,70 @@ def integer_literal(value: int, scalar: Scalar) -> str:
 class TypeNames:
     """Names the types of some kernels, and gathers the definitions of those that depend on build options."""
 
+    _INDEX = "ix"
+
     def __init__(self) -> None:
         self._names: dict[Type, str] = {}
         self.definitions: list[str] = []
 
     def __call__(self, type_: Type, varying: bool = False) -> str:
         if type_ == INT:
-            name = "ix"
+            name = self._INDEX
         elif not type_.variables:
-            name = tag(type_.table[0])
+            name = self._fixed(type_.table[0])
         else:
             name = self._names.get(type_) or self._define(type_)
         return f"{name}_v" if varying else name
 
     def _define(self, type_: Type) -> str:
-        options = [f"TYPE_{spelled(each.name)}" for each in type_.variables]
+        option = f"TYPE_{spelled(type_.variables[0].name)}"
         only = variable(type_.variables[0])
         stem = spelled(type_.variables[0].name).strip("_")
         if type_ in (only, only.wide):
             name = f"{stem}_t" if type_ == only else f"{stem}_wide_t"
             name += "_t" * (name in self._names.values())
-            self.definitions.append(f"#define {name} {options[0] if type_ == only else f'WIDE({options[0]})'}")
+            self.definitions.append(f"#define {name} {self._stored(option) if type_ == only else f'WIDE({option})'}")
         else:
             name = f"{stem}_derived{len(self._names)}_t"
-            self._define_by_cases(name, type_, options)
-        self.definitions.append(f"#define {name}_v LANES({name})")
+            self._define_by_cases(name, type_)
+        self.definitions += self._companions(name)
         self._names[type_] = name
         return name
 
-    def _define_by_cases(self, name: str, type_: Type, options: list[str]) -> None:
-        # By the type that results, and then by all variables but the last: the last one's types.
-        cases: dict[str, dict[tuple[Scalar, ...], list[Scalar]]] = {}
-        for case in instantiations(type_.variables):
+    def _define_by_cases(self, name: str, type_: Type) -> None:
+        *tested, otherwise = sorted(type_.scalars, key=type_.table.count)
+        for number, result in enumerate(tested):
+            condition = " || \\\n    ".join(instantiated(type_, {result}))
+            self.definitions += [f"#{'elif' if number else 'if'} {condition}", f"#define {name} {self._fixed(result)}"]
+        self.definitions += ["#else", f"#define {name} {self._fixed(otherwise)}", "#endif"]
+
+    def _fixed(self, scalar: Scalar) -> str:
+        return tag(scalar)
+
+    def _stored(self, option: str) -> str:
+        return option
+
+    def _companions(self, name: str) -> list[str]:
+        return [f"#define {name}_v LANES({name})"]
+
+
+def instantiated(type_: Type, among: Collection[Scalar]) -> list[str]:
+    """Tests on the build options, of which one holds where the type is among these."""
+    *options, last_option = (f"TYPE_{spelled(each.name)}" for each in type_.variables)
+    # By all variables but the last: the last one's types.
+    groups: dict[tuple[Scalar, ...], list[Scalar]] = {}
+    for case in instantiations(type_.variables):
+        if type_.at(case) in among:
             *others, last = case.values()
-            cases.setdefault(tag(type_.at(case)), {}).setdefault(tuple(others), []).append(last)
-        *tested, (otherwise, _) = sorted(cases.items(), key=lambda item: sum(map(len, item[1].values())))
-        for number, (result, groups) in enumerate(tested):
-            tests = [
-                " && ".join(
-                    [
-                        *(is_among(option, [each]) for option, each in zip(options, others, strict=False)),
-                        is_among(options[-1], lasts),
-                    ]
-                )
-                for others, lasts in groups.items()
-            ]
-            condition = " || \\\n    ".join(f"({test})" if " && " in test else test for test in tests)
-            self.definitions += [f"#{'elif' if number else 'if'} {condition}", f"#define {name} {result}"]
-        self.definitions += (
-            ["#else", f"#define {name} {otherwise}", "#endif"] if tested else [f"#define {name} {otherwise}"]
-        )
+            groups.setdefault(tuple(others), []).append(last)
+    tests = [
+        [
+            *(is_among(option, [each]) for option, each in zip(options, others, strict=True)),
+            is_among(last_option, lasts),
+        ]
+        for others, lasts in groups.items()
+    ]
+    return [f"({' && '.join(parts)})" if options else parts[0] for parts in tests]
 
 
 def is_among(name: str, scalars: list[Scalar]) -> str:

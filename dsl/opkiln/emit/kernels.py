@@ -9,28 +9,23 @@ from functools import lru_cache
 
 from jinja2 import Environment
 
-from opkiln.emit.c_types import TypeNames, rows
-from opkiln.emit.opencl_expressions import OWN_FUNCTIONS, TYPED_OPERATIONS, Printer
+from opkiln.emit.c_types import rows
+from opkiln.emit.dialects import Dialect
 from opkiln.emit.text import comment, string_name
 from opkiln.ir.expressions import Const, walk
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import ValueParameter
 from opkiln.ir.types import TRUTH
+from opkiln.kernel.geometry import Geometry
 from opkiln.kernel.names import Reserved, spelled
 from opkiln.schedules.planner import Scheduled
 from opkiln.schedules.stage import Kernel, Lowering, Stage
 
-_KEYWORDS = """
-    asm auto break case char const continue default do double else enum extern float for goto if inline int long
-    register restrict return short signed sizeof static struct switch typedef typeof union unsigned void volatile while
-    global local constant private generic kernel read_only write_only read_write uniform pipe true false complex
-    imaginary vec_step defined linux unix main
-"""
 # The variables that the skeletons and the prelude's macros put in a routine's way.
 _LOCALS = """
-    g p geometry nest live interior team due slot status token workspace tile start stop row rows group part parts size teams
-    item member number first stride scratch corner width height along values round lane column columns left top block next at
-    Geometry Nest Point Form Box Reach Divisor Slot Team ix
+    g p geometry nest live interior team due slot status token workspace tile start stop row rows group part parts
+    size teams item member number first stride scratch corner width height along values round lane column columns
+    left top block next at Geometry Nest Point Form Box Reach Divisor Slot Team ix
 """
 # Of those, the ones that a routine's own variables could hide.
 _IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point Team ix"
@@ -63,25 +58,26 @@ class Section:
     output_form: str
     routines: list[RoutineText]
     kernels: list[Kernel]
+    geometry: Geometry
+    checks_reads: bool
 
 
-def prelude(templates: Environment) -> str:
-    template = templates.get_template("opencl/prelude.cl.j2")
-    return template.render(types=rows(), typed_operations=TYPED_OPERATIONS, own_functions=OWN_FUNCTIONS)
+def prelude(templates: Environment, dialect: Dialect) -> str:
+    return templates.get_template(dialect.template("prelude")).render(dialect.tables)
 
 
 @lru_cache(maxsize=4)
-def reserved_names(prelude_text: str) -> Reserved:
+def reserved_names(prelude_text: str, keywords: str) -> Reserved:
     code = re.sub(r"//.*", "", prelude_text)
     used = {*re.findall(r"(\w+)\(", code), *re.findall(r"#define (\w+)", code), *(row.tag for row in rows())}
-    used |= {*_KEYWORDS.split(), *_IN_ROUTINES.split(), *ELEMENTWISE, "clamp", "clz"}
+    used |= {*keywords.split(), *_IN_ROUTINES.split(), *ELEMENTWISE, "clamp", "clz"}
     return Reserved(frozenset(used), frozenset(used | set(_LOCALS.split())))
 
 
-def kernel_file(templates: Environment, scheduled: Scheduled, spec: str) -> str:
+def kernel_file(templates: Environment, dialect: Dialect, scheduled: Scheduled, spec: str) -> str:
     op = scheduled.op
     sections = [
-        _section(stage, lowering, number, len(scheduled.stages))
+        _section(dialect, stage, lowering, number, len(scheduled.stages))
         for number, stage in enumerate(scheduled.stages, start=1)
         for lowering in dict.fromkeys(kernel.routine.lowering for kernel in stage.kernels)
     ]
@@ -101,7 +97,7 @@ def kernel_file(templates: Environment, scheduled: Scheduled, spec: str) -> str:
         names = [string_name(each) if isinstance(each, str) else str(int(each)) for each in values]
         options.append((f"OPT_{spelled(name)}", " | ".join(names) or "an integer"))
     strings = list(dict.fromkeys(map(string_name, (*choices, *literals))))
-    template = templates.get_template("opencl/op.cl.j2")
+    template = templates.get_template(dialect.template("op"))
     return template.render(spec=comment(spec), heading=heading, options=options, strings=strings, sections=sections)
 
 
@@ -114,8 +110,8 @@ def option_values(scheduled: Scheduled) -> dict[str, tuple[str | bool, ...]]:
     return {each.name: (False, True) if each.type == TRUTH else choices.get(each.name, ()) for each in options}
 
 
-def _section(stage: Stage, lowering: Lowering, number: int, stages: int) -> Section:
-    geometry, lowered, types = lowering.geometry, lowering.lowered, TypeNames()
+def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, stages: int) -> Section:
+    geometry, lowered, types = lowering.geometry, lowering.lowered, dialect.type_names()
     kernels = [kernel for kernel in stage.kernels if kernel.routine.lowering is lowering]
     parameters = [
         f"__global {'const ' * (tensor not in geometry.written)}{types(tensor.type)} *restrict {name}"
@@ -133,7 +129,7 @@ def _section(stage: Stage, lowering: Lowering, number: int, stages: int) -> Sect
             bool(lowered.shared),
             routine.body.passes,
             types(output.type, True) if routine.returns else None,
-            Printer(types, "EACH_VECTOR" if routine.lanes.along == "shared" else "EACH_STEP").lines(
+            dialect.printer(types, "EACH_VECTOR" if routine.lanes.along == "shared" else "EACH_STEP", geometry).lines(
                 routine.body.statements
             ),
             [kernel for kernel in kernels if kernel.routine is routine],
@@ -152,7 +148,8 @@ def _section(stage: Stage, lowering: Lowering, number: int, stages: int) -> Sect
         ("ix", geometry.integers.values()),
     ]
     written = ", ".join(comment(tensor.name) for tensor in geometry.buffers if tensor in geometry.written)
-    title = f"{f'Stage {number}: ' * (stages > 1)}{written}, by the {'general kernel' if lowering is stage.exact else 'fast kernels'}"
+    by_whom = "general kernel" if lowering is stage.exact else "fast kernels"
+    title = f"Stage {number}: " * (stages > 1) + f"{written}, by the {by_whom}"
     return Section(
         title,
         types.definitions,
@@ -166,4 +163,6 @@ def _section(stage: Stage, lowering: Lowering, number: int, stages: int) -> Sect
         geometry.forms[output.form],
         routines,
         kernels,
+        geometry,
+        bool(lowered.fault_messages),
     )

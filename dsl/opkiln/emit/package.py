@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opkiln.emit import kernels, python_module
+from opkiln.emit.dialects import DIALECTS
 from opkiln.emit.text import environment
 from opkiln.ir.program import Module
 from opkiln.kernel.names import spelled
@@ -30,11 +31,12 @@ def generate(
     modules: Sequence[Module], *, target: str = "opencl", hosts: Sequence[str] = (), templates: Path | None = None
 ) -> dict[str, str]:
     """The text of each file, by its path in the package. `templates` holds any that replace the built-in ones."""
-    if target != "opencl" or hosts:
+    if target not in DIALECTS or hosts:
         raise Error(f"there is no generator for {' and '.join([target, *hosts])}")
-    jinja = environment(templates)
-    files = {"prelude.cl": kernels.prelude(jinja), "_planning.py": python_module.planning_module(jinja)}
-    reserved = kernels.reserved_names(files["prelude.cl"])
+    jinja, dialect = environment(templates), DIALECTS[target]
+    prelude = kernels.prelude(jinja, dialect)
+    files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_module.planning_module(jinja)}
+    reserved = kernels.reserved_names(prelude, dialect.keywords)
     entries: list[_Entry] = []
     described: dict[str, dict[str, object]] = {}
     for module in sorted(modules, key=lambda each: each.name):
@@ -44,9 +46,9 @@ def generate(
         for op in module.ops:
             if op.name in described:
                 raise Error(f"op {op.name} is defined in both {described[op.name]['spec']}.op and {module.name}.op")
-            entry, scheduled = _entry(op.name, entries), schedule(optimize(op), reserved)
+            entry, scheduled = _entry(op.name, entries), schedule(optimize(op), reserved, dialect.abilities)
             entries.append(entry)
-            files[f"{entry.module}.cl"] = kernels.kernel_file(jinja, scheduled, module.name)
+            files[f"{entry.module}{dialect.suffix}"] = kernels.kernel_file(jinja, dialect, scheduled, module.name)
             files[f"{entry.module}.py"] = python_module.op_module(
                 jinja, scheduled, entry.module, entry.class_name, module.name
             )

@@ -17,6 +17,7 @@ from opkiln.kernel.names import Reserved, spelled
 from opkiln.lowering.static import Statics
 from opkiln.schedules import column, general, row, teams
 from opkiln.schedules import map as map_
+from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.stage import Stage
 
 
@@ -29,20 +30,22 @@ class Scheduled:
     windows: bool
 
 
-def schedule(op: Op, reserved: Reserved) -> Scheduled:
+def schedule(op: Op, reserved: Reserved, abilities: Abilities) -> Scheduled:
     """`op` has been through the passes. Kernels avoid the `reserved` identifiers."""
-    return _Planner(_with_static_dimensions_inlined(op), reserved).run()
+    return _Planner(_with_static_dimensions_inlined(op), reserved, abilities).run()
 
 
 class _Planner:
-    def __init__(self, op: Op, reserved: Reserved) -> None:
-        self._op, self._reserved = op, reserved
+    def __init__(self, op: Op, reserved: Reserved, abilities: Abilities) -> None:
+        self._op, self._reserved, self._abilities = op, reserved, abilities
         self._blocks = blocks(op.body)
         self._windows = not any(isinstance(statement, Repeat) for statement in op.body)
         self._lifetimes = _lifetimes(op.body)
         defined = [step.symbol.name for step in op.steps if isinstance(step, Define)]
         tensors = [tensor.name for tensor in (*op.outputs, *self._lifetimes)]
         self._host = Builder([*(each.name for each in op.parameters), *defined, *tensors, *_counters(op.body)])
+        if not abilities.cpu_forms:
+            self._host.bind(gpu=TRUE)
         self._stages: list[Stage] = []
         self._splits: dict[int, teams.Split] = {}
 
@@ -77,7 +80,7 @@ class _Planner:
         name = spelled(self._op.name).strip("_") or "op"
         prefix = name if len(self._blocks) == 1 else f"{name}_{number + 1}"
         in_repeat = not any(block is statement for statement in self._op.body)
-        return Stage(self._op, block, prefix, self._host, self._reserved, window, in_repeat)
+        return Stage(self._op, block, prefix, self._host, self._reserved, self._abilities, window, in_repeat)
 
     def _lay_out_workspace(self) -> None:
         """Gives every temp, and every split stage's partial results, bytes that nothing else needs meanwhile."""

@@ -13,7 +13,19 @@ from opkiln.host.intrinsics import Knob, intrinsic
 from opkiln.host.statements import Assign, Attempt, Enqueue, For, Guard
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import FALSE, TRUE, Comprehension, Expr, Index, Named, Symbol, Tensor, TypeTest, integer, walk
+from opkiln.ir.expressions import (
+    FALSE,
+    TRUE,
+    Comprehension,
+    Expr,
+    Index,
+    Named,
+    Symbol,
+    Tensor,
+    TypeTest,
+    integer,
+    walk,
+)
 from opkiln.ir.program import Block, Define, Op, Require
 from opkiln.ir.types import INT, TypeVariable, variable
 from opkiln.kernel.body import Body, build_body
@@ -25,7 +37,9 @@ from opkiln.lowering.nodes import Access, Form, Limit, Lowered
 from opkiln.lowering.spans import Spans
 from opkiln.lowering.static import needs, to_host
 from opkiln.passes import sweep_index
+from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
+from opkiln.schedules.limits import require_within
 from opkiln_runtime.abi import WORKSPACE
 
 
@@ -100,6 +114,7 @@ class Stage:
     prefix: str
     host: Builder
     reserved: Reserved
+    abilities: Abilities
     # The start and extent of the call's window, if the block is limited to it.
     window: tuple[Expr, Expr] | None
     in_repeat: bool
@@ -163,6 +178,8 @@ class Stage:
 
     def knob(self, kernel: str, name: str, default: str, **names: Expr) -> Expr:
         """Names a knob's value in lower case."""
+        if name in self.abilities.pinned:
+            return self.host.let(name.lower(), integer(self.abilities.pinned[name]))
         return self.host.let(name.lower(), Knob(INT, kernel, name, self.host(default, **names)))
 
     def form(self, lowering: Lowering, form: Form) -> Expr:
@@ -235,12 +252,17 @@ class Stage:
     @contextmanager
     def attempt(self, kernel: Kernel, legal: list[Guard], profitable: list[Guard]) -> Iterator[None]:
         """Adds a kernel. Inside, launch it."""
-        self.host.let("index", "index if narrow else 64", index=Knob(INT, kernel.name, "INDEX", integer(32)))
+        if "INDEX" in self.abilities.pinned:
+            self.host.bind(index=integer(self.abilities.pinned["INDEX"]))
+            if kernel.schedule != "general":
+                legal = [*legal, self.host.guard("index == 64 or narrow", "its indices may need 64 bits")]
+        else:
+            self.host.let("index", "index if narrow else 64", index=Knob(INT, kernel.name, "INDEX", integer(32)))
         legal, profitable = (
             [guard for guard in guards if guard.condition is not TRUE] for guards in (legal, profitable)
         )
         reasons = "; ".join(dict.fromkeys(guard.otherwise for guard in (*legal, *profitable)))
-        knobs = {form: {**each, "INDEX": (32, 64)} for form, each in kernel.knobs.items()}
+        knobs = self.abilities.narrowed({form: {**each, "INDEX": (32, 64)} for form, each in kernel.knobs.items()})
         guard = f"unless {reasons}" if reasons else kernel.guard
         self.kernels.append(Kernel(kernel.name, kernel.schedule, kernel.purpose, kernel.routine, knobs, guard))
         with self.host.scope(partial(Attempt, kernel.name, tuple(legal), tuple(profitable))):
@@ -250,11 +272,17 @@ class Stage:
         """Launches a kernel over `axes`. `nest` is a formula for the words of its `Nest`; `options` are formulas too."""
         host, lowering = self.host, kernel.routine.lowering
         geometry, lowered = lowering.geometry, lowering.lowered
+        team, parts = host(options.get("TEAM", "1")), host("parts" if "SPLIT" in options else "1")
+        require_within(self.abilities, host, lowered, team, parts)
         chosen = [
             (f"BUILD_{kernel.name}", ONE),
             *((f"TYPE_{spelled(each.name)}", intrinsics.type_name(variable(each))) for each in lowering.type_variables),
             *((f"OPT_{spelled(each.name)}", each.host.value) for each in geometry.options),
-            *([("GPU", host("gpu")), ("RANK", host("4 if size(slice(axes, 4, 8)) == 1 else 8"))] if kernel.forms else []),
+            *(
+                [("GPU", host("gpu")), ("RANK", host("4 if size(slice(axes, 4, 8)) == 1 else 8"))]
+                if kernel.forms
+                else []
+            ),
             *((name, host(value)) for name, value in {"INDEX": "index", "GROUP": group_size, **options}.items()),
         ]
         words = f"({nest}, place_forms(axes, extent, forms), place_boxes(axes, extent, boxes), fields)"

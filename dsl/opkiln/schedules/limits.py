@@ -1,0 +1,98 @@
+"""Refuses the calls that a kernel would get wrong on a target which lacks something."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from opkiln.host.builder import Builder
+from opkiln.host.intrinsics import TargetFact, intrinsic
+from opkiln.ir import build
+from opkiln.ir.build import ONE, ZERO
+from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, integer, walk
+from opkiln.ir.program import Require
+from opkiln.ir.types import INT, Scalar
+from opkiln.kernel.placement import Placement, Scope
+from opkiln.lowering.nodes import Lowered, Option, Watch
+from opkiln.lowering.spans import Spans
+from opkiln.lowering.static import needs, to_host
+from opkiln.schedules.abilities import Abilities
+
+_LONG = (Scalar.I64, Scalar.U64, Scalar.INT)
+# The types in which a prelude may loop for an operation, and the most rounds that this takes.
+_LOOPS_IN = {
+    "pow": (Scalar.I32, Scalar.U32, *_LONG),
+    "mod": (Scalar.F32, *_LONG),
+    "floordiv": (Scalar.F32, *_LONG),
+}
+_OPERATION_ROUNDS = 66
+# The most rounds that a team takes to combine its members' values of one reduction.
+_COMBINING_ROUNDS = 300
+
+
+def require_within(abilities: Abilities, host: Builder, lowered: Lowered, team: Expr, parts: Expr) -> None:
+    """For the kernel that is about to be launched. Each long loop is cut into `parts`, which a `team` shares."""
+
+    def require(condition: Expr, *message: str | Expr) -> None:
+        if (holds := host(condition)) is not TRUE:
+            host.add(Require(holds, message))
+
+    for scalar in sorted(abilities.missing_types, key=str):
+        require(build.apply("not", _uses(lowered, scalar)), f"it computes in {scalar}, which the target does not have")
+    if abilities.pinned.get("INDEX") == 32:
+        options = [node for node in walk(*lowered.roots) if isinstance(node, Option) and node.type.always("integer")]
+        values = build.pack(*(each.host.value for each in options))
+        narrow = build.all_of([host("narrow"), intrinsic("fits_32_bits", values) if options else TRUE])
+        require(narrow, "its indices or `int` values may need 64 bits, and the target has 32")
+    if abilities.counts_rounds:
+        rounds, most = host.let("rounds", _Rounds(host, lowered, team, parts).total()), TargetFact(INT, "loop_rounds")
+        if rounds is not ZERO:
+            fits = host("most == 0 or rounds <= most", most=most)
+            require(fits, "a work-item may loop ", rounds, " times, and the driver stops it after ", most)
+
+
+def _uses(lowered: Lowered, scalar: Scalar) -> Expr:
+    """Whether a build computes anything in this type."""
+    tests = [(need, build.type_test(node.type, (scalar,))) for node, need in needs(*lowered.roots).items()]
+    return to_host(build.any_of(dict.fromkeys(build.all_of(each) for each in tests)))
+
+
+class _Rounds:
+    """An upper bound on how often one work-item reaches the end of a loop. Even a branch not taken counts."""
+
+    def __init__(self, host: Builder, lowered: Lowered, team: Expr, parts: Expr) -> None:
+        self._lowered, self._team, self._parts = lowered, team, parts
+        self._placement, self._spans = Placement(lowered), Spans(host("extent"))
+
+    def total(self) -> Expr:
+        placement, sweep = self._placement, self._lowered.sweep
+        combining = build.add(integer(_COMBINING_ROUNDS), build.apply("floordiv", self._parts, self._team))
+        counts = [self._within(placement.root)]
+        counts += [self._loop(each.index, each.scope) for each in placement.passes]
+        counts += [build.mul(integer(sum(len(each.reductions) for each in placement.passes)), combining)]
+        counts += [self._loop(sweep, placement.ending) if sweep else self._within(placement.ending)]
+        return reduce(build.add, counts)
+
+    def _loop(self, index: Index, body: Scope) -> Expr:
+        length = build.apply("max", build.apply("element", self._spans.of(index), ONE), ZERO)
+        if index in self._lowered.shared:
+            length = build.apply("floordiv", length, build.mul(self._team, self._parts))
+        # The last value is one less than the count, and the test that ends the loop is a round too.
+        return build.mul(build.add(length, integer(2)), build.add(ONE, self._within(body)))
+
+    def _within(self, scope: Scope) -> Expr:
+        counts: list[Expr] = [ZERO]
+        for placed in scope.placed:
+            node = placed.node
+            if self._placement.pass_of(node):
+                continue
+            for inner in placed.inner:
+                index = node.binds[0] if inner.binds and isinstance(node, Reduce | Fold | Watch) else None
+                counts.append(self._loop(index, inner) if isinstance(index, Index) else self._within(inner))
+            if (
+                isinstance(node, Apply)
+                and node.operation in _LOOPS_IN
+                and (node.type != INT or node.operation == "pow")
+            ):
+                loops = build.type_test(node.type, _LOOPS_IN[node.operation])
+                counts.append(build.select(loops, integer(_OPERATION_ROUNDS), ZERO))
+        return reduce(build.add, counts)
