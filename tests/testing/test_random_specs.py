@@ -22,29 +22,38 @@ def failure(text, settings):
     return next((each for each in failures if "cases are inconclusive" not in each), None)
 
 
-def assert_agrees(seed, settings):
-    spec, settings = random_spec(seed), replace(settings, seed=seed)
-    if failure(str(spec), settings):
-
-        def still_fails(text):
-            try:
-                return failure(text, settings) is not None
-            except opkiln.SpecError:
-                return False
-
-        smallest = str(shrink(spec, still_fails))
-        pytest.fail(f"{smallest}\n{failure(smallest, settings)}", pytrace=False)
-
-
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_kernels_agree_with_the_reference(seed):
-    assert_agrees(seed, QUICK)
+    text = str(random_spec(seed))
+    found = failure(text, replace(QUICK, seed=seed))
+    assert found is None, f"{text}\n{found}"
+
+
+def test_a_sum_within_a_long_sum():
+    text = """
+    op random(x: f32[M, N]) -> (y: f32[M]) {
+        for m in M {
+            y[m] = sum(sum(x[j, k] * x[m, k] for j in M) for k in N)
+        }
+    }"""
+    assert failure(text, replace(QUICK, kernels=("row",), builds=2)) is None
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(100, 400))
+@pytest.mark.parametrize("seed", range(300))
 def test_every_kernel_of_many_specs_agrees_with_the_reference(seed):
-    assert_agrees(seed, THOROUGH)
+    """Only this test shrinks a spec that fails, since every attempt takes driver builds."""
+    spec, settings = random_spec(seed), replace(THOROUGH, seed=seed)
+
+    def fails(text):
+        try:
+            return failure(text, settings) is not None
+        except opkiln.SpecError:
+            return False
+
+    if fails(str(spec)):
+        smallest = str(shrink(spec, fails))
+        pytest.fail(f"{smallest}\n{failure(smallest, settings)}", pytrace=False)
 
 
 def test_specs_are_well_typed_and_varied():
