@@ -68,3 +68,36 @@ def test_halves_that_alternate_need_no_copy(row):
         }}""")
     assert launches_per_turn(spec) == 1
     spec.agrees(x=data(3))
+
+
+@pytest.mark.parametrize("turns", [0, 2, 3])
+def test_a_temp_that_alternates_is_never_copied(turns):
+    spec = Optimized("""
+        op f(x: f32[N], turns: int in 0..) -> (y: f32[N]) {
+            temp p: f32[N]
+            temp q: f32[N]
+            p = x
+            q = 1
+            repeat t in turns {
+                for n in N {
+                    p[n] = p[N - 1 - n] + q[n]
+                    q[n] = q[N - 1 - n] * n
+                }
+            }
+            y = p - q
+        }""")
+    assert len(spec.blocks) == 3
+    spec.agrees(x=data(4), turns=turns)
+
+
+def test_a_temp_may_alternate_in_two_loops_and_in_an_inner_one():
+    spec = Optimized("""
+        op f(x: f32[N]) -> (y: f32[N]) {
+            temp p: f32[N]
+            p = x
+            repeat t in 3 { for n in N { p[n] = p[N - 1 - n] + n } }
+            repeat t in 2 { repeat u in 3 { for n in N { p[n] = (p[n + 1] ?? 1) * 2 } } }
+            repeat t in 1 { for n in N { p[n] = p[N - 1 - n] - n } }
+            y = p
+        }""")
+    spec.agrees(x=data(9))

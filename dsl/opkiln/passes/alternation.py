@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, ZERO, all_of, any_of, apply, join, rewriter, sub
-from opkiln.ir.expressions import Expr, Load, Tensor, integer, new_index
+from opkiln.ir.expressions import TRUE, Expr, Load, Tensor, integer, new_index
 from opkiln.ir.program import Block, Op, Repeat, Statement, Store, blocks
 from opkiln.passes.analysis.access import loaded, mentions, stored, writers
 from opkiln.passes.analysis.conditions import conjuncts, exclusive, implies
@@ -17,28 +17,37 @@ _TWO = integer(2)
 
 
 def alternate_buffers(op: Op) -> Op:
-    return replace(op, body=_alternating(op.body, Shapes(op), Temps(op)))
+    return replace(op, body=_alternating(op.body, Shapes(op), Temps(op), outermost=True))
 
 
-def _alternating(statements: tuple[Statement, ...], shapes: Shapes, temps: Temps) -> tuple[Statement, ...]:
-    body: list[Statement] = []
-    for statement in statements:
+def _alternating(
+    statements: tuple[Statement, ...], shapes: Shapes, temps: Temps, outermost: bool = False
+) -> tuple[Statement, ...]:
+    before: tuple[Statement, ...] = ()
+    after = statements
+    while after:
+        statement, after = after[0], after[1:]
         if isinstance(statement, Block):
-            body.append(statement)
+            before += (statement,)
             continue
         loop = replace(statement, body=_alternating(statement.body, shapes, temps))
-        after: list[Statement] = []
         for state in writers(loop.body):
             when = _replaced_when(state, loop, shapes)
             if when is None:
                 continue
             pair = temps.new(f"{state.name}_pair", state.type, join(_TWO, state.shape))
-            p, last = new_index("p", state.shape), apply("mod", apply("max", loop.count, ZERO), _TWO)
-            body.append(Block((p,), (Store(pair, join(ZERO, p), Load(state.type, state, p, True)),), when))
-            after.append(Block((p,), (Store(state, p, Load(state.type, pair, join(last, p), True)),), when))
+            last = apply("mod", apply("max", loop.count, ZERO), _TWO)
             loop = _through(pair, state, loop)
-        body += [loop, *after]
-    return tuple(body)
+            rewritten = any(isinstance(other, Repeat) and state in stored(other) for other in after)
+            if outermost and state.role == "temp" and when is TRUE and not rewritten:
+                # Nothing else needs the temp in one place, so it can spend its whole life in the pair.
+                before, after = _moved(before, state, pair, ZERO, ZERO), _moved(after, state, pair, last, last)
+            else:
+                p = new_index("p", state.shape)
+                before += (Block((p,), (Store(pair, join(ZERO, p), Load(state.type, state, p, True)),), when),)
+                after = (Block((p,), (Store(state, p, Load(state.type, pair, join(last, p), True)),), when), *after)
+        before += (loop,)
+    return before
 
 
 def _replaced_when(state: Tensor, loop: Repeat, shapes: Shapes) -> Expr | None:
@@ -60,20 +69,25 @@ def _replaced_when(state: Tensor, loop: Repeat, shapes: Shapes) -> Expr | None:
 def _through(pair: Tensor, state: Tensor, loop: Repeat) -> Repeat:
     old = apply("mod", loop.counter, _TWO)
     new = sub(ONE, old)
-    last = max(n for n, statement in enumerate(loop.body) if state in stored(statement))
+    end = 1 + max(n for n, statement in enumerate(loop.body) if state in stored(statement))
+    body = _moved(loop.body[:end], state, pair, old, new) + _moved(loop.body[end:], state, pair, new, new)
+    return replace(loop, body=body)
 
-    def moved(statements: tuple[Statement, ...], half: Expr) -> tuple[Statement, ...]:
-        def from_half(node: Expr) -> Expr:
-            if isinstance(node, Load) and node.tensor is state:
-                return Load(node.type, pair, join(half, node.subscript), node.proved)
-            return node
 
-        def to_half(store: Store) -> Store:
-            return Store(pair, join(new, store.subscript), store.value) if store.tensor is state else store
+def _moved(
+    statements: tuple[Statement, ...], state: Tensor, pair: Tensor, read: Expr, written: Expr
+) -> tuple[Statement, ...]:
+    """The statements, with `state` loaded from one half of the pair and stored to one."""
 
-        change = rewriter(from_half)
-        return each_block(
-            statements, lambda block: [rewrite(replace(block, stores=tuple(map(to_half, block.stores))), change)]
-        )
+    def from_half(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.tensor is state:
+            return Load(node.type, pair, join(read, node.subscript), node.proved)
+        return node
 
-    return replace(loop, body=(*moved(loop.body[: last + 1], old), *moved(loop.body[last + 1 :], new)))
+    def to_half(store: Store) -> Store:
+        return replace(store, tensor=pair, subscript=join(written, store.subscript)) if store.tensor is state else store
+
+    change = rewriter(from_half)
+    return each_block(
+        statements, lambda block: [rewrite(replace(block, stores=tuple(map(to_half, block.stores))), change)]
+    )

@@ -8,7 +8,7 @@ from opkiln.ir.build import join
 from opkiln.ir.expressions import Expr, walk
 from opkiln.ir.program import Block, Op, Repeat, Statement
 from opkiln.passes.analysis.access import commutes, has_repeat, loaded, roots, stored
-from opkiln.passes.analysis.cost import contractions, fits, work
+from opkiln.passes.analysis.cost import contractions, fits, reductions, work
 from opkiln.passes.analysis.shapes import Shapes, domain
 from opkiln.passes.editing import replacing, rewrite
 from opkiln.passes.grouping import well_placed
@@ -35,7 +35,7 @@ def _merged_body(statements: tuple[Statement, ...], shapes: Shapes, windows: boo
             if isinstance(earlier, Repeat) or not _compatible(earlier, statement, windows):
                 continue
             rises = commutes(statement, between)
-            if (rises or commutes(earlier, between)) and (merged := _merged(earlier, statement, shapes)):
+            if (rises or commutes(earlier, between)) and (merged := _merged(earlier, statement, shapes, windows)):
                 body[n:] = [merged, *between] if rises else [*between, merged]
                 break
         else:
@@ -55,7 +55,7 @@ def _compatible(a: Block, b: Block, windows: bool) -> bool:
     )
 
 
-def _merged(a: Block, b: Block, shapes: Shapes) -> Block | None:
+def _merged(a: Block, b: Block, shapes: Shapes, windows: bool) -> Block | None:
     if not shapes.same(domain(a), domain(b)):
         return None
     if (moved := _over(b, a, shapes)) is not None:
@@ -65,7 +65,9 @@ def _merged(a: Block, b: Block, shapes: Shapes) -> Block | None:
     else:
         return None
     common = set(walk(*roots(b)))
-    if not loaded(a) & loaded(b) and not work(*(node for node in walk(*roots(a)) if node in common)):
+    shares = loaded(a) & loaded(b) or work(*(node for node in walk(*roots(a)) if node in common))
+    # Around a `repeat`, maps set up and hand over the parts of its state. Their cost is a build and a launch.
+    if not shares and (windows or reductions(*roots(a), *roots(b))):
         return None
     merged = shared(replace(a, stores=(*a.stores, *b.stores)))
     tiled = max(len(contractions(*roots(a))), len(contractions(*roots(b))))
