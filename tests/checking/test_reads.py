@@ -63,3 +63,12 @@ def test_a_require_on_data_raises_when_the_op_runs():
     assert result(text, x=f32([4])) == [2]
     with pytest.raises(IndexError, match=r"spec\.op:3: x must not be negative"):
         result(text, x=f32([-4]))
+
+
+@pytest.mark.parametrize(("test", "proved"), [("wide", True), ("not wide", False)])
+def test_an_if_settles_a_size_that_has_the_same_condition(test, proved):
+    op = op_of(f"""op f(x: f32[N], wide: bool, other: int in 0..) -> (y: f32[M]) {{
+        dim M = N if wide else other
+        if {test} {{ for m in M {{ y[m] = x[m] }} }} else {{ y = 0 }}
+    }}""")
+    assert [load.proved for load in nodes(op, Load)] == [proved]

@@ -53,6 +53,8 @@ class Facts:
     permutations: set[Expr] = field(default_factory=set)
     # The count of each enclosing `repeat`, by its counter.
     counters: dict[Expr, Expr] = field(default_factory=dict)
+    # Conditions whose value is known.
+    decided: set[tuple[Expr, bool]] = field(default_factory=set)
     _atoms: list[Expr] = field(default_factory=list)
     _numbers: dict[Expr, int] = field(default_factory=dict)
     _polynomials: dict[Expr, Polynomial] = field(default_factory=dict)
@@ -68,6 +70,7 @@ class Facts:
             shapes=dict(self.shapes),
             permutations=set(self.permutations),
             counters=dict(self.counters),
+            decided=set(self.decided),
             _polynomials=dict(self._polynomials),
             _natural=set(self._natural),
         )
@@ -77,6 +80,7 @@ class Facts:
 
     def learn(self, condition: Expr) -> None:
         for each, holds in conjuncts(condition):
+            self.decided.add((each, holds))
             match each:
                 case Apply(operation="le" | "lt" as operation, operands=(a, b)) if a.type == INT:
                     low, high = (a, b) if holds else (b, a)
@@ -314,8 +318,9 @@ class Facts:
                 yield (build.sub(extent.children[0] if clipped else extent, ONE),)
             case Apply(operation="min" | "max" as operation, operands=(a, b)):
                 yield from [(a, b)] if (operation == "max") == upper else [(a,), (b,)]
-            case Apply(operation="select", operands=(_, a, b)):
-                yield a, b
+            case Apply(operation="select", operands=(test, a, b)):
+                arms = ((a, True), (b, False))
+                yield next(((arm,) for arm, holds in arms if self.decided.issuperset(conjuncts(test, holds))), (a, b))
             case Apply(operation="abs", operands=(a,)):
                 yield (a, apply("neg", a)) if upper else (ZERO,)
             case Apply(operation="mod", operands=(_, b)) if at_least(b, int(upper)):
