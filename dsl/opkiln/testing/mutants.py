@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -31,7 +31,7 @@ RULES: tuple[tuple[str, str, str | Callable[[re.Match[str]], str]], ...] = (
 )
 # An array's length is no index.
 _DECLARATION = re.compile(r"(?:^|[;{]|\)(?= t ))\s*(?:__local |const )*(?!else |return )\w+(?:\(.*?\))? [\w, \[\]]*$")
-_DEFINE = re.compile(r"#define \w+(?:\([^)]*\))?")
+_DEFINE = re.compile(r"#define (\w+)(?:\([^)]*\))?")
 _MARKER = re.compile(r"opkiln_mutant_(\d+)")
 _TOKEN = re.compile(r"\w+|[(){};]")
 
@@ -54,16 +54,24 @@ class Mutant:
 
     def describe(self, text: str) -> str:
         old = text.split("\n")[self.line - 1]
-        before, after = old[: self.start].lstrip()[-50:], old[self.stop :].rstrip(" \\")[:40]
-        change = f"[[{old[self.start : self.stop]} -> {self.replacement}]]"
-        return f"{self.file}:{self.line}: {self.kind}: {before}{change}{after}"
+        context = old[max(self.start - 45, 0) : self.stop + 35].strip(" \\")
+        change = f"`{old[self.start : self.stop]}` becomes `{self.replacement}`"
+        return f"{self.file}:{self.line}:{self.start + 1}: {self.kind}: {change} in: {context}"
 
 
-def mutants_of(file: str, text: str) -> Iterator[Mutant]:
+def _selectors(source: str) -> set[str]:
+    """The macros that `#if` uses. They choose code, and are none themselves."""
+    found = set(re.findall(r"\w+", " ".join(re.findall(r"^\s*#(?:if|elif) (.*)", source, re.MULTILINE))))
+    for name, body in re.findall(r"^#define (\w+)(.*)", source, re.MULTILINE)[::-1] * 2:
+        found.update(re.findall(r"\w+", body) if name in found else ())
+    return found
+
+
+def mutants_of(file: str, text: str, selectors: Collection[str] = ()) -> Iterator[Mutant]:
     for number, whole in enumerate(text.split("\n"), 1):
         line = whole.partition("//")[0]
         definition = _DEFINE.match(line)
-        if (line.lstrip().startswith("#") and not definition) or line.startswith("typedef"):
+        if definition[1] in selectors if definition else line.lstrip().startswith(("#", "typedef")):
             continue
         first = definition.end() if definition else 0
         for kind, pattern, replacement in RULES:
@@ -77,7 +85,8 @@ class Sites:
     """The mutants of a program, whose `files` are its parts in order."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
-        self.mutants = [mutant for file, text in files.items() for mutant in mutants_of(file, text)]
+        selectors = _selectors("\n".join(files.values()))
+        self.mutants = [mutant for file, text in files.items() for mutant in mutants_of(file, text, selectors)]
         lines = {file: text.split("\n") for file, text in files.items()}
         for number, mutant in sorted(enumerate(self.mutants), key=lambda each: -each[1].start):
             old = lines[mutant.file][mutant.line - 1]

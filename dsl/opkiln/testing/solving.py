@@ -172,6 +172,8 @@ def _grow(draft: Draft, pools: tuple[tuple[int, ...], ...], rng: Random, search:
                 return draft
             name, position = place = rng.choice(places)
             size = rng.choice([size for size in pool if size <= limits.work] or chance.GROUP_EDGES)
+            # This is how Hypothesis shrinks an axis that has grown.
+            size = size if chance.happens(rng, 99) else min(size, 3)
             larger = repair(draft.changed(replaced(draft, name, position, size), search), search, (name,), 60)
             larger = larger and _reduce(larger, search, limits, (name,))
             # A longer stride makes a call smaller.

@@ -1,0 +1,143 @@
+"""A check finds each kind of fault in a kernel or a planner, and reports it so that it can be run again."""
+
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+import opkiln
+from opkiln.ir.types import Scalar
+from opkiln.testing import campaign, check
+from opkiln.testing.repro import Origin
+from opkiln.testing.settings import PROFILES
+from tests.testing.faults import SOFTMAX, compiled, edited, impostor
+
+DOUBLE = "op double(x: f32[*S]) -> (y: f32[*S]) {\n    y = x * 2\n}\n"
+LOOKUP = "op lookup(table: f32[V], ids: i32[N] in 0..V) -> (y: f32[N]) {\n for n in N {\n y[n] = %s\n }\n}\n"
+
+
+def run(op, **changes):
+    settings = replace(PROFILES["quick"], **{"builds": 1, "kernels": ("general",), **changes})
+    return campaign.run_here(campaign.Job(op, Origin("faulty"), settings))
+
+
+def script_of(failure):
+    return textwrap.dedent(failure.partition("\n\n")[2])
+
+
+def assert_reproduces(op, failure):
+    with pytest.raises(AssertionError):
+        exec(script_of(failure), {"faulty": op})
+
+
+def test_a_softmax_that_is_off_by_one_part_in_ten_thousand_is_caught():
+    op = impostor(SOFTMAX, SOFTMAX.replace("/ total", "/ total * 1.0001"))
+    (failure,) = run(op, types=(Scalar.F32,)).failures
+    assert failure.startswith("kernel softmax_general: y[0] is 1.0001")
+    assert "expected 1.0 (between " in failure
+    assert len(script_of(failure).splitlines()) < 10
+    assert_reproduces(op, failure)
+
+
+def test_an_f16_sum_that_accumulates_in_f16_is_caught():
+    spec = "op total(x: f16[R, N]) -> (y: f16[R]) {\n for r in R {\n y[r] = %s\n }\n}\n"
+    op = impostor(spec % "sum(x[r, k] for k in N)", spec % "fold(f32(f16(s + x[r, k])) for k in N with s = 0.0)")
+    (failure,) = run(op).failures
+    assert_reproduces(op, failure)
+
+
+def test_a_fault_in_one_rare_value_shrinks_to_that_value():
+    op = impostor(DOUBLE, DOUBLE.replace("x * 2", "x * 2 if x != -inf else 0.0"))
+    (failure,) = run(op).failures
+    assert "is 0.0, expected -inf" in failure
+    assert "-np.inf], np.float32)" in failure or "(-np.inf, np.float32)" in failure or "-np.inf]]" in failure
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("y[AT(g->y_at) + 1] = 1;", "which is outside the"),
+        ("((__global float *)x)[AT(g->x_at) - 1] = 1;", "the memory of the input x was written"),
+    ],
+)
+def test_a_stray_write_is_caught(statement, message):
+    op = edited(DOUBLE, {"_double.cl": ("    SET(", f"    {statement}\n    SET(")})
+    (failure,) = run(op).failures
+    assert message in failure
+    assert_reproduces(op, failure)
+
+
+def test_an_element_that_is_never_written_is_caught():
+    op = edited(DOUBLE, {"_double.cl": ("    SET(", "    if (p.at[0] == 32) return;\n    SET(")})
+    (failure,) = run(op).failures
+    assert "expected 0.0 (exactly)" in failure
+    assert_reproduces(op, failure)
+
+
+def test_a_missing_index_error_is_caught():
+    op = impostor(LOOKUP % "table[ids[n]]", LOOKUP % "table[ids[n]] ?? 0")
+    assert "no IndexError was raised" in run(op, examples=80).failures[0]
+
+
+def test_a_missing_or_a_needless_refusal_is_caught():
+    spec = "op first(x: f32[N], n: int in 0..) -> (y: f32[N]) {\n y = x\n}\n"
+    lax = spec.replace(" in 0..", "")
+    assert run(impostor(spec, lax)).failures[0].startswith("an invalid call was not refused")
+    assert any("raised ArgumentError" in failure for failure in run(impostor(lax, spec)).failures)
+
+
+def test_false_examples_and_laws_fail():
+    def failures(line):
+        return run(compiled(DOUBLE.replace("\n}", f"\n    {line}\n}}"))).failures
+
+    assert "has y[1] = 5.0, but the spec gives 4.0" in failures("example (x = [1.0, 2.0]) -> (y = [2.0, 5.0])")[0]
+    assert "but the call succeeds" in failures('example (x = [1.0]) fails "x"')[0]
+    assert 'the law "grows" does not hold' in failures('law "grows": y == abs(y)')[0]
+    assert failures('law "halves back": y / 2 ~= x') == []
+
+
+def test_a_spec_that_no_call_satisfies_fails():
+    op = compiled('op never(x: f32[N]) -> (y: f32[N]) {\n require N * N == 2, "no"\n y = x\n}\n')
+    assert "no valid call was found" in run(op).failures[0]
+
+
+def test_bounds_that_mean_nothing_fail_the_check():
+    op = compiled("op noise(x: f32[N] in 1.0..2.0) -> (y: f32[N]) {\n y = sin(exp(x) * 1e9)\n}\n")
+    assert "cases are inconclusive" in run(op).failures[0]
+
+
+def test_a_recurrence_whose_bounds_grow_gets_short_sequences():
+    op = compiled("""
+        op chaos(x: f32[L, N] in 0.1..0.9) -> (h: f32[N]) {
+            h = 0.3
+            repeat t in L {
+                for n in N {
+                    h[n] = sin(h[n] * 40 + x[t, n])
+                }
+            }
+        }
+    """)
+    tally = run(op, examples=60)
+    assert tally.failures == []
+    assert "short ones are used" in tally.notes[0]
+
+
+def test_a_seed_gives_the_same_report_again():
+    op = impostor(SOFTMAX, SOFTMAX.replace("/ total", "/ total * 1.0001"))
+    assert run(op, types=(Scalar.F32,), seed=3).failures == run(op, types=(Scalar.F32,), seed=3).failures != []
+
+
+def test_a_crash_is_reported_with_its_call():
+    op = edited(DOUBLE, {"_double.cl": ("    SET(", "    __builtin_trap();\n    SET(")})
+    settings = replace(PROFILES["quick"], builds=1, kernels=("general",), device="cpu")
+    *_, last = campaign.run_in_children([campaign.Job(op, Origin("faulty"), settings)], 1, quiet=True)
+    assert "kernel double_general: the process died of SIG" in last.tally.failures[0]
+    assert "op(x=x" in last.tally.failures[0]
+
+
+def test_check_is_a_one_line_test():
+    check(compiled(DOUBLE), profile="quick")
+    with pytest.raises(AssertionError, match="double: kernel double_"):
+        check(impostor(DOUBLE, DOUBLE.replace("x * 2", "x * 3")), profile="quick")
+    with pytest.raises(TypeError, match="expected an op"):
+        check(opkiln.compile(DOUBLE))

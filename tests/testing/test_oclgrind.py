@@ -1,0 +1,71 @@
+"""Every schedule's CPU and GPU form, free of stray accesses, races and divergent barriers."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from opkiln import ops
+from opkiln.testing import campaign, oclgrind
+from opkiln.testing.repro import origin_of
+from opkiln.testing.settings import PROFILES
+from opkiln.testing.subject import kernels_of
+from tests.testing.faults import SOFTMAX, edited
+
+# Between them, these have every schedule. Any other op adds the schedules that none before it has.
+FIRST = ("softmax", "add", "max_pool2d", "argmax")
+MANIFEST = json.loads(ops.softmax.files("manifest.json"))["ops"]
+SETTINGS = replace(PROFILES["quick"].simulated(), thorough=True, builds=1)
+CASES_PER_KERNEL = 4
+
+
+@pytest.fixture(autouse=True)
+def _needs_oclgrind():
+    if not oclgrind.available():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Oclgrind is not installed")
+
+
+def simulate(op, kernels):
+    settings = replace(SETTINGS, kernels=tuple(kernels), examples=CASES_PER_KERNEL * len(kernels))
+    return campaign.Job(op, origin_of(op, oclgrind.NAME), settings)
+
+
+def tallies(jobs):
+    return [state.tally for state in campaign.run_in_children(jobs, 1, quiet=True) if state.done]
+
+
+def test_every_schedule_runs_clean_in_both_forms():
+    seen, jobs = set(), []
+    for name in (*FIRST, *MANIFEST):
+        forms = {(each["schedule"], each["form"]): each["name"] for each in MANIFEST[name]["kernels"][::-1]}
+        wanted = [kernel for form, kernel in forms.items() if form not in seen]
+        if name == FIRST[0]:
+            wanted = [each["name"] for each in MANIFEST[name]["kernels"]]
+        seen.update(forms)
+        jobs += [simulate(getattr(ops, name), wanted)] * bool(wanted)
+
+    found = tallies(jobs)
+    assert not [failure for tally in found for failure in tally.failures], next(
+        t.failures[0] for t in found if t.failures
+    )
+    ran = {kernel for tally in found for kernel in tally.kernels}
+    assert {(each.schedule, each.form) for job in jobs for each in kernels_of(job.op) if each.name in ran} == seen
+
+
+def test_faults_that_leave_the_results_right_are_found():
+    racing = edited(SOFTMAX, {"prelude.cl": ("barrier(CLK_LOCAL_MEM_FENCE)", "(void)0")})
+    peeking = "static int peek(__global const volatile uchar *p) { return p[-1]; }\n"
+    reading = edited(
+        SOFTMAX,
+        {
+            "prelude.cl": ("#define CAT_(", peeking + "#define CAT_("),
+            "_softmax.cl": (
+                "    T_wide_t top = LOWEST",
+                "    peek((__global const uchar *)x);\n    T_wide_t top = LOWEST",
+            ),
+        },
+    )
+    race, read = tallies([simulate(racing, ["softmax_row_gpu"]), simulate(reading, ["softmax_general"])])
+    assert "data race" in race.failures[0]
+    assert "Invalid read" in read.failures[0]
