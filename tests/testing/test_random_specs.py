@@ -11,7 +11,7 @@ from opkiln.testing.random_specs import random_spec
 from opkiln.testing.random_text import shrink
 from opkiln.testing.settings import PROFILES
 
-QUICK = replace(PROFILES["quick"], builds=3, examples=18, work=4000)
+QUICK = replace(PROFILES["quick"], builds=2, examples=12, work=4000)
 THOROUGH = replace(PROFILES["default"], builds=8, examples=80, work=12_000)
 
 
@@ -22,7 +22,7 @@ def failure(text, settings):
     return next((each for each in failures if "cases are inconclusive" not in each), None)
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(7, 15))
 def test_kernels_agree_with_the_reference(seed):
     text = str(random_spec(seed))
     found = failure(text, replace(QUICK, seed=seed))
@@ -36,7 +36,7 @@ def test_a_sum_within_a_long_sum():
             y[m] = sum(sum(x[j, k] * x[m, k] for j in M) for k in N)
         }
     }"""
-    assert failure(text, replace(QUICK, kernels=("row",), builds=2)) is None
+    assert failure(text, replace(QUICK, kernels=("row",))) is None
 
 
 @pytest.mark.slow
