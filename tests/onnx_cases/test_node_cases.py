@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -16,11 +18,10 @@ def assert_agrees(actual, expected, case):
         )
 
 
-@pytest.mark.parametrize("op_type", mappings())
-@pytest.mark.parametrize("library", [References(), ops], ids=["reference", "kernel"])
-def test_every_case_that_maps_passes(library, op_type):
+def passing(chosen, library):
+    """Checks those of some cases that map, and counts them."""
     passed = 0
-    for case in cases(op_type):
+    for case in chosen:
         try:
             pairs = run(case, library)
         except Unmapped:
@@ -28,7 +29,27 @@ def test_every_case_that_maps_passes(library, op_type):
         for actual, expected in pairs:
             assert_agrees(actual, expected, case)
         passed += 1
-    assert passed > 0
+    return passed
+
+
+def is_integer_variant(case):
+    """ONNX repeats many a case for each integer type, and each of those costs a driver build."""
+    return re.fullmatch(r"test_[a-z_]+_u?int\d+", case.name) is not None
+
+
+@pytest.mark.parametrize("op_type", mappings())
+def test_on_the_reference(op_type):
+    assert passing(cases(op_type), References()) > 0
+
+
+@pytest.mark.parametrize("op_type", mappings())
+def test_on_kernels(op_type):
+    assert passing([case for case in cases(op_type) if not is_integer_variant(case)], ops) > 0
+
+
+@pytest.mark.slow
+def test_integer_variants_on_kernels():
+    assert passing([case for op_type in mappings() for case in cases(op_type) if is_integer_variant(case)], ops) > 0
 
 
 @pytest.mark.parametrize(
