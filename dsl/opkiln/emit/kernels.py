@@ -32,6 +32,14 @@ _IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point
 
 
 @dataclass(frozen=True)
+class FactorText:
+    side: str
+    type: str
+    forms: dict[str, bool]
+    lines: list[str]
+
+
+@dataclass(frozen=True)
 class RoutineText:
     name: str
     along: str
@@ -40,6 +48,7 @@ class RoutineText:
     returns: str | None
     lines: list[str]
     kernels: list[Kernel]
+    factors: list[FactorText]
 
 
 @dataclass(frozen=True)
@@ -133,13 +142,22 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
                 routine.body.statements
             ),
             [kernel for kernel in kernels if kernel.routine is routine],
+            [
+                FactorText(
+                    each.side,
+                    types(each.type),
+                    dict(each.forms),
+                    dialect.printer(types, "", geometry).lines(each.body.statements),
+                )
+                for each in routine.factors
+            ],
         )
         for routine in dict.fromkeys(kernel.routine for kernel in kernels)
     ]
     tables = [(name, length) for (_, length), name in geometry.tables.items()]
     members = [
         ("Slot", geometry.scalars.values()),
-        ("Nest", ["nest"]),
+        ("Product" if routines[0].factors else "Nest", ["nest"]),
         ("Form", geometry.forms.values()),
         ("Box", geometry.boxes.values()),
         ("Reach", geometry.reaches.values()),
@@ -148,7 +166,7 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
         ("ix", geometry.integers.values()),
     ]
     written = ", ".join(comment(tensor.name) for tensor in geometry.buffers if tensor in geometry.written)
-    by_whom = "general kernel" if lowering is stage.exact else "fast kernels"
+    by_whom = "fast kernels" if lowering is stage.fast else f"{kernels[0].schedule} kernel"
     title = f"Stage {number}: " * (stages > 1) + f"{written}, by the {by_whom}"
     return Section(
         title,

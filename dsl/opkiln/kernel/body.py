@@ -32,7 +32,19 @@ from opkiln.kernel.statements import (
     word,
 )
 from opkiln.lowering.faults import NO_FAULT
-from opkiln.lowering.nodes import Access, Field, InBox, Interior, Lookup, Lowered, Option, Position, Quotient, Watch
+from opkiln.lowering.nodes import (
+    Access,
+    Field,
+    Given,
+    InBox,
+    Interior,
+    Lookup,
+    Lowered,
+    Option,
+    Position,
+    Quotient,
+    Watch,
+)
 from opkiln.lowering.static import Statics
 
 # An expression of more nodes than this gets a line of its own.
@@ -178,6 +190,8 @@ class _Builder:
                 return self._select(node, scope, *placed.inner[-2:])
             case Access():
                 return [], self._memory(scope).read(node)
+            case Position(form=form) if self._lanes.along == "listed":
+                return [], Helper(INT, "LISTED", (word(self._geometry.forms[form]),), True)
             case Position(form=form):
                 varying = self._lanes.vary(node)
                 return [], Helper(
@@ -266,6 +280,8 @@ class _Builder:
                 return member if node.type == INT else Apply(TRUTH, "ne", (member, Const(INT, 0)))
             case Field():
                 return Helper(node.type, "SCALAR", (TypeOperand(node.type), Member(INT, self._geometry.scalars[node])))
+            case Given(name=name):
+                return word(name, node.type, self._lanes.vary(node))
             case Interior():
                 return word("interior")
         return node if _is_leaf(node) else self._values[self._placement.find(node, scope)]
@@ -303,7 +319,7 @@ def _runs(phase: int) -> Expr:
 
 
 def _is_leaf(node: Expr) -> bool:
-    return isinstance(node, Const | Option | TypeTest | Field | Index | Accumulator | Interior)
+    return isinstance(node, Const | Option | TypeTest | Field | Index | Accumulator | Given | Interior)
 
 
 def _is_brief(node: Expr, statics: Statics) -> bool:

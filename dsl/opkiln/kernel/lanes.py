@@ -12,9 +12,12 @@ from opkiln.lowering.nodes import Access, Form, InBox, Lowered, Position, Watch
 
 @dataclass(frozen=True)
 class Lanes:
-    """Lanes run along the innermost `outer` axis or along the `shared` loops, or there are `none`."""
+    """Lanes run along the innermost `outer` axis or along the `shared` loops, or there are `none`.
 
-    along: Literal["none", "outer", "shared"]
+    `listed` lanes are anywhere: the kernel passes each form's value for each of them.
+    """
+
+    along: Literal["none", "outer", "shared", "listed"]
     # The nodes that differ from lane to lane, and with them all that depends on one.
     sources: frozenset[Expr] = frozenset()
     # The forms that must not change along the innermost axis.

@@ -39,6 +39,8 @@ class Memory:
 
     def read(self, access: Access) -> Expr:
         type_, buffer, mask = access.type, self._buffer(access), self._value(access.mask)
+        if self._lanes.along == "listed":
+            return self._read_listed(access, mask)
         at, step = self._address(access)
         if not self._lanes.vary(access):
             found: Expr = Helper(type_, "ELEMENT", (TypeOperand(type_), buffer, at))
@@ -49,6 +51,15 @@ class Memory:
         else:
             found = Helper(type_, "READ", (TypeOperand(type_, True), buffer, at, step), True)
         return found if mask is TRUE else Apply(type_, "select", (mask, found, Const(type_, 0)))
+
+    def _read_listed(self, access: Access, mask: Expr) -> Expr:
+        typed, form = TypeOperand(access.type, True), word(self._geometry.forms[access.form])
+        if not access.terms:
+            return Helper(access.type, "FETCH", (typed, self._buffer(access), form, splat(mask)), True)
+        at: Expr = Helper(INT, "LISTED", (form,), True)
+        for term, factor in zip(access.terms, access.factors, strict=True):
+            at = Apply(INT, "add", (at, Apply(INT, "mul", (self._value(term), self._value(factor)))))
+        return Helper(access.type, "GATHER", (typed, self._buffer(access), at, splat(mask)), True)
 
     def write(self, write: Write) -> Statement:
         place, value = write.place, self._value(write.value)

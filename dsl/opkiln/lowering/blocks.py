@@ -65,7 +65,7 @@ AXIS = Symbol(INT, "axis ")
 
 def lower_exactly(block: Block, sweep: Index | None, window: tuple[Expr, Expr] | None) -> Lowered:
     """For the general kernel: right for any strides, and for any `window` (start, extent) on the sweep index."""
-    lowering = _Lowering(block, sweep, fast=False)
+    lowering = BlockLowering(block, sweep, fast=False)
     if sweep is None:
         return lowering.run(None, {})
     start, extent = window or (None, sweep.extent)
@@ -75,7 +75,7 @@ def lower_exactly(block: Block, sweep: Index | None, window: tuple[Expr, Expr] |
 
 def lower_fast(block: Block, sweep: Index | None) -> Lowered:
     """For the other kernels: with an interior, shared loops, and guards on the strides."""
-    lowering = _Lowering(block, sweep, fast=True)
+    lowering = BlockLowering(block, sweep, fast=True)
     if sweep is None:
         return lowering.run(None, {})
     loop, value = lowering.shared_loop(sweep)
@@ -88,7 +88,7 @@ def _flattened(name: str, extent: Expr) -> tuple[Index, Expr]:
     return loop, apply("unravel", loop, extent) if extent.vector else loop
 
 
-class _Lowering:
+class BlockLowering:
     def __init__(self, block: Block, sweep: Index | None, fast: bool) -> None:
         self._block = block
         self._outer = tuple(index for index in block.indices if index is not sweep)
@@ -219,7 +219,9 @@ class _Lowering:
                 return self.lower(vectors.element(Apply(INT, "unravel", (ordinal, group.extent), True), position))
             case "inside", _ if self._fast and (limits := self._box(node)):
                 return InBox(TRUTH, limits)
-            case "div", (a, b) if self._fast and b.free <= set(self._outer) and a.free - b.free - set(self._outer) and _is_inexact(node):
+            case "div", (a, b) if (
+                self._fast and b.free <= set(self._outer) and a.free - b.free - set(self._outer) and _is_inexact(node)
+            ):
                 return _times_reciprocal(self.lower(a), self.lower(b))
             case "floordiv" | "mod", (a, b) if is_index(node) and b.on_host and b not in self._statics:
                 quotient = Quotient(INT, self.lower(a), Host(b))

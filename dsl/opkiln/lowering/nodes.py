@@ -77,6 +77,16 @@ class Position(Expr):
         return (self,)
 
 
+class Given(Expr):
+    """A value that the kernel works out itself, and passes to a routine."""
+
+    name: str
+
+    @property
+    def stands_for(self) -> tuple[Expr, ...]:
+        return (self,)
+
+
 class Interior(Expr):
     """True where the host has shown that all the block's `limits` hold."""
 

@@ -15,7 +15,7 @@ from opkiln.ir.program import Block, Declare, Default, Define, Op, Repeat, Requi
 from opkiln.ir.types import INT
 from opkiln.kernel.names import Reserved, spelled
 from opkiln.lowering.static import Statics
-from opkiln.schedules import column, general, row, teams
+from opkiln.schedules import column, contraction, general, row, teams
 from opkiln.schedules import map as map_
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.stage import Stage
@@ -144,6 +144,8 @@ class _Planner:
             for position, part in enumerate(("start", "extent")):
                 whole = stage.window[position] if stage.window and not stage.sweep else None
                 host.let(part, whole or build.join(*(stage.boxes[index][position] for index in stage.outer)))
+            if stage.abilities.has("contraction"):
+                contraction.schedule(stage)
             stage.prepare(stage.fast)
             split = self._splits.get(number)
             map_.schedule(stage)

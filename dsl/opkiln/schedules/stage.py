@@ -27,7 +27,7 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.program import Block, Define, Op, Require
-from opkiln.ir.types import INT, TypeVariable, variable
+from opkiln.ir.types import INT, Type, TypeVariable, variable
 from opkiln.kernel.body import Body, build_body
 from opkiln.kernel.geometry import Geometry, lay_out
 from opkiln.kernel.lanes import Lanes
@@ -41,6 +41,9 @@ from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.limits import require_within
 from opkiln_runtime.abi import WORKSPACE
+
+# The words of the forms and boxes, for a kernel that runs over `axes`.
+_PLACED = "place_forms(axes, extent, forms), place_boxes(axes, extent, boxes)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +76,17 @@ class Lowering:
 
 
 @dataclass(frozen=True, eq=False)
+class Factor:
+    """A function that gives the `left` or `right` factor of a sum's terms."""
+
+    side: str
+    type: Type
+    # The names of the forms that it takes, and whether each can change from one sum to another.
+    forms: Mapping[str, bool]
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
 class Routine:
     """A function that computes the block at one point. Several kernels may call it."""
 
@@ -82,6 +96,8 @@ class Routine:
     body: Body
     # Whether it gives its value to the kernel instead of writing it.
     returns: bool
+    # If it has any, the kernel sums their products, and passes it the result.
+    factors: tuple[Factor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -192,22 +208,30 @@ class Stage:
     def prepare(self, lowering: Lowering) -> None:
         """Names `forms`, `boxes`, the merged `axes`, `fields`, and `narrow`: whether 32 bits are enough."""
         host, geometry = self.host, lowering.geometry
-        host.let("forms", build.join(*(self.form(lowering, form) for form in geometry.forms)))
-        boxes = [self._box(limits, name) for limits, name in geometry.boxes.items()]
+        self._name_forms(lowering)
+        boxes = [self.box(limits, name) for limits, name in geometry.boxes.items()]
         host.let("boxes", build.join(*boxes))
         host.bind(**{f"box_{number}": box for number, box in enumerate(boxes)})
         host.let("axes", "collapse(extent, forms, boxes)")
         if any(tensor.role == "temp" for tensor in geometry.written):
             host.add(Require(host("rank(axes) == 24"), ("an intermediate has more than 8 axes that do not merge",)))
+        self.name_fields(lowering, "size(extent)", Spans(host("extent")).computed_in(*lowering.lowered.roots))
+
+    def _name_forms(self, lowering: Lowering) -> None:
+        self.host.let("forms", build.join(*(self.form(lowering, form) for form in lowering.geometry.forms)))
+
+    def name_fields(self, lowering: Lowering, count: str, spans: list[Expr]) -> None:
+        """Names `forms`, `fields` and `narrow`, for a kernel that counts up to `count` and computes in `spans`."""
+        host, geometry = self.host, lowering.geometry
+        self._name_forms(lowering)
         reaches = host.let("reaches", build.join(*map(_reach, geometry.reaches)))
         tables = [intrinsic("padded", table, integer(length)) for table, length in geometry.tables]
         for table, length in geometry.tables:
             if (fits := host("rank(table) <= n", table=table, n=integer(length))) is not TRUE:
                 host.add(Require(fits, (f"a kernel cannot index a vector of more than {length} elements: ", table)))
         values = host.let("values", build.join(*tables, *(each.host.value for each in geometry.integers)))
-        spans = Spans(host("extent")).computed_in(*lowering.lowered.roots)
         # Kernels step a little past the end of an axis or a loop.
-        ends = [host("size(extent)"), *(to_host(index.extent) for index in lowering.lowered.shared)]
+        ends = [host(count), *(to_host(index.extent) for index in lowering.lowered.shared)]
         ends = [build.add(end, integer(1 << 20)) for end in ends]
         sizes = build.join(*ends, host("forms"), reaches, values, *geometry.divisors, *spans)
         host.let("narrow", intrinsic("fits_32_bits", sizes))
@@ -223,7 +247,8 @@ class Stage:
     def _is_rewritten(self, tensor: Tensor, geometry: Geometry) -> bool:
         return tensor in geometry.written or tensor.name in in_place_inputs(self.op)
 
-    def _box(self, limits: tuple[Limit, ...], name: str) -> Expr:
+    def box(self, limits: tuple[Limit, ...], name: str) -> Expr:
+        """Names the part of the call's box in which the limits hold."""
         host = self.host
         box = host.variable(name, host("whole_box(extent)"))
         for limit in limits:
@@ -268,24 +293,23 @@ class Stage:
         with self.host.scope(partial(Attempt, kernel.name, tuple(legal), tuple(profitable))):
             yield
 
-    def launch(self, kernel: Kernel, groups: str, group_size: str, options: Mapping[str, str], nest: str) -> None:
+    def launch(
+        self, kernel: Kernel, groups: str, group_size: str, options: Mapping[str, str], nest: str, placed: str = _PLACED
+    ) -> None:
         """Launches a kernel over `axes`. `nest` is a formula for the words of its `Nest`; `options` are formulas too."""
         host, lowering = self.host, kernel.routine.lowering
         geometry, lowered = lowering.geometry, lowering.lowered
         team, parts = host(options.get("TEAM", "1")), host("parts" if "SPLIT" in options else "1")
         require_within(self.abilities, host, lowered, team, parts)
+        settings = {"GPU": "gpu", "RANK": "4 if size(slice(axes, 4, 8)) == 1 else 8"} if kernel.forms else {}
+        settings |= {"INDEX": "index", "GROUP": group_size, **options}
         chosen = [
             (f"BUILD_{kernel.name}", ONE),
             *((f"TYPE_{spelled(each.name)}", intrinsics.type_name(variable(each))) for each in lowering.type_variables),
             *((f"OPT_{spelled(each.name)}", each.host.value) for each in geometry.options),
-            *(
-                [("GPU", host("gpu")), ("RANK", host("4 if size(slice(axes, 4, 8)) == 1 else 8"))]
-                if kernel.forms
-                else []
-            ),
-            *((name, host(value)) for name, value in {"INDEX": "index", "GROUP": group_size, **options}.items()),
+            *((name, host(value)) for name, value in settings.items()),
         ]
-        words = f"({nest}, place_forms(axes, extent, forms), place_boxes(axes, extent, boxes), fields)"
+        words = f"({nest}, {placed}, fields)"
         partials = (WORKSPACE,) if "SPLIT" in options else ()
         may_fault = (
             TRUE if not lowered.interior_is_safe else host("not covers(box_0, extent)") if lowered.limits else FALSE
