@@ -32,6 +32,8 @@ docs: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.overhead)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.compile_time)
 
 soak: driver
 	$(BIN)/opkiln check $(SPECS) --profile soak --jobs $(JOBS) $(ARGS)

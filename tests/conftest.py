@@ -1,7 +1,12 @@
 """Settings for every test."""
 
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Spinning threads make each small torch op take milliseconds when workers share the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # An example may have to wait for a driver build, so none has a deadline.
 settings.register_profile(

@@ -85,7 +85,7 @@ def write_chart(path: Path, title: str, results: Sequence[Result], peers: Sequen
             )
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x" if value >= 1 else f"1/{1 / value:g}"))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlabel("opkiln's speed over the peer's (right of 1x: opkiln is faster)")
     axes.set_yticks(range(len(results)), [result.label for result in results], fontsize=7)
