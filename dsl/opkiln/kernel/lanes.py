@@ -31,7 +31,7 @@ NO_LANES = Lanes("none")
 
 
 def along_outer_axis(lowered: Lowered) -> list[Lanes]:
-    """First the way in which lanes share all subscripts and conditions, if it differs; then the one in which none do."""
+    """First the way in which lanes share all subscripts and conditions, if it differs; then the one with masks."""
     nodes = list(walk(*lowered.roots))
     accesses = [node for node in nodes if isinstance(node, Access)]
     steering = [node for node in nodes if isinstance(node, Position)]
@@ -60,6 +60,7 @@ def _closed(
     nodes: list[Expr], along: Literal["outer", "shared"], sources: set[Expr], steady: tuple[Form, ...]
 ) -> Lanes | None:
     """Adds the accumulators that vary. Lanes cannot run loops of different lengths, so then there is no way."""
+    sources = set(sources)
     for node in reversed(nodes):
         if isinstance(node, Fold | Watch) and not node.free.isdisjoint(sources):
             sources.add(node.accumulator)
