@@ -28,6 +28,7 @@ from opkiln.ir.expressions import (
     Symbol,
     TypeTest,
     Widen,
+    walk,
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import F32, INT, Scalar, Type, instantiations, variable
@@ -35,10 +36,10 @@ from opkiln.kernel.names import spelled
 
 _ATOM, _UNARY, _SUM, _COMPARISON, _NOT, _CHOICE = 16, 14, 12, 6, 5, 1
 _ARITHMETIC = {"mul": ("*", 13), "add": ("+", _SUM), "sub": ("-", _SUM)}
-_LOGIC = {
-    "lt": ("<", _COMPARISON), "le": ("<=", _COMPARISON), "eq": ("==", _COMPARISON), "ne": ("!=", _COMPARISON),
-    "same": ("==", _COMPARISON), "and": ("and", 4), "or": ("or", 3),
-}  # fmt: skip
+_LOGIC = {"and": ("and", 4), "or": ("or", 3)}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "same": "=="}
+_OPPOSITES = {"<": ">=", "<=": ">", "==": "!=", "!=": "=="}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _BUILT_INS = {"rank": "len", "size": "math.prod", "every": "all"}
 # What a planner's own text needs.
 _RESERVED = "call target form_name choice planning math len min max abs all any sum range tuple plan _ l O I"
@@ -64,12 +65,6 @@ class Printer:
 
     def __call__(self, node: Expr) -> str:
         return self._text(node)[0]
-
-    def negated(self, node: Expr) -> str:
-        if isinstance(node, Apply) and node.operation in ("eq", "ne", "same") and not node.vector:
-            a, b = (self._operand(each, _COMPARISON + 1) for each in node.operands)
-            return f"{a} {'==' if node.operation == 'ne' else '!='} {b}"
-        return self(build.apply("not", node))
 
     def type(self, type_: Type) -> str:
         """An expression for the type's name."""
@@ -110,13 +105,10 @@ class Printer:
                 return f"{self.name(tensor)} is not planning.ABSENT", _COMPARISON
             case Attribute(tensor=tensor, name=name):
                 return f"{self.name(tensor)}.{name}", _ATOM
-            case TypeTest(subject=subject, among=among):
-                return (
-                    f"{self.type(subject)} in {python_literal([str(each) for each in Scalar if each in among])}",
-                    _COMPARISON,
-                )
+            case TypeTest():
+                return self._type_test(node, True)
             case Convert(value=value, saturate=saturate, quantization=quantization):
-                more = (str(saturate), *quantization) if saturate or quantization else ()
+                more: tuple[Expr | str, ...] = (str(saturate), *quantization) if saturate or quantization else ()
                 return self._call("planning.convert", value, self.type(node.type), *more)
             case Widen(value=value, quantization=quantization):
                 return self._call("planning.widen", value, self.type(value.type), *quantization)
@@ -188,12 +180,37 @@ class Printer:
                 taken, test = self._operand(a, _CHOICE + 1), self._operand(condition, _CHOICE + 1)
                 return f"{taken} if {test} else {self._operand(b, _CHOICE)}", _CHOICE
             case "not", (value,):
-                return f"not {self._operand(value, _COMPARISON + 1)}", _NOT
+                return self._negation(value)
+            case comparison, (a, b) if comparison in _COMPARISONS:
+                return self._comparison(_COMPARISONS[comparison], a, b)
             case "code", (value,):
                 return self._text(value)
             case "from_code", (value,):
                 return self._call("planning.clamp_code", value, self.type(node.type))
         return self._arithmetic(node)
+
+    def _comparison(self, sign: str, a: Expr, b: Expr) -> Text:
+        # A constant, or a dimension, reads best on the right.
+        if _is_plain(a) > _is_plain(b):
+            sign, a, b = _MIRRORED.get(sign, sign), b, a
+        return f"{self._operand(a, _COMPARISON + 1)} {sign} {self._operand(b, _COMPARISON + 1)}", _COMPARISON
+
+    def _type_test(self, test: TypeTest, holds: bool) -> Text:
+        names = [str(each) for each in Scalar if each in test.among]
+        if len(names) == 1:
+            return f"{self.type(test.subject)} {'==' if holds else '!='} {python_literal(names[0])}", _COMPARISON
+        return f"{self.type(test.subject)} {'in' if holds else 'not in'} {python_literal(names)}", _COMPARISON
+
+    def _negation(self, node: Expr) -> Text:
+        match node:
+            case TypeTest():
+                return self._type_test(node, False)
+            case Attribute(tensor=tensor, name="present"):
+                return f"{self.name(tensor)} is planning.ABSENT", _COMPARISON
+            # With NaN, an order and its opposite can both be false.
+            case Apply(operation=name, operands=(a, b)) if name in _COMPARISONS and (name[0] != "l" or a.type == INT):
+                return self._comparison(_OPPOSITES[_COMPARISONS[name]], a, b)
+        return f"not {self._operand(node, _COMPARISON + 1)}", _NOT
 
     def _arithmetic(self, node: Apply) -> Text:
         name, operands, type_ = node.operation, node.operands, node.operands[0].type
@@ -202,11 +219,9 @@ class Printer:
             sign, precedence = (_LOGIC | _ARITHMETIC).get(name) or ("//" if name == "floordiv" else "%", 13)
             # `and` inside `or` is clearer in brackets.
             tighter = 5 if name == "or" else precedence + 1
-            chains = precedence > _COMPARISON or getattr(operands[0], "operation", None) == name in ("and", "or")
-            return (
-                f"{self._operand(operands[0], precedence if chains else tighter)} {sign} {self._operand(operands[1], tighter)}",
-                precedence,
-            )
+            chains = name not in _LOGIC or (isinstance(operands[0], Apply) and operands[0].operation == name)
+            left = self._operand(operands[0], precedence if chains else tighter)
+            return f"{left} {sign} {self._operand(operands[1], tighter)}", precedence
         if type_ == INT and name == "neg":
             return f"-{self._operand(operands[0], _ATOM)}", _UNARY
         if name in _BUILT_INS or (type_ == INT and name in ("min", "max", "abs")):
@@ -221,6 +236,14 @@ class Printer:
         scalars = tuple(Symbol(each.type, f"each {letter}") for each, letter in zip(node.operands, "abc", strict=False))
         function = f"lambda {', '.join(map(self, scalars))}: {self(Apply(node.type, node.operation, scalars))}"
         return self._call("planning.each", function, *node.operands)
+
+
+def _is_plain(node: Expr) -> int:
+    """2 for a literal and 1 for an expression of names in capitals, as dimensions have."""
+    leaves = [each for each in walk(node) if not each.children]
+    if all(isinstance(each, Const | Apply) for each in leaves):
+        return 2
+    return int(all(isinstance(each, Const) or (isinstance(each, Symbol) and each.name.isupper()) for each in leaves))
 
 
 def _constant(node: Const) -> Text:

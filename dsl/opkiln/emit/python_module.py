@@ -11,6 +11,7 @@ from opkiln.emit.python_expressions import Printer
 from opkiln.emit.text import comment, python_literal
 from opkiln.host import statements as host
 from opkiln.host.intrinsics import TypeName
+from opkiln.ir import build
 from opkiln.ir.expressions import FALSE, Apply, Const, Expr, Symbol
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Declare, Default, Op, Parameter, Require, TensorParameter
@@ -95,11 +96,8 @@ def _parameter(parameter: Parameter) -> str:
         ]
     text = [python_literal(each) for each in (parameter.name, *fields)]
     if default is not None:
-        shown = (
-            parameter.default.name
-            if default == "..." and isinstance(getattr(parameter, "default", None), Symbol)
-            else default
-        )  # type: ignore[union-attr]
+        source = None if isinstance(parameter, TensorParameter) else parameter.default
+        shown = source.name if isinstance(source, Symbol) else default
         text += ["required=False", f"default={python_literal(shown)}"]
     if not isinstance(parameter, TensorParameter) and parameter.choices:
         text.append(f"choices={python_literal(parameter.choices)}")
@@ -155,7 +153,9 @@ class _PlannerText:
             case Default(symbol=symbol, value=value):
                 return self._block(f"if {text(symbol)} is None:", [f"{text(symbol)} = {text(value)}"])
             case Require(condition=condition, message=message):
-                return self._block(f"if {text.negated(condition)}:", [f"call.refuse({self._message(message)})"])
+                return self._block(
+                    f"if {text(build.apply('not', condition))}:", [f"call.refuse({self._message(message)})"]
+                )
             case Declare(tensor=tensor, quantization=quantization):
                 facts = [python_literal(tensor.name), text.type(tensor.type), *map(text, (tensor.shape, *quantization))]
                 return [f"{text.name(tensor.name)} = call.output({', '.join(facts)})"]
@@ -190,7 +190,7 @@ class _PlannerText:
         )
         values = [self._text(part) for part in parts if not isinstance(part, str)]
         return (
-            f"{python_literal(pattern)}.format({', '.join(values)})"
+            f"planning.say({python_literal(pattern)}, {', '.join(values)})"
             if values
             else python_literal("".join(map(str, parts)))
         )
@@ -212,10 +212,13 @@ class _PlannerText:
 
     def _enqueue(self, launch: host.Enqueue) -> list[str]:
         text = self._text
-        options = ", ".join(
-            f"{python_literal(name)}: {text(value) if value.type == INT or isinstance(value, TypeName) else f'planning.option({text(value)})'}"
-            for name, value in launch.options
-        )
+
+        def option(value: Expr) -> str:
+            return (
+                text(value) if value.type == INT or isinstance(value, TypeName) else f"planning.option({text(value)})"
+            )
+
+        options = ", ".join(f"{python_literal(name)}: {option(value)}" for name, value in launch.options)
         scalars = "".join(f"({text.type(each.type)}, {text(each)}), " for each in launch.scalars)
         arguments = [
             text.kernel(launch.kernel),

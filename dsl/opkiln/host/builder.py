@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from opkiln.host.formulas import formula
 from opkiln.host.intrinsics import TARGET
-from opkiln.host.statements import Assign, Guard, Statement
+from opkiln.host.statements import Assign, Guard, Stage, Statement
 from opkiln.ir import build
 from opkiln.ir.expressions import Const, Expr, Named, Symbol, walk
 from opkiln.ir.types import INT, Type
@@ -25,9 +25,11 @@ class Builder:
 
     def __init__(self, taken: Iterable[str]) -> None:
         self.statements: list[Statement] = []
-        self._names = dict(TARGET)
+        self._names: dict[str, Expr] = dict(TARGET)
         self._known: dict[Expr, Expr] = {}
         self._taken = set(taken)
+        # Whether each name that this function has had was a plain integer. Only those may be used twice.
+        self._was_integer: dict[str, bool] = {}
 
     def __call__(self, value: str | Expr, /, **names: Expr) -> Expr:
         """A formula's expression, or any expression, in terms of the values already named."""
@@ -58,7 +60,13 @@ class Builder:
         return symbol
 
     def symbol(self, name: str, type_: Type = INT, vector: bool = False) -> Symbol:
-        unique = next(each for each in _spellings(name) if each not in self._taken)
+        is_integer = type_ == INT and not vector
+        unique = next(
+            each
+            for each in _spellings(name)
+            if each not in self._taken and (each not in self._was_integer or (is_integer and self._was_integer[each]))
+        )
+        self._was_integer[unique] = is_integer
         self._taken.add(unique)
         return Symbol(type_, unique, vector)
 
@@ -72,12 +80,14 @@ class Builder:
     def scope(self, wrap: Callable[[tuple[Statement, ...]], Statement]) -> Iterator[None]:
         """Gathers the statements added inside, and adds what `wrap` makes of them."""
         outer = self.statements, self._names, self._known, self._taken
-        self.statements = []
+        self.statements, had = [], dict(self._was_integer)
         self._names, self._known, self._taken = dict(self._names), dict(self._known), set(self._taken)
         yield
         body = tuple(self.statements)
         self.statements, self._names, self._known, self._taken = outer
-        self.add(wrap(body))
+        self.add(statement := wrap(body))
+        if isinstance(statement, Stage):
+            self._was_integer = had
 
     def _shorten(self, expr: Expr) -> Expr:
         if not expr.children:

@@ -51,7 +51,11 @@ from opkiln.lowering.static import Statics
 _LINE = 14
 _NAMES = {
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "not"), "test"),
-    **{"add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "select": "chosen"},
+    "add": "sum",
+    "sub": "difference",
+    "mul": "product",
+    "div": "ratio",
+    "select": "chosen",
 }
 
 
@@ -314,7 +318,7 @@ class _Builder:
 
 
 def _runs(phase: int) -> Expr:
-    """Each launch of a split kernel runs one loop. It still meets every barrier: drivers mishandle those in branches."""
+    """A split kernel's launch runs one loop. It still meets every barrier: drivers mishandle those in branches."""
     return Helper(TRUTH, "RUNS", (Const(INT, phase),))
 
 

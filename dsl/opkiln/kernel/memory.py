@@ -81,10 +81,11 @@ class Memory:
         parts: list[Expr] = [Helper(INT, "AT_LANES" if spread else "AT", (form,), spread)]
         step: Expr | None = Helper(INT, "STEP_OF", (form,)) if strided else None
         for term, factor in zip(access.terms, access.factors, strict=True):
+            scale = self._value(factor)
             if strided and isinstance(term, Index) and self._lanes.vary(term):
                 count = self._counter(term)
-                step = scale = Helper(INT, "STRIDE", (self._value(factor),))
+                step = scale = Helper(INT, "STRIDE", (scale,))
             else:
-                count, scale = self._value(term), self._value(factor)
+                count = self._value(term)
             parts.append(count if factor is Const(INT, 1) else Apply(INT, "mul", (count, scale)))
         return reduce(lambda a, b: Apply(INT, "add", (a, b)), parts), step

@@ -50,24 +50,48 @@ def to_host(node: Expr) -> Expr:
     return build.rewriter(lambda each: each.host.value if isinstance(each, Field | Option) else each)(node)
 
 
+_MOST_CASES = 24
+# Static conditions, each with the value that it has.
+_Case = tuple[tuple[Expr, bool], ...]
+
+
 def needs(*roots: Expr) -> dict[Expr, Expr]:
     """For each node of lowered expressions, the static condition under which a build needs it."""
     statics = Statics()
-    found: dict[Expr, list[Expr]] = {root: [TRUE] for root in roots}
+    found: dict[Expr, list[_Case]] = {root: [()] for root in roots}
     result: dict[Expr, Expr] = {}
     for node in reversed(list(walk(*roots))):
-        conditions = list(dict.fromkeys(found[node]))
-        always = TRUE in conditions or any(build.apply("not", each) in conditions for each in conditions)
-        result[node] = need = TRUE if always else build.any_of(conditions)
-        under = [need] * len(node.children)
+        cases = _merged(found[node])
+        result[node] = build.any_of(
+            build.all_of(test if value else build.apply("not", test) for test, value in case) for case in cases
+        )
+        under: list[_Case] = [()] * len(node.children)
         if isinstance(node, Apply) and node.operation == "select":
-            known = [part for part in conjuncts(node.operands[0]) if part in statics]
-            under[1] = build.all_of([need, *known])
-            if node.operands[0] in statics:
-                under[2] = build.all_of([need, build.apply("not", node.operands[0])])
-        for child, condition in zip(node.children, under, strict=True):
-            found.setdefault(child, []).append(condition)
+            condition = node.operands[0]
+            if condition in statics:
+                under[1:] = ((condition, True),), ((condition, False),)
+            else:
+                under[1] = tuple((part, True) for part in conjuncts(condition) if part in statics)
+        for child, more in zip(node.children, under, strict=True):
+            found.setdefault(child, []).extend(tuple(dict.fromkeys(case + more)) for case in cases)
     return result
+
+
+def _merged(cases: list[_Case]) -> list[_Case]:
+    """As few cases as simple rules find: the two sides of a select are the select, and a case covers its branches."""
+    if () in cases:
+        return [()]
+    left = dict.fromkeys(cases)
+    pending = list(left)
+    while pending:
+        case = pending.pop()
+        if case and case in left and (other := (*case[:-1], (case[-1][0], not case[-1][1]))) in left:
+            del left[case], left[other]
+            left[case[:-1]] = None
+            pending.append(case[:-1])
+    kept = [case for case in left if not any(case[:length] in left for length in range(len(case)))]
+    # Needing a node too often is safe, and keeps this linear.
+    return kept if len(kept) <= _MOST_CASES else [()]
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

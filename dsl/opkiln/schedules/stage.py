@@ -296,7 +296,7 @@ class Stage:
     def launch(
         self, kernel: Kernel, groups: str, group_size: str, options: Mapping[str, str], nest: str, placed: str = _PLACED
     ) -> None:
-        """Launches a kernel over `axes`. `nest` is a formula for the words of its `Nest`; `options` are formulas too."""
+        """Launches a kernel over `axes`. All values are formulas; `nest` gives the words of its `Nest`."""
         host, lowering = self.host, kernel.routine.lowering
         geometry, lowered = lowering.geometry, lowering.lowered
         team, parts = host(options.get("TEAM", "1")), host("parts" if "SPLIT" in options else "1")

@@ -65,7 +65,7 @@ class Strides:
         return reduce(lambda a, b: build.apply("max", a, b), sizes) if sizes else integer(4)
 
     def step_knob(self, kernel: str, largest: int = 1) -> Guard:
-        """Names `step`: reads take every STEP-th element and writes every one, aligned on a GPU. 0 promises nothing."""
+        """Names `step`: reads take every STEP-th element and writes every one, aligned on a GPU; 0 is any."""
         host = self._stage.host
         unit = self.every(self.writes, "step == 1")
         ones = build.all_of([unit, self.every(self.reads, "step == 1")])
@@ -93,4 +93,6 @@ class Strides:
     def steady(self) -> Guard:
         """That the lanes agree on all subscripts and conditions, where they were compiled to."""
         holds = "is_steady(axes, extent, steady, 0)" if self._lanes.steady else "True"
-        return self._stage.host.guard(holds, "its subscripts change along the innermost axis", steady=self.steady_forms())
+        return self._stage.host.guard(
+            holds, "its subscripts change along the innermost axis", steady=self.steady_forms()
+        )
