@@ -194,9 +194,10 @@ def test_factors_may_gather_and_the_epilogue_may_fail(ops):
         op(a, rows, b, table, picks + 1)
 
 
-def test_the_epilogue_s_indices_may_need_64_bits(ops):
+@FORMS
+def test_the_epilogue_s_indices_may_need_64_bits(ops, form):
     a, b, steps = np.zeros((9, 4), np.float32), whole(4, 9), np.arange(9)
-    np.testing.assert_array_equal(run(forced(ops.ramp), a, b, 2**28), np.outer(steps, steps) * 2**28)
+    np.testing.assert_array_equal(run(forced(ops.ramp, form), a, b, 2**28), np.outer(steps, steps) * 2**28)
 
 
 @pytest.mark.parametrize("gpu", [False, True])
