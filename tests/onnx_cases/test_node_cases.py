@@ -52,11 +52,9 @@ def test_integer_variants_on_kernels():
     assert passing([case for op_type in mappings() for case in cases(op_type) if is_integer_variant(case)], ops) > 0
 
 
-@pytest.mark.parametrize(
-    "family", [("Softmax",), ("Pool", "Unpool"), ("Transpose",), ("Pad",), ("Normalization", "LRN")], ids=str
-)
+@pytest.mark.parametrize("family", [".*Softmax", ".*[Pp]ool", "Transpose", "Pad", ".*Normalization|LRN"])
 def test_most_cases_map(family):
-    mapped, total = report.mapped(op_type for op_type in mappings() if op_type.endswith(family))
+    mapped, total = report.mapped(op_type for op_type in mappings() if re.fullmatch(family, op_type))
     assert mapped >= 0.85 * total > 0
 
 
