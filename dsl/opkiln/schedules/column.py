@@ -68,7 +68,7 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
             "HELD",
             f"(slots if vectors * vec <= 64 else 0) if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0",
         )
-        legal.append(host.guard("held == 0 or vectors <= held", "a column is too long to hold"))
+        legal.append(teams.can_hold(stage, "column"))
         options["HELD"] = "held"
     profitable = []
     if split:

@@ -11,6 +11,8 @@ from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
 
 # How many vectors of one value a work-item can hold between passes.
 _CPU_HELD = 4096
+# As many as leave a work-item of the largest group, which has 64 registers, enough to work with.
+_MOST_SCALARS = 50
 
 
 def schedule(stage: Stage, split: teams.Split | None) -> None:
@@ -27,7 +29,9 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    held = teams.held_values(routine, teams.GPU_HELD, (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+    held = (
+        teams.held_values(routine, (*teams.GPU_HELD, _MOST_SCALARS), (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+    )
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, **held["gpu"]},
@@ -57,9 +61,14 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     if holds:
         host.let("vectors", "ceildiv(length, team * vec)")
         teams.name_slots(stage)
-        on_gpu = "(slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0)"
+        # A row that the cache can keep is read again rather than held one element at a time. A longer one is not.
+        host.bind(outgrows_cache=host("vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and filled"))
+        on_gpu = (
+            f"({_MOST_SCALARS} if outgrows_cache and vectors <= {_MOST_SCALARS} else "
+            "slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0)"
+        )
         stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0")
-        legal.append(host.guard("held == 0 or vectors <= held", "a row is too long to hold"))
+        legal.append(teams.can_hold(stage, "row"))
         options["HELD"] = "held"
     along = strides.every(strides.reads, "abs(step) <= 1")
     profitable = [host.guard("along or axes[0] < (4 if gpu else 2)", "it reduces along a strided axis", along=along)]
