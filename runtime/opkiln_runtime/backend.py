@@ -107,6 +107,9 @@ class Backend(ABC):
     def wait(self) -> None:
         """Returns when everything queued has run."""
 
+    def vet(self, launch: Launch) -> None:  # noqa: B027
+        """Raises `UnsupportedError` if a launch is beyond a limit that planners do not know of."""
+
     def borrow(self, data: Array, writable: bool) -> Any:
         """A buffer that is these very bytes. They must outlive the work that uses it."""
         raise DeviceError(f"{self.traits.name} cannot work in the host's memory")

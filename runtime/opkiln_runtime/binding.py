@@ -13,7 +13,6 @@ from opkiln_runtime.abi import Definition, Layout, Parameter
 from opkiln_runtime.dtypes import CODES, QUANTIZED, about, describe, fit, fit_scale, fit_zero_point, type_name
 from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import HostTensor
-from opkiln_runtime.opencl.arrays import is_opencl_array
 from opkiln_runtime.tensor import Tensor, TensorInfo
 
 OPTIONS = ("out", "workspace", "window", "device", "dtype", "out_scale", "out_zero_point")
@@ -135,7 +134,7 @@ def operand(value: Any, device: Any = None) -> Operand:
     """A tensor argument as a device tensor or a host one, with no copy."""
     if isinstance(value, Tensor):
         return value
-    if is_opencl_array(value):
+    if host.is_opencl_array(value):
         if device is None and value.queue is None:
             raise ArgumentError("is a pyopencl array without a queue: wrap it with dev.tensor(...)")
         if not hasattr(device, "tensor"):

@@ -16,7 +16,6 @@ from opkiln_runtime.coercion import integers, is_literal, literal_tensor, natura
 from opkiln_runtime.dtypes import CODES, ITEM_BYTES, QUANTIZED, about, fit, fit_scale, fit_zero_point, type_name
 from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.faults import Faults
-from opkiln_runtime.opencl.arrays import is_opencl_array
 from opkiln_runtime.pool import Pool
 from opkiln_runtime.tensor import Tensor, Workspace
 
@@ -46,7 +45,7 @@ class Device:
 
     @property
     def queue(self) -> Any:
-        """The `pyopencl.CommandQueue` that all work goes to."""
+        """The `pyopencl.CommandQueue` that all work goes to; None on GLES."""
         return self._backend.queue
 
     def tensor(self, data: Any, *, scale: float | None = None, zero_point: int | None = None) -> Tensor:
@@ -58,13 +57,13 @@ class Device:
         if isinstance(data, Tensor) and data.device is self:
             return data._view(_quantize(data._layout, scale, zero_point, "tensor"))
         with about("tensor: data"):
-            if is_opencl_array(data):
+            if host.is_opencl_array(data):
                 memory, layout = self._backend.adopt(data)
             else:
                 source = _on_host(data)
                 layout = source.layout
         layout = _quantize(layout, scale, zero_point, "tensor")
-        if is_opencl_array(data):
+        if host.is_opencl_array(data):
             return Tensor(self, memory, layout, adopted=data)
         self._pool.check(layouts.byte_count(layout))
         source = host.HostTensor(source.array, layout.dtype, layout.scale, layout.zero_point)
@@ -117,6 +116,8 @@ class Device:
         return f"<Device {self.name} ({self.kind})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._traits.target.language == "gles":
+            return _reopen, ("gles",)
         return _reopen, (self.name if self.kind == "simulator" else self.kind,)
 
 

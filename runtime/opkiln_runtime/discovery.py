@@ -12,8 +12,15 @@ from opkiln_runtime.bounded import Bounded
 from opkiln_runtime.devices import Device
 from opkiln_runtime.dtypes import describe
 from opkiln_runtime.errors import ArgumentError, DeviceError
-from opkiln_runtime.opencl import drivers, probe
-from opkiln_runtime.opencl.backend import OpenCLBackend, open_device, queue_identity
+
+# A machine that only has GLES needs no pyopencl.
+try:
+    from opkiln_runtime.opencl import drivers, probe
+    from opkiln_runtime.opencl.backend import OpenCLBackend, open_device, queue_identity
+except ImportError as error:
+    _import_problem: str | None = str(error)
+else:
+    _import_problem = None
 
 _KINDS = ("gpu", "accelerator", "cpu", "simulator")
 _ADVICE = (
@@ -53,7 +60,8 @@ def device(which: str | None = None, *, queue: Any = None) -> Device:
     """The best device on which a kernel really builds and runs.
 
     `which`, or else OPKILN_DEVICE, narrows the choice to "cpu", "gpu", "oclgrind", or the devices with that
-    text in their or their platform's name. With `queue`, all work goes to that `pyopencl.CommandQueue`.
+    text in their or their platform's name. "gles" opens an OpenGL ES context instead. With `queue`, all work
+    goes to that `pyopencl.CommandQueue`.
     """
     forking.check()
     if queue is not None:
@@ -67,11 +75,29 @@ def device(which: str | None = None, *, queue: Any = None) -> Device:
     which = which.strip().lower()
     if which not in _chosen:
         with _lock:
-            _chosen[which] = _choose(which)
+            _chosen[which] = _open_gles() if which == "gles" else _choose(which)
     return _chosen[which]
 
 
+def default_for(language: str) -> Device:
+    """Where a call that names no device runs, if its package's kernels are in this language."""
+    return device("gles" if language == "gles" and not os.environ.get("OPKILN_DEVICE") else None)
+
+
+@functools.cache
+def _open_gles() -> Device:
+    from opkiln_runtime.gles.backend import GlesBackend  # Most processes never need it.
+
+    return Device(GlesBackend())
+
+
+def _need_pyopencl() -> None:
+    if _import_problem is not None:
+        raise DeviceError(f'OpenCL needs pyopencl ({_import_problem}): install it, or use device("gles")')
+
+
 def _on_queue(queue: Any) -> Device:
+    _need_pyopencl()
     identity = queue_identity(queue)
     with _lock:
         known = _own.get(identity) or _on_users_queues.get(identity)
@@ -83,6 +109,7 @@ def _ranked() -> list[Any]:
         # A GPU with memory of its own is the faster one. Otherwise the loader's order stands.
         return _KINDS.index(drivers.kind(each)), bool(each.host_unified_memory)
 
+    _need_pyopencl()
     return sorted(drivers.installed(), key=rank)
 
 

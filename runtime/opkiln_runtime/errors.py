@@ -11,3 +11,7 @@ class ArgumentError(Error, ValueError):
 
 class DeviceError(Error):
     """A device or its driver could not do what was asked."""
+
+
+class UnsupportedError(DeviceError):
+    """A valid call that needs something which its device lacks. Nothing was launched."""

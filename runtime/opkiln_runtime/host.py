@@ -120,3 +120,9 @@ def spanned_bytes(tensor: HostTensor, alignment: int = 1) -> tuple[Array, Layout
     size = layouts.span(layout)[1] * array.itemsize
     interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start - lead, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)), layout
+
+
+def is_opencl_array(value: object) -> bool:
+    # The module is slow to import, and nobody has one of its arrays without having done so.
+    module = sys.modules.get("pyopencl.array")
+    return module is not None and isinstance(value, module.Array)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from opkiln_runtime import binding, coercion, discovery, layouts, planning, running, windows
+from opkiln_runtime import binding, coercion, layouts, planning, running, windows
 from opkiln_runtime.abi import Launch, Layout
 from opkiln_runtime.binding import Bound
 from opkiln_runtime.devices import Device
@@ -43,6 +43,9 @@ class Plan(Caller):
             **{"$" + name: value for name, value in options.items() if name != "device"},
         }
         self._literals = {name: given[name] for name in bound.literals}
+        # A device that cannot serve every call says so now, not at the first run.
+        if self._device is not None and self._device._traits.missing_types:
+            self._planned  # noqa: B018
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
@@ -57,7 +60,7 @@ class Plan(Caller):
     @property
     def device(self) -> Device:
         """The device that `kernels` and `workspace_bytes` are for."""
-        return self._device or discovery.device()
+        return self._device or self._planner.default_device()
 
     @property
     def workspace_bytes(self) -> int:

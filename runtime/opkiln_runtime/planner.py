@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 
-from opkiln_runtime import planning, tuning
+from opkiln_runtime import discovery, planning, translation, tuning
 from opkiln_runtime.abi import Definition, Launch, Layout
 from opkiln_runtime.backend import GroupTooLargeError, Traits
 from opkiln_runtime.binding import Bound
 from opkiln_runtime.bounded import Bounded
 from opkiln_runtime.devices import Device
-from opkiln_runtime.errors import DeviceError
+from opkiln_runtime.errors import DeviceError, UnsupportedError
 from opkiln_runtime.planning import Planned
 from opkiln_runtime.routine import Built, Routine
 from opkiln_runtime.steering import Steering
@@ -35,24 +34,42 @@ class Planner:
     def forget(self) -> None:
         self._routines.clear()
 
+    def default_device(self) -> Device:
+        return discovery.default_for(translation.language_of(self.files))
+
     def wants_gpu_forms(self, traits: Traits) -> bool:
-        return traits.target.gpu if self.steering.gpu is None else self.steering.gpu
+        forced = self.steering.gpu if traits.target.language == "opencl" else None
+        return traits.target.gpu if forced is None else forced
+
+    def _generated_for(self, traits: Traits) -> tuple[Definition, Callable[[str], str]]:
+        """The op's planner and files in a device's language."""
+        name, own, language = self.definition.name, translation.language_of(self.files), traits.target.language
+        if own == language:
+            return self.definition, self.files
+        if op := translation.translated(self.files, self.definition.spec, name, language):
+            return op.definition, op.files
+        raise DeviceError(
+            f"{name}: cannot run on {traits.name}: it is for {own}; run `opkiln gen --target {language}`, "
+            "or install the compiler with `pip install opkiln`"
+        )
 
     def kernel_text(self, traits: Traits) -> str:
         if traits.suffix not in self._texts:
+            definition, files = self._generated_for(traits)
             try:
-                self._texts[traits.suffix] = self.files(self.definition.module + traits.suffix)
+                self._texts[traits.suffix] = files(definition.module + traits.suffix)
             except FileNotFoundError as error:
-                target, language = json.loads(self.files("manifest.json")).get("target"), traits.target.language
-                cause = f"its package is incomplete ({error})" if target == language else f"it is for {target}"
-                remedy = f"run `opkiln gen --target {language}`"
-                raise DeviceError(f"{self.definition.name}: cannot run on {traits.name}: {cause}; {remedy}") from None
+                raise DeviceError(
+                    f"{definition.name}: cannot run on {traits.name}: its package is incomplete ({error}); "
+                    f"run `opkiln gen --target {traits.target.language}`"
+                ) from None
         return self._texts[traits.suffix]
 
     def _source(self, traits: Traits) -> str:
         if traits.suffix not in self._sources:
             text, edit = self.kernel_text(traits), self.steering.edit
-            self._sources[traits.suffix] = self.files("prelude" + traits.suffix) + "\n" + (edit(text) if edit else text)
+            _, files = self._generated_for(traits)
+            self._sources[traits.suffix] = files("prelude" + traits.suffix) + "\n" + (edit(text) if edit else text)
         return self._sources[traits.suffix]
 
     def outputs(self, bound: Bound) -> Mapping[str, Layout]:
@@ -65,13 +82,20 @@ class Planner:
         tensors = [*bound.arguments.values(), *self.outputs(bound).values()]
         used = {*bound.types.values(), *(each.dtype for each in tensors if isinstance(each, Layout))}
         if missing := sorted(used & traits.missing_types):
-            raise DeviceError(f"{name}: {traits.name} does not support {' or '.join(missing)}")
+            raise UnsupportedError(f"{name}: {traits.name} does not support {' or '.join(missing)}")
         limit = self._group_limits.get(traits.fingerprint, traits.target.largest_group)
         target = traits.target._replace(gpu=self.wants_gpu_forms(traits), largest_group=limit)
         knobs = self.steering.knobs
         if self._tuned:
             knobs = tuning.knobs(traits, name, self.kernel_text(traits), tuning.case(bound.types, tensors))
-        return planning.plan_launches(self.definition, bound, window, target, self.steering.kernels, knobs)
+        definition, _ = self._generated_for(traits)
+        try:
+            planned = planning.plan_launches(definition, bound, window, target, self.steering.kernels, knobs)
+            for launch in planned.launches:
+                device._backend.vet(launch)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{name}: {traits.name} cannot serve this call: {error}") from None
+        return planned
 
     def routine(self, device: Device, bound: Bound, window: Box | None, given: Sequence[str]) -> Routine:
         key = device._number, planning.signature(bound), window, *given

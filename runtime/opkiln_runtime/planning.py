@@ -11,7 +11,7 @@ from opkiln_runtime import layouts, windows
 from opkiln_runtime.abi import Definition, Launch, Layout, Target
 from opkiln_runtime.binding import Bound
 from opkiln_runtime.dtypes import CODES, about, fit_scale, fit_zero_point, type_name
-from opkiln_runtime.errors import ArgumentError
+from opkiln_runtime.errors import ArgumentError, UnsupportedError
 from opkiln_runtime.host import HostTensor
 from opkiln_runtime.windows import Box
 
@@ -43,6 +43,9 @@ class _Call:
             self.refuse(f"its sizes or parameters are too large to plan ({error})")
 
     def refuse(self, message: str) -> NoReturn:
+        if self.target is not None and self.target.language == "gles":
+            # The call was valid without a target.
+            raise UnsupportedError(message)
         raise ArgumentError(f"{self.definition.name}: {message}")
 
     def output(self, name: str, dtype: str, shape: tuple[int, ...], scale: float = 1.0, zero_point: int = 0) -> Layout:

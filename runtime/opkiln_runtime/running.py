@@ -63,7 +63,7 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     targets = {name: bound.tensors[name] for name in bound.out}
     staging.check_outputs(definition.name, list(targets.values()))
     forking.check()
-    device = named_device(definition.name, bound.options, bound.tensors) or fallback or discovery.device()
+    device = named_device(definition.name, bound.options, bound.tensors) or fallback or planner.default_device()
     for name, layout in outputs.items():
         device._pool.check(layouts.byte_count(layout), f"{definition.name}: {name}")
 

@@ -78,7 +78,7 @@ GLES = Dialect(
     interface invariant layout lowp mediump namespace noinline noperspective out output packed partition patch precise
     precision public readonly resource row_major sample shared smooth subroutine superp template this using varying
     writeonly hvec2 hvec3 hvec4 fvec2 fvec3 fvec4 length
-    compute words launch scratch address Nest Form Box Divisor Slot Reach
+    compute words launch scratch address Axes Words Ladder Nest Form Box Divisor Slot Reach
     """,
 )
 

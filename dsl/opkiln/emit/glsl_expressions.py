@@ -8,6 +8,7 @@ import numpy as np
 
 from opkiln.emit.c_like import ATOM, INFIX, PREFIX, UNARY, CLikePrinter, Text
 from opkiln.emit.c_types import TypeNames, instantiated
+from opkiln.emit.glsl_blocks import block_names
 from opkiln.emit.glsl_types import glsl_name
 from opkiln.emit.text import string_name
 from opkiln.ir.expressions import Apply, Const, Expr, TypeTest
@@ -27,16 +28,11 @@ _NATIVE = {
 }
 
 
-def blocks(geometry: Geometry) -> dict[str, str]:
-    """The storage block of each buffer. Drivers allow few, so all temps go through the workspace's."""
-    return {name: "workspace" if tensor.role == "temp" else name for tensor, name in geometry.buffers.items()}
-
-
 class Printer(CLikePrinter):
     def __init__(self, types: TypeNames, shared_loop: str, geometry: Geometry) -> None:
         super().__init__(types, shared_loop, geometry)
         # A number is no condition in GLSL.
-        self._words = {**blocks(geometry), "HELD": "HOLDS"}
+        self._words = {**block_names(geometry), "HELD": "HOLDS"}
 
     def _qualifier(self, definition: Define) -> str:
         return "precise " * definition.variable.type.ever("float")

@@ -11,12 +11,12 @@ from jinja2 import Environment
 
 from opkiln.emit.c_types import rows
 from opkiln.emit.dialects import Dialect
+from opkiln.emit.glsl_blocks import StorageBlock, block_names, storage_blocks
 from opkiln.emit.text import comment, string_name
 from opkiln.ir.expressions import Const, walk
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import ValueParameter
 from opkiln.ir.types import TRUTH
-from opkiln.kernel.geometry import Geometry
 from opkiln.kernel.names import Reserved, spelled
 from opkiln.schedules.planner import Scheduled
 from opkiln.schedules.stage import Kernel, Lowering, Stage
@@ -67,8 +67,9 @@ class Section:
     output_form: str
     routines: list[RoutineText]
     kernels: list[Kernel]
-    geometry: Geometry
-    checks_reads: bool
+    # For a language without pointers: the storage blocks, and the one that `output` is in.
+    blocks: list[StorageBlock]
+    output_block: str
 
 
 def prelude(templates: Environment, dialect: Dialect) -> str:
@@ -181,6 +182,6 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
         geometry.forms[output.form],
         routines,
         kernels,
-        geometry,
-        bool(lowered.fault_messages),
+        storage_blocks(geometry, any(each.schedule == "split" for each in kernels), bool(lowered.fault_messages)),
+        block_names(geometry)[geometry.buffers[output.tensor]],
     )

@@ -7,9 +7,10 @@ This reads the checked IR as it is, and shares no pass with code generation. `ev
 from opkiln.reference.host import Inference, Operand, Shaped, Unbound, host_value, infer
 from opkiln.reference.laws import Verdict, check_law
 from opkiln.reference.outputs import Evaluation, Mismatch, Output, evaluate
-from opkiln.reference.precision import OPENCL, Precision
+from opkiln.reference.precision import BY_LANGUAGE, OPENCL, Precision
 
 __all__ = [
+    "BY_LANGUAGE",
     "OPENCL",
     "Evaluation",
     "Inference",

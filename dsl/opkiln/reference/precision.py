@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from opkiln.ir.expressions import Reduce
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
@@ -35,6 +37,49 @@ class Precision:
 
 
 OPENCL = Precision({name: operation.ulp for name, operation in ELEMENTWISE.items()})
+
+
+def _exponential(x: Array) -> Array:
+    """Beyond this size, the result is zero or infinite."""
+    return 3 + 2 * np.fmin(np.abs(x), 160.0)
+
+
+def _near_one(x: Array) -> Array:
+    return np.where((x >= 0.5) & (x <= 2.0), 2.0**-21, 0.0)
+
+
+def _power(x: Array, y: Array) -> Array:
+    """That of `exp2(y * log2(x))`: the logarithm's errors, times `y`, move the exponent."""
+    x, y = np.abs(x), np.abs(y)
+    exponent = np.nan_to_num(y * np.abs(np.log2(x)), nan=0.0).clip(0.0, 160.0)
+    shift = (3.5 * exponent * 2.0**-23 + np.nan_to_num(y) * _near_one(x)).clip(0.0, 320.0)
+    return _exponential(exponent) + np.expm1(shift * np.log(2.0)) * 2.0**23
+
+
+# GLSL ES 3.10, 4.7.1, for highp floats that are rounded to nearest.
+_GLSL_BUILT_INS: dict[str, Limit] = {
+    "div": 2.5,
+    "rsqrt": 2,
+    "sqrt": 2 + 2.5,
+    "exp": _exponential,
+    "exp2": _exponential,
+    "log": 3,
+    "log2": 3,
+    "pow": _power,
+}
+# What follows from those for the functions that the shaders' prelude makes of them and of series.
+_GLSL_DERIVED: dict[str, Limit] = {
+    "floordiv": 3.5,
+    "expm1": lambda x: 8 + _exponential(np.fmax(x, 0.0)),
+    "tanh": 15,
+    "log1p": 8,
+    "atan": 8,
+    "erf": 8,
+    "erfc": lambda x: 40 + 3 * np.fmin(np.fmax(x, 0.0), 11.0) ** 2,
+}
+GLES = Precision({**OPENCL.ulp, **_GLSL_BUILT_INS, **_GLSL_DERIVED}, {"log": _near_one, "log2": _near_one})
+
+BY_LANGUAGE = {"opencl": OPENCL, "gles": GLES}
 
 
 @dataclass(frozen=True)

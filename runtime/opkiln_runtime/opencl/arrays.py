@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +16,6 @@ from opkiln_runtime.errors import ArgumentError
 
 # Overlap is found by comparing `Memory` objects, so each buffer must have only one.
 _memories: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
-
-
-def is_opencl_array(value: object) -> bool:
-    # The module is slow to import, and nobody has one of its arrays without having done so.
-    module = sys.modules.get("pyopencl.array")
-    return module is not None and isinstance(value, module.Array)
 
 
 def adopt(array: Any, queue: Any) -> Adopted:

@@ -1,0 +1,1 @@
+"""The device layer for OpenGL ES 3.1 compute shaders, through PyOpenGL."""
