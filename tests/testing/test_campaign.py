@@ -141,3 +141,14 @@ def test_check_is_a_one_line_test():
         check(impostor(DOUBLE, DOUBLE.replace("x * 2", "x * 3")), profile="quick")
     with pytest.raises(TypeError, match="expected an op"):
         check(opkiln.compile(DOUBLE))
+
+
+def test_a_law_is_not_held_to_a_result_that_the_call_requantizes():
+    tally = run(compiled('op same(x: qi8[N]) -> (y: qi8[N]) {\n y = x\n law "same": y == x\n}\n'))
+    assert tally.failures == []
+    assert tally.laws["same"] > 0
+
+
+def test_a_kernel_must_be_right_outside_a_tensors_range():
+    spec = "op root(x: f32[N] in 0.0..) -> (y: f32[N]) {\n y = sqrt(%s)\n}\n"
+    assert "it must be NaN" in run(impostor(spec % "x", spec % "x if not x < 0 else 0.0")).failures[0]

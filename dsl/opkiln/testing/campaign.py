@@ -19,14 +19,13 @@ from opkiln.testing.repro import Origin
 from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.settings import Settings
 from opkiln.testing.shrinking import Shrinker
-from opkiln.testing.streams import Stream, Variant
+from opkiln.testing.streams import LAW_EVERY, Stream, Variant
 from opkiln.testing.subject import Kernel, Subject, subject_of
 from opkiln.testing.variants import Chooser
 from opkiln.testing.workers import Lost, Pool, Send
 from opkiln_runtime import Op
 from opkiln_runtime.steering import Steering, steer
 
-_LAW_EVERY = 3
 _REFUSAL_ROUNDS = 3
 _FEWEST_TURNS = 2
 
@@ -79,7 +78,7 @@ class Batch:
         for number in range(self.count):
             case = stream.case(number)
             send(Running(self.variant.steering, case, tuple(sorted(name for name, _ in self.variant.builds))))
-            outcome = rig.run(case, laws=number % _LAW_EVERY == 0)
+            outcome = rig.run(case, laws=number % LAW_EVERY == 0)
             tally.count(outcome)
             if outcome.fault:
                 tally.failures.append(self._shrunk(rig, case, outcome.fault))

@@ -128,12 +128,18 @@ def _dtype(subject: Subject, types: Mapping[str, Scalar], inputs: Mapping[str, L
 
 
 def filled(subject: Subject, draft: Draft, case: Case, rng: Random, kind: str, *, astray: bool = False) -> Case:
-    """Gives a case data of one of the `values.KINDS`. `astray` puts one subscript out of its range."""
+    """Gives a case data of one of the `values.KINDS`.
+
+    A range only guides tests, so kernels must be right outside it too. A case that goes `astray` has one
+    subscript out of its range, and ignores the ranges of the tensors that hold none.
+    """
     generator = np.random.default_rng(rng.randrange(1 << 32))
     data = {}
     for name, layout in case.inputs.items():
         type_ = BY_NAME[layout.dtype]
         low, high = draft.ends(subject.unknowns.tensors[name].range)
+        if astray and name not in subject.unknowns.subscripts:
+            low = high = None
         if layout.dtype in CODES:
             low, high = (
                 None if end is None else np.ceil(end / layout.scale) + layout.zero_point for end in (low, high)

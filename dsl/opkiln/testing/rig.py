@@ -123,7 +123,9 @@ def judge(
         if mismatch := output.compare(results[name], case.window):
             return Outcome(Fault("value", str(mismatch), mismatch=mismatch))
     held = []
-    if law_precision is not None:
+    # A law speaks of the quantization that the op chooses, which `out_scale=` would round away.
+    requantized = "out_scale" in case.options and any(each.dtype in CODES for each in case.inputs.values())
+    if law_precision is not None and not requantized:
         call = case.types, case.arguments, case.quantization
         for law in subject.checked.laws:
             whole = None if case.window else results

@@ -21,6 +21,8 @@ from opkiln_runtime.abi import Launch
 from opkiln_runtime.steering import Steering
 
 _CALLS_PER_CASE = 6
+# A law may count on the tensors' ranges, so no case is both checked against the laws and sent astray.
+LAW_EVERY, _ASTRAY_EVERY = 3, 6
 # The sizes that fast kernels are the likeliest to take.
 SEARCH_SIZES = ("tiles", "round", "vectors", "long", "group")
 
@@ -83,7 +85,7 @@ class Stream:
             for turns, start in zip((solving.SIZES, placement.STYLES, values.KINDS), self._starts, strict=True)
         )
         draft, case = self._accepted(size, style)
-        astray = chance.happens(self._rng, 12)
+        astray = number % _ASTRAY_EVERY == 1
         return cases.filled(self._rig.subject, draft, case, self._rng, kind, astray=astray)
 
     def _accepted(self, size: str, style: str) -> tuple[Draft, Case]:
