@@ -7,7 +7,7 @@ depend on. That is safe anywhere, because lowered expressions cannot fail.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, walk
@@ -32,7 +32,10 @@ class Scope:
 
     def home(self, node: Expr) -> Scope:
         """The outermost scope in which the node has its meaning here."""
-        return next(scope for scope in self.outward() if scope.parent is None or not node.free.isdisjoint(scope.binds))
+        scope, free = self, node.free
+        while scope.parent is not None and (not scope.binds or free.isdisjoint(scope.binds)):
+            scope = scope.parent
+        return scope
 
 
 @dataclass(eq=False)
@@ -86,7 +89,7 @@ class Placement:
     def pass_of(self, node: Expr) -> Pass | None:
         return next((each for each in self.passes if node in each.reductions), None)
 
-    def _find_passes(self, order: list[Expr], need: dict[Expr, Expr]) -> None:
+    def _find_passes(self, order: list[Expr], need: Mapping[Expr, Expr]) -> None:
         for node in order:
             self.level[node] = max((self.level[child] for child in node.children), default=0)
             if isinstance(node, Reduce) and node.indices[0] in self._shared:
@@ -164,8 +167,8 @@ class Placement:
 
 def _meeting(uses: list[Scope], home: Scope) -> Scope:
     """The innermost scope around all the uses, but outside any loop between them and `home`."""
-    common = next(scope for scope in uses[0].outward() if all(scope in use.outward() for use in uses[1:]))
-    place = common
+    around = [set(use.outward()) for use in set(uses) - {uses[0]}]
+    place = common = next(scope for scope in uses[0].outward() if all(scope in each for each in around))
     for scope in common.outward():
         if scope is home:
             break

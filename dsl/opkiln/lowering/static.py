@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import lru_cache
+
 from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Apply, Attribute, Const, Convert, Expr, Named, Symbol, TypeTest, walk
 from opkiln.ir.operations import ELEMENTWISE
@@ -55,16 +58,15 @@ _MOST_CASES = 24
 _Case = tuple[tuple[Expr, bool], ...]
 
 
-def needs(*roots: Expr) -> dict[Expr, Expr]:
+@lru_cache(maxsize=8)
+def needs(*roots: Expr) -> Mapping[Expr, Expr]:
     """For each node of lowered expressions, the static condition under which a build needs it."""
     statics = Statics()
     found: dict[Expr, list[_Case]] = {root: [()] for root in roots}
     result: dict[Expr, Expr] = {}
     for node in reversed(list(walk(*roots))):
         cases = _merged(found[node])
-        result[node] = build.any_of(
-            build.all_of(test if value else build.apply("not", test) for test, value in case) for case in cases
-        )
+        result[node] = _condition(tuple(cases))
         under: list[_Case] = [()] * len(node.children)
         if isinstance(node, Apply) and node.operation == "select":
             condition = node.operands[0]
@@ -75,6 +77,13 @@ def needs(*roots: Expr) -> dict[Expr, Expr]:
         for child, more in zip(node.children, under, strict=True):
             found.setdefault(child, []).extend(tuple(dict.fromkeys(case + more)) for case in cases)
     return result
+
+
+@lru_cache(maxsize=256)
+def _condition(cases: tuple[_Case, ...]) -> Expr:
+    return build.any_of(
+        build.all_of(test if value else build.apply("not", test) for test, value in case) for case in cases
+    )
 
 
 def _merged(cases: list[_Case]) -> list[_Case]:
