@@ -25,10 +25,10 @@ from opkiln.schedules.stage import Kernel, Lowering, Stage
 _LOCALS = """
     g p geometry nest live interior team due slot status token workspace tile start stop row rows group part parts
     size teams item member number first stride scratch corner width height along values round lane column columns
-    left top block next at Geometry Nest Point Form Box Reach Divisor Slot Team ix
+    left top block next at own vectors whole Geometry Nest Point Form Box Reach Divisor Slot Team ix
 """
 # Of those, the ones that a routine's own variables could hide.
-_IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point Team ix"
+_IN_ROUTINES = "g p nest vectors live interior team due slot status token Geometry Point Team ix"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class RoutineText:
     passes: int
     returns: str | None
     lines: list[str]
+    # How many of them, at the start, hold for a whole run of vectors along axis 0.
+    steady_lines: int
     kernels: list[Kernel]
     factors: list[FactorText]
 
@@ -70,6 +72,7 @@ class Section:
     # For a language without pointers: the storage blocks, and the one that `output` is in.
     blocks: list[StorageBlock]
     output_block: str
+    repeatable: bool
 
 
 def prelude(templates: Environment, dialect: Dialect) -> str:
@@ -142,6 +145,7 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
             dialect.printer(types, "EACH_VECTOR" if routine.lanes.along == "shared" else "EACH_STEP", geometry).lines(
                 routine.body.statements
             ),
+            len(dialect.printer(types, "", geometry).lines(routine.body.statements[: routine.body.steady])),
             [kernel for kernel in kernels if kernel.routine is routine],
             [
                 FactorText(
@@ -184,4 +188,5 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
         kernels,
         storage_blocks(geometry, any(each.schedule == "split" for each in kernels), bool(lowered.fault_messages)),
         block_names(geometry)[geometry.buffers[output.tensor]],
+        stage.repeatable,
     )

@@ -67,6 +67,10 @@ class Body:
     partials: int
     # How many values it can hold from one pass to a later one.
     held: int
+    # How many of those are costly, so that a CPU holds them even where it would read the others again.
+    held_costly: int = 0
+    # How many statements, at the start, give the same for all vectors along axis 0.
+    steady: int = 0
 
 
 def build_body(lowered: Lowered, geometry: Geometry, lanes: Lanes, reserved: Reserved, returns: bool) -> Body:
@@ -98,15 +102,39 @@ class _Builder:
             for placed in placement.root.placed:
                 if placement.level[placed.node] == level and placed not in self._values:
                     statements += self._compute(placed)
+        hoists = bool(self._lanes.steady) and not self._lowered.shared and not returns
+        if hoists:
+            statements += self._steady_work()
+        steady = len(statements) * hoists
         statements += self._ending(returns)
         arrays = [Do("HOLD", (TypeOperand(array.type, array.varying), array)) for array in self._held.values()]
-        return Body((*arrays, *statements), len(placement.passes), self._partials, len(self._held))
+        costly = sum(map(_calls_function, self._held))
+        return Body((*arrays, *statements), len(placement.passes), self._partials, len(self._held), costly, steady)
+
+    def _steady_work(self) -> list[Statement]:
+        """What the lanes share does not change along their axis either, so it can go before all else."""
+        scope = self._placement.ending
+        shared = [placed for placed in scope.placed if not self._lanes.vary(placed.node)]
+        scope.placed = [placed for placed in scope.placed if self._lanes.vary(placed.node)]
+        return [statement for placed in shared for statement in self._compute(placed)]
+
+    def _fetches(self, scope: Scope, counter: Variable) -> list[Statement]:
+        """The busiest of a row's loops fetches the next row, so that the first pass over it need not wait."""
+        placement, lowered = self._placement, self._lowered
+        costly = [each.scope for each in placement.passes if any(_calls_function(node) for node in each.reductions)]
+        if self._lanes.along != "shared" or not lowered.sweep or scope is not (*costly, placement.ending)[0]:
+            return []
+        places = [write.place for write in lowered.writes]
+        reads = [node for node in walk(*lowered.roots) if isinstance(node, Access) and node not in places]
+        rows = dict.fromkeys((read.tensor, read.form) for read in reads if read.terms == scope.binds)
+        buffers, forms = self._geometry.buffers, self._geometry.forms
+        return [Do("FETCH_NEXT_ROW", (word(buffers[each]), Member(INT, forms[form]), counter)) for each, form in rows]
 
     def _pass(self, each: Pass, number: int) -> list[Statement]:
         root, in_row = self._placement.root, self._lanes.along == "shared"
         running = [Running(node, self._variable(node), in_row, self._names.fresh) for node in each.reductions]
         counter = self._enter(each.index, each.scope)
-        body = self._statements(each.scope)
+        body = self._fetches(each.scope, counter) + self._statements(each.scope)
         for node, state in zip(each.reductions, running, strict=True):
             term, condition, position = (
                 self._value(part, each.scope) for part in (node.term, node.condition, each.index)
@@ -142,7 +170,8 @@ class _Builder:
         extent = self._value(lowered.sweep.extent, self._placement.root)
         if not lowered.shared:
             return [Loop(counter, extent, (*body, *writes))]
-        loop = Loop(counter, extent, (*body, Branch(word("due"), tuple(writes))), shared=True)
+        body = [*self._fetches(scope, counter), *body, Branch(word("due"), tuple(writes))]
+        loop = Loop(counter, extent, tuple(body), shared=True)
         return [Comment("The results."), Branch(_runs(len(self._placement.passes)), (loop,))]
 
     def _statements(self, scope: Scope) -> list[Statement]:
@@ -338,8 +367,11 @@ def _between(inner: Scope, outer: Scope) -> list[Scope]:
 
 def _holds(node: Expr) -> Expr:
     """The build option under which a value is held. A CPU reads a cheap one again from its cache instead."""
-    costly = any(
+    return word("HELD" if _calls_function(node) else "HELD_READS")
+
+
+def _calls_function(node: Expr) -> bool:
+    return any(
         isinstance(each, Apply) and each.operation in ELEMENTWISE and ELEMENTWISE[each.operation].ulp > 1
         for each in walk(node)
     )
-    return word("HELD" if costly else "HELD_READS")

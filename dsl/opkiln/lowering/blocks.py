@@ -54,6 +54,7 @@ from opkiln.lowering.nodes import (
     Watch,
     Write,
 )
+from opkiln.lowering.spans import Spans
 from opkiln.lowering.static import Statics, conjuncts, is_index, option
 
 # A vector of unknown length that a kernel indexes is a shape or is like one.
@@ -100,6 +101,8 @@ class BlockLowering:
         # The bounds tests of loads, and those of them that hold in the interior.
         self._bounds_tests: set[Expr] = set()
         self._bounded: set[Expr] = set()
+        # The tests whose failure is an error, and so rare.
+        self._checks: set[Expr] = set()
         self._limits: dict[Limit, None] = {}
         self._guards: dict[Guard, None] = {}
 
@@ -109,6 +112,7 @@ class BlockLowering:
             for store in self._block.stores
         ]
         faults = Faults(*(part for _, subscript, value in stores for part in (subscript, value)))
+        self._checks.update(faults.unproved)
         self._note_bounds_tests(*(value for _, _, value in stores))
         writes = tuple(
             Write(self._access(store.tensor, subscript, not store.scatter), self.lower(value), store.scatter)
@@ -138,8 +142,9 @@ class BlockLowering:
 
     def lower(self, node: Expr) -> Expr:
         if node not in self._done:
-            lowered = self._lower(node)
-            if self._fast and node in self._bounds_tests and self._holds_inside(node) and not node.on_host:
+            is_bounded = self._fast and node in self._bounds_tests and self._holds_inside(node) and not node.on_host
+            lowered = (is_bounded and self._as_box(node)) or self._lower(node)
+            if is_bounded:
                 lowered = apply("or", INTERIOR, lowered)
             self._done[node] = lowered
         return self._done[node]
@@ -293,6 +298,15 @@ class BlockLowering:
             self._limits.update(dict.fromkeys(limits))
         return True
 
+    def _as_box(self, test: Expr) -> Expr | None:
+        """A bound on one outer index, as a box. Unlike the index itself, that leaves its axis free to merge."""
+        if not (isinstance(test, Apply) and test.operation in ("lt", "le") and len(test.free) == 1):
+            return None
+        margin = Linear(self._outer).add(test.operands[1]).add(test.operands[0], integer(-1))
+        if margin.terms or any(index.vector for index in margin.weights):
+            return None
+        return InBox(TRUTH, self._limits_of(test))
+
     def _limits_of(self, test: Expr) -> tuple[Limit, ...]:
         if not isinstance(test, Apply) or test is FALSE:
             return ()
@@ -302,7 +316,16 @@ class BlockLowering:
             return ()
         margin = Linear(self._outer, constant=integer(-1 if test.operation == "lt" else 0))
         least = _least(margin.add(test.operands[1]).add(test.operands[0], integer(-1)))
-        return (Limit(least),) if least else ()
+        if least:
+            return (Limit(least),)
+        return (self._limit_by_spans(test),) if test in self._checks and test.free <= set(self._outer) else ()
+
+    def _limit_by_spans(self, test: Apply) -> Limit:
+        """All or nothing: the host compares the ranges of the two sides over the whole block."""
+        spans = Spans(build.join(*(index.extent for index in self._outer)))
+        smaller, larger = (spans.of(self.lower(side)) for side in test.operands)
+        gap = build.sub(apply("element", larger, ZERO), apply("element", smaller, ONE))
+        return Limit(Linear(self._outer, constant=build.sub(gap, ONE) if test.operation == "lt" else gap).form)
 
     def _box(self, test: Apply, over_loops: bool = False) -> tuple[Limit, ...]:
         """The limits that say `inside(position, shape)`, if the position is affine in the outer indices.

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from opkiln.ir import build
 from opkiln.kernel.lanes import along_outer_axis
-from opkiln.schedules import teams
+from opkiln.schedules import caches, teams
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, Strides
-
-_CPU_HELD = 4096
 
 
 def schedule(stage: Stage, split: teams.Split | None) -> None:
@@ -26,9 +24,10 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    held = teams.held_values(routine, teams.GPU_HELD, (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+    most_held = caches.held_vectors(routine)
+    held = teams.held_values(routine, teams.GPU_HELD, (most_held,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
-        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
+        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"], **caches.STREAM},
         "gpu": {
             "VEC": (1, 2, 4),
             "STEP": (0, 1),
@@ -66,7 +65,7 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
         stage.knob(
             kernel.name,
             "HELD",
-            f"(slots if vectors * vec <= 64 else 0) if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0",
+            f"(slots if vectors * vec <= 64 else 0) if gpu else {most_held} if vectors <= {most_held} else 0",
         )
         legal.append(teams.can_hold(stage, "column"))
         options["HELD"] = "held"
@@ -83,4 +82,9 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
                 "run",
                 "vec if gpu else vec * max(min(1024 // max(length, 1), size(extent) // (4 * vec * compute_units)), 1)",
             )
+        elements = "size(extent) * length" if stage.sweep else "size(extent)"
+        whole_lines = build.all_of(
+            [host("vec == 16 and widest >= 4", widest=strides.widest_item()), strides.aligned(strides.writes, "vec")]
+        )
+        options |= caches.options(stage, kernel.name, caches.NEAR, elements, whole_lines)
         teams.launch(stage, kernel, options, bool(split))

@@ -12,7 +12,7 @@ from __future__ import annotations
 from opkiln.ir import build
 from opkiln.ir.expressions import Fold, Reduce, walk
 from opkiln.kernel.lanes import along_outer_axis
-from opkiln.schedules import transpose
+from opkiln.schedules import caches, transpose
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
 
@@ -32,7 +32,8 @@ def schedule(stage: Stage) -> None:
     )
     suffixes = [name, f"{name}_masked"]
     routines = [
-        stage.routine(suffix, stage.fast, lanes, transposes) for suffix, lanes in zip(suffixes, ways, strict=False)
+        stage.routine(suffix, stage.fast, lanes, transposes and not lanes.steady)
+        for suffix, lanes in zip(suffixes, ways, strict=False)
     ]
     if transposes:
         transpose.attempt(stage, routines[-1])
@@ -44,7 +45,7 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine) -> None
     host, strides = stage.host, Strides(stage, routine.lanes)
     largest_step = 2 if schedule == "stencil" and not routine.lanes.steady else 1
     knobs = {
-        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1, 2)[: largest_step + 1]},
+        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1, 2)[: largest_step + 1], **caches.STREAM},
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1)},
     }
     sharing = ", whose lanes share their subscripts" * bool(routine.lanes.steady)
@@ -59,6 +60,8 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine) -> None
         host.let("rows", "1 if gpu else max(tile // run, 1)")
         groups = "ceildiv(tile_count(axes, run, rows), group)"
         options = {"VEC": "vec", "STEP": "step", "ACROSS": "across"}
+        whole_lines = build.apply("or", host("axes[0] >= 1024"), strides.aligned(strides.writes, "vec"))
+        options |= caches.options(stage, kernel.name, caches.FAR, "size(extent)", whole_lines)
         stage.launch(kernel, groups, "group", options, "tiles(axes, run, rows, (1, 1, 0, 0))")
     host.bind(axes=usual_axes)
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from opkiln.ir import build
 from opkiln.ir.expressions import Expr
 from opkiln.kernel.lanes import along_shared_loops
-from opkiln.schedules import teams
+from opkiln.schedules import caches, teams
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
 
-# How many vectors of one value a work-item can hold between passes.
-_CPU_HELD = 4096
 # As many as leave a work-item of the largest group, which has 64 registers, enough to work with.
 _MOST_SCALARS = 50
 
@@ -29,11 +27,12 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
+    most_held = caches.held_vectors(routine)
     held = (
-        teams.held_values(routine, (*teams.GPU_HELD, _MOST_SCALARS), (_CPU_HELD,)) if holds else {"gpu": {}, "cpu": {}}
+        teams.held_values(routine, (*teams.GPU_HELD, _MOST_SCALARS), (most_held,)) if holds else {"gpu": {}, "cpu": {}}
     )
     knobs = {
-        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"]},
+        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"], **caches.STREAM},
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, **held["gpu"]},
     }
     if split:
@@ -67,11 +66,12 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
             f"({_MOST_SCALARS} if outgrows_cache and vectors <= {_MOST_SCALARS} else "
             "slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0)"
         )
-        stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {_CPU_HELD} if vectors <= {_CPU_HELD} else 0")
+        stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {most_held} if vectors <= {most_held} else 0")
         legal.append(teams.can_hold(stage, "row"))
         options["HELD"] = "held"
     along = strides.every(strides.reads, "abs(step) <= 1")
     profitable = [host.guard("along or axes[0] < (4 if gpu else 2)", "it reduces along a strided axis", along=along)]
+    profitable.append(host.guard("gpu or length >= 12 or axes[0] < 16", "its rows are shorter than a vector"))
     if split:
         legal.append(split.possible())
         profitable.append(split.worthwhile("rows"))
@@ -81,4 +81,9 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
             host.let("run", "1")
         else:
             host.let("run", "1 if gpu else max(min(16384 // max(length, 1), size(extent) // (4 * compute_units)), 1)")
+        whole_lines = build.apply(
+            "or", host("length >= 512"), build.all_of([divides("vec"), strides.aligned(strides.writes, "vec")])
+        )
+        elements = "size(extent) * length" if stage.sweep else "0"
+        options |= caches.options(stage, kernel.name, caches.FAR, elements, whole_lines)
         teams.launch(stage, kernel, options, bool(split))

@@ -244,6 +244,11 @@ class Stage:
         )
         host.let("fields", build.join(guarded, *(intrinsic("divisor", each) for each in geometry.divisors), values))
 
+    @property
+    def repeatable(self) -> bool:
+        """Whether computing a point again gives the same: the block reads nothing that it may write over."""
+        return not any(self._is_rewritten(access.tensor, self.fast.geometry) for access in self.fast.reads)
+
     def _is_rewritten(self, tensor: Tensor, geometry: Geometry) -> bool:
         return tensor in geometry.written or tensor.name in in_place_inputs(self.op)
 

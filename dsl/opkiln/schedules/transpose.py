@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from opkiln.ir import build
 from opkiln.ir.expressions import Expr
+from opkiln.schedules import caches
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import Strides
 
-_KNOBS = {"cpu": {"VEC": (4, 8, 16), "STEP": (0, 1)}, "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64)}}
+_KNOBS = {
+    "cpu": {"VEC": (4, 8, 16), "STEP": (0, 1), "WOVEN": (0, 2, 3, 4), **caches.STREAM},
+    "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64)},
+}
 
 
 def attempt(stage: Stage, routine: Routine) -> None:
@@ -33,12 +37,16 @@ def attempt(stage: Stage, routine: Routine) -> None:
 
     on_gpu = "widest if wide and min(axes[0], axes[1]) > 32 else 4 if fours else 1"
     choices = {"wide": in_words("widest"), "fours": in_words("4")}
-    stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 8 if item > 2 else 16", **choices)
+    stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if item <= 4 else 8", **choices)
     host.let("dense", "unit_steps and (not gpu or in_words)", in_words=in_words("vec"))
     stage.knob(kernel.name, "STEP", "1 if dense else 0")
     host.let("roomy", "64 * 65 * item <= local_bytes // 2")
     stage.knob(kernel.name, "TILE", "32 if gpu and (min(axes[0], axes[1]) <= 32 or not roomy) else 64")
+    write = stage.form(stage.fast, strides.writes[0].form)
+    host.let("weaves", "not gpu and write_step == 1 and step(axes, write, 0) == axes[1]", write=write)
+    stage.knob(kernel.name, "WOVEN", "axes[1] if weaves and axes[1] <= 4 else 0")
     legal = [
+        host.guard("woven == 0 or (weaves and woven == axes[1])", "the output does not interleave WOVEN rows"),
         *stage.assumptions(),
         host.guard("read_axis > 0", "its reads and its write are contiguous along the same axis"),
         host.guard("not gpu or tile * tile >= 256 * vec", "the pinned VEC is too wide for the tile"),
@@ -47,14 +55,16 @@ def attempt(stage: Stage, routine: Routine) -> None:
             "not gpu or (largest_group >= 256 and (tile == 32 or roomy))", "the device's work-groups are too small"
         ),
     ]
-    profitable = [host.guard("min(axes[0], axes[1]) >= (12 if gpu else 2)", "an axis is too short for a tile")]
-    with stage.attempt(kernel, legal, profitable):
-        options = {"VEC": "vec", "STEP": "step", "TILE": "tile"}
-        stage.launch(
-            kernel,
-            "tile_count(axes, tile, tile)",
-            "256 if gpu else 1",
-            options,
-            "tiles(axes, tile, tile, (1, 1, 0, 0))",
+    profitable = [
+        host.guard(
+            "min(axes[0], axes[1]) >= 12 if gpu else axes[0] > 4 and axes[1] > 1", "an axis is too short for a tile"
         )
+    ]
+    with stage.attempt(kernel, legal, profitable):
+        options = {"VEC": "vec", "STEP": "step", "TILE": "tile", "WOVEN": "woven"}
+        in_lines = "woven > 0 or (vec * item >= 64 and aligned(write_axes, write, 1, (), vec))"
+        options |= caches.options(stage, kernel.name, caches.NEAR, "size(extent)", host(in_lines, write=write))
+        host.let("run", "4096 if woven > 0 else tile")
+        nest = "tiles(axes, run, tile, (1, 1, 0, 0))"
+        stage.launch(kernel, "tile_count(axes, run, tile)", "256 if gpu else 1", options, nest)
     host.bind(axes=written)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from opkiln_runtime import forking, host
 from opkiln_runtime.abi import Launch, Target
 from opkiln_runtime.backend import Adopted, Backend, GroupTooLargeError, Memory, OutOfMemoryError, Step, Traits
 from opkiln_runtime.errors import ArgumentError, DeviceError
-from opkiln_runtime.opencl import arrays, drivers
+from opkiln_runtime.opencl import arrays, drivers, pages
 from opkiln_runtime.opencl.programs import Programs
 
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
@@ -101,9 +102,32 @@ class OpenCLBackend(Backend):
             raise self._failure(error) from None
 
     def allocate(self, size: int) -> Any:
-        return self._buffer(self._flags, size)
+        buffer = self._buffer(self._flags, size)
+        if self._gets_huge_pages(size):
+            with self._mapped(buffer, size) as memory:
+                pages.ask_for_huge(memory)
+        return buffer
+
+    def _gets_huge_pages(self, size: int) -> bool:
+        return self.traits.kind == "cpu" and pages.are_worth_asking(size)
+
+    @contextlib.contextmanager
+    def _mapped(self, buffer: Any, size: int) -> Iterator[host.Array]:
+        """A new buffer's bytes. No command uses them yet, so a queue of their own spares a wait for the others."""
+        try:
+            queue = cl.CommandQueue(self._context, self.queue.device)
+            memory: Any = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.WRITE, 0, (size,), np.dtype(np.uint8))[0]
+            yield memory
+            memory.base.release(queue).wait()
+        except cl.Error as error:
+            raise self._failure(error) from None
 
     def upload(self, data: host.Array) -> Any:
+        if self._gets_huge_pages(data.nbytes):
+            buffer = self.allocate(data.nbytes)
+            with self._mapped(buffer, data.nbytes) as memory:
+                ctypes.memmove(memory.ctypes.data, data.ctypes.data, data.nbytes)
+            return buffer
         return self._buffer(self._flags | cl.mem_flags.COPY_HOST_PTR, data.nbytes, data)
 
     def borrow(self, data: host.Array, writable: bool) -> Any:
