@@ -34,6 +34,7 @@ bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.overhead)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.compile_time)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.layers)
 
 soak: driver
 	$(BIN)/opkiln check $(SPECS) --profile soak --jobs $(JOBS) $(ARGS)

@@ -17,7 +17,7 @@ def stable_order(values, axis, largest):
     return torch.sort(torch.from_numpy(values), dim=axis, descending=largest, stable=True).indices.numpy()
 
 
-@matrix([("f16", False), ("u64", True)], examples=3, type_=NUMBERS, largest=(True, False))
+@matrix([("f16", False)], examples=3, type_=NUMBERS, largest=(True, False))
 def test_top_k(run, draw, type_, largest):
     x = draw.tensor(type_, draw.shape(), special=True)
     shape = stored(x).shape

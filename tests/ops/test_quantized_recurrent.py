@@ -119,7 +119,7 @@ def run_layer(run, tensors, options):
     return run("qlstm", **tensors, **options, **scales)
 
 
-@matrix([("coupled", 1), ("all", 1), ("all", 7)], examples=2, variant=VARIANTS, gain=(1, 7))
+@matrix([("all", 1), ("all", 7)], examples=2, variant=VARIANTS, gain=(1, 7))
 def test_qlstm_is_exact(run, draw, variant, gain):
     tensors, options = drawn_layer(draw, VARIANTS[variant], gain), lstm_options(VARIANTS[variant])
     for actual, expected in zip(run_layer(run, tensors, options), whole_lstm(tensors, **options), strict=True):

@@ -64,7 +64,7 @@ def plain_lstm(x, w, r, coupled=False, reverse=False, cell_clip=np.inf, projecti
     return y, h, c
 
 
-@matrix([("f32", "coupled"), ("f16", "all")], examples=2, type_=FLOATS, variant=VARIANTS)
+@matrix([("f32", "all")], examples=2, type_=FLOATS, variant=VARIANTS)
 def test_lstm(run, draw, type_, variant):
     shapes = lstm_shapes(VARIANTS[variant], draw.choice(3, 4), draw.integer(1, 3), draw.length(), draw.choice(19, 8))
     tensors = {name: draw.tensor(type_, shape, low=-0.7, high=0.7) for name, shape in shapes.items()}

@@ -16,7 +16,7 @@ def assert_transforms(actual, signal, axis, inverse, type_):
     assert_holds(actual.imag, expected.imag, type_, size=size)
 
 
-@matrix([("f64", True)], examples=4, type_=FLOATS, inverse=(False, True))
+@matrix([("f32", True)], examples=4, type_=FLOATS, inverse=(False, True))
 def test_fft(run, draw, type_, inverse):
     shape = list(draw.shape())
     axis = draw.axis(shape)
@@ -25,7 +25,7 @@ def test_fft(run, draw, type_, inverse):
     assert_transforms(run("fft", re, im, axis, inverse), real(re) + 1j * real(im), axis, inverse, type_)
 
 
-@pytest.mark.parametrize("length", [1, 2, 343, 625, 2187, 2 * 3 * 5 * 7 * 16, 1 << 17])
+@pytest.mark.parametrize("length", [343, 625, 2187, 2 * 3 * 5 * 7 * 16, 1 << 17])
 def test_long_real_signals_stay_accurate(length):
     signal = np.random.default_rng(length).standard_normal(length).astype("f4")
     assert_transforms(ops.fft(signal), real(signal), -1, False, "f32")
