@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opkiln.emit import kernels, python_module
+from opkiln.emit import c_host, kernels, python_module
 from opkiln.emit.dialects import DIALECTS
 from opkiln.emit.text import environment
 from opkiln.ir.program import Module
@@ -31,13 +31,14 @@ def generate(
     modules: Sequence[Module], *, target: str = "opencl", hosts: Sequence[str] = (), templates: Path | None = None
 ) -> dict[str, str]:
     """The text of each file, by its path in the package. `templates` holds any that replace the built-in ones."""
-    if target not in DIALECTS or hosts:
+    if target not in DIALECTS or any((target, host) != ("opencl", "c") for host in hosts):
         raise Error(f"there is no generator for {' and '.join([target, *hosts])}")
     jinja, dialect = environment(templates), DIALECTS[target]
     prelude = kernels.prelude(jinja, dialect)
     files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_module.planning_module(jinja)}
     reserved = kernels.reserved_names(prelude, dialect.keywords)
     entries: list[_Entry] = []
+    for_c: list[tuple[Scheduled, str]] = []
     described: dict[str, dict[str, object]] = {}
     for module in sorted(modules, key=lambda each: each.name):
         for name, text in module.sources:
@@ -53,6 +54,10 @@ def generate(
                 jinja, scheduled, entry.module, entry.class_name, module.name
             )
             described[op.name] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
+            if hosts:
+                for_c.append((scheduled, files[f"{entry.module}{dialect.suffix}"]))
+    if hosts:
+        files |= c_host.files(jinja, prelude, for_c)
     files["__init__.py"] = jinja.get_template("python/init.py.j2").render(ops=entries)
     files["manifest.json"] = _manifest({"format": FORMAT, "target": target, "ops": described})
     files["py.typed"] = ""
