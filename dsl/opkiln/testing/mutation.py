@@ -132,14 +132,17 @@ class Trial:
         job = self.job
         original, workload = _workload(_Keyed(batch, (job.op, job.settings, batch.number, simulated)), simulated)
         mutated = type(job.op)(_Edited(job.op.files, self.mutant), batch.variant.steering)
-        rig = Rig(job.subject, mutated, oclgrind.NAME if simulated else job.settings.device)
+        rig = Rig(job.subject, mutated, oclgrind.NAME if simulated else job.settings.device, trusting=True)
         for case, evaluation in workload:
             with _time_limit(_SECONDS[simulated]):
                 fault = rig.run(case, evaluation=evaluation).fault
             if fault is not None:
                 if "could not build" in fault.text:
                     return "invalid"
-                return "unjudged" if original.run(case, evaluation=evaluation).fault else "caught"
+                if original.run(case, evaluation=evaluation).fault is None:
+                    return "caught"
+                # The simulator may be the one at fault, and the device still gets its turn.
+                return None if simulated else "unjudged"
         return None
 
 
@@ -180,7 +183,7 @@ def _workload(keyed: _Keyed, simulated: bool) -> tuple[Rig, _Workload]:
         settings = job.settings.simulated()
         count = max(batch.count * settings.examples // job.settings.examples, 1)
         batch = replace(batch, job=replace(job, settings=settings), count=count)
-    rig = Rig(job.subject, steer(job.op, batch.variant.steering), batch.job.settings.device)
+    rig = Rig(job.subject, steer(job.op, batch.variant.steering), batch.job.settings.device, trusting=True)
     return rig, _Workload(batch, rig)
 
 

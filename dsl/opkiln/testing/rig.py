@@ -29,14 +29,18 @@ def builds_of(launches: tuple[Launch, ...]) -> frozenset[Build]:
 
 
 class Rig:
-    """One op, steered or mutated, on the device of a given name."""
+    """One op, steered or mutated, on the device of a given name.
 
-    def __init__(self, subject: Subject, op: Op, where: str | None) -> None:
+    Oclgrind gets some vector comparisons wrong (true widens to 255), so its results are judged only if `trusting`.
+    """
+
+    def __init__(self, subject: Subject, op: Op, where: str | None, *, trusting: bool = False) -> None:
         self.subject, self.op = subject, op
         self._log = oclgrind.start() if where == oclgrind.NAME else None
         self.device = device(where)
         # Oclgrind sees where a buffer ends, and a guard would hide a read past the tensor from it.
         self.guard = 0 if self._log else GUARD
+        self._judges = trusting or self._log is None
         self.precision = reference.OPENCL
         self.lacking = self.device._traits.missing_types
 
@@ -89,6 +93,8 @@ class Rig:
         for name in before:
             if (position := memory.stray(name, before[name], after[name])) is not None:
                 return Outcome(_stray(case, name, position))
+        if not self._judges:
+            return Outcome()
         if raised is not None or evaluation.faults:
             return _checked_reads(case, evaluation, raised) or self._judge(case, memory, after, evaluation, False)
         return self._judge(case, memory, after, evaluation, laws)
