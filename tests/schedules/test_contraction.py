@@ -142,7 +142,7 @@ def test_long_sums_are_blocked(ops, form):
     [
         (np.float16, {"SWAP": 1, "ROWS": 12, "COLUMNS": 32}),
         (np.float64, {"INDEX": 64}),
-        (np.float32, {"VEC": 4, "ROWS": 8}),
+        (np.float32, {"VEC": 4, "ROWS": 8, "PANEL": 24}),
     ],
 )
 def test_other_types_and_tiles(ops, dtype, knobs):

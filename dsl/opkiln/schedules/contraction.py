@@ -27,13 +27,13 @@ from opkiln.schedules.vectors import CPU_WIDTHS
 
 _SIDES = ("left", "right")
 _KNOBS = {
-    "cpu": {"SWAP": (0, 1), "VEC": CPU_WIDTHS, "ROWS": (4, 6, 8, 12), "COLUMNS": (16, 32)},
+    "cpu": {"SWAP": (0, 1), "VEC": CPU_WIDTHS, "ROWS": (4, 6, 8, 12), "COLUMNS": (16, 32), "PANEL": (24, 120, 264)},
     "gpu": {"SWAP": (0, 1), "GROUP": (128, 256), "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "DEPTH": (8, 16, 32)},
 }
 # The prelude's RUN * RUNG * RUNG: a longer sum would put a term through too many additions.
 _MOST_TERMS = 192 * 48 * 48
-# The prelude's MOST_ROWS and MOST_VECTORS: the largest tile of a CPU work-item.
-_MOST_ROWS, _MOST_VECTORS = 264, 16
+# The prelude's MOST_VECTORS: how wide the tile of a CPU work-item can be.
+_MOST_VECTORS = 16
 
 
 class _Tile(NamedTuple):
@@ -201,13 +201,18 @@ def _name_tile(stage: Stage, kernel: Kernel) -> list[Guard]:
         host.let(name, Knob(INT, kernel.name, knob, host(default)))
     stage.knob(kernel.name, "VEC", "1 if gpu else 16 if item <= 4 else 8")
     roomy = "not gpu or group <= largest_group and 2 * slab * (height + width + 8) * item <= local_bytes"
-    return [host.guard(roomy, "the device's work-groups are too small")]
+    # A large panel takes most of a megabyte of private memory, which only a real CPU has. Those have vectors.
+    stage.knob(kernel.name, "PANEL", "0 if gpu else 264 if lanes > 1 else 24")
+    return [
+        host.guard(roomy, "the device's work-groups are too small"),
+        host.guard("lanes > 1 or panel <= 24", "the device's private memory is too small"),
+    ]
 
 
 def _launch(stage: Stage, kernel: Kernel, product: Product) -> None:
     host, lowering = stage.host, kernel.routine.lowering
     # A CPU work-item has many register tiles, so that each element that it copies serves many sums.
-    host.let("down", f"ceildiv(rows, height if gpu else {_MOST_ROWS})")
+    host.let("down", "ceildiv(rows, height if gpu else panel)")
     host.let("across", f"ceildiv(columns, width if gpu else {_MOST_VECTORS} * vec)")
     # Where such tiles are few, they are cut further, to give each core as many.
     host.let("count", "size(batch) * down * across")
@@ -240,5 +245,6 @@ def _launch(stage: Stage, kernel: Kernel, product: Product) -> None:
         "ROWS": "height",
         "COLUMNS": "width",
         "DEPTH": "slab if gpu else 0",
+        "PANEL": "panel",
     }
     stage.launch(kernel, "across * down * size(batch)", "group", options, nest, "placed")
