@@ -28,7 +28,7 @@ _LOCALS = """
     left top block next at own vectors whole Geometry Nest Point Form Box Reach Divisor Slot Team ix
 """
 # Of those, the ones that a routine's own variables could hide.
-_IN_ROUTINES = "g p nest vectors live interior team due slot status token Geometry Point Team ix"
+_IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point Team ix"
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,9 @@ class RoutineText:
     passes: int
     returns: str | None
     lines: list[str]
-    # How many of them, at the start, hold for a whole run of vectors along axis 0.
+    # How many of them, at the start, hold for several vectors; and whether those may follow along axis 0.
     steady_lines: int
+    runs: bool
     kernels: list[Kernel]
     factors: list[FactorText]
 
@@ -146,6 +147,7 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
                 routine.body.statements
             ),
             len(dialect.printer(types, "", geometry).lines(routine.body.statements[: routine.body.steady])),
+            bool(routine.body.steady and routine.lanes.steady),
             [kernel for kernel in kernels if kernel.routine is routine],
             [
                 FactorText(

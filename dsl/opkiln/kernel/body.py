@@ -69,13 +69,18 @@ class Body:
     held: int
     # How many of those are costly, so that a CPU holds them even where it would read the others again.
     held_costly: int = 0
-    # How many statements, at the start, give the same for all vectors along axis 0.
+    # How many statements, at the start, give the same for all the vectors that it is run for at once.
     steady: int = 0
 
 
-def build_body(lowered: Lowered, geometry: Geometry, lanes: Lanes, reserved: Reserved, returns: bool) -> Body:
-    """If `returns`, the body gives its one value to the caller instead of writing it."""
-    return _Builder(lowered, geometry, lanes, reserved).run(returns)
+def build_body(
+    lowered: Lowered, geometry: Geometry, lanes: Lanes, reserved: Reserved, returns: bool, moving: Lanes | None = None
+) -> Body:
+    """If `returns`, the body gives its one value to the caller instead of writing it.
+
+    A body may be run for several vectors at once. `moving` says what differs between them, and the rest goes first.
+    """
+    return _Builder(lowered, geometry, lanes, reserved).run(returns, moving)
 
 
 class _Builder:
@@ -92,7 +97,7 @@ class _Builder:
         self._counters: dict[Index, Variable] = {}
         self._partials = 0
 
-    def run(self, returns: bool) -> Body:
+    def run(self, returns: bool, moving: Lanes | None) -> Body:
         placement = self._placement
         statements: list[Statement] = []
         for level in range(max(placement.level.values()) + 1):
@@ -102,20 +107,18 @@ class _Builder:
             for placed in placement.root.placed:
                 if placement.level[placed.node] == level and placed not in self._values:
                     statements += self._compute(placed)
-        hoists = bool(self._lanes.steady) and not self._lowered.shared and not returns
-        if hoists:
-            statements += self._steady_work()
-        steady = len(statements) * hoists
+        if moving:
+            statements += self._steady_work(moving)
+        steady = len(statements) if moving else 0
         statements += self._ending(returns)
         arrays = [Do("HOLD", (TypeOperand(array.type, array.varying), array)) for array in self._held.values()]
         costly = sum(map(_calls_function, self._held))
         return Body((*arrays, *statements), len(placement.passes), self._partials, len(self._held), costly, steady)
 
-    def _steady_work(self) -> list[Statement]:
-        """What the lanes share does not change along their axis either, so it can go before all else."""
+    def _steady_work(self, moving: Lanes) -> list[Statement]:
         scope = self._placement.ending
-        shared = [placed for placed in scope.placed if not self._lanes.vary(placed.node)]
-        scope.placed = [placed for placed in scope.placed if self._lanes.vary(placed.node)]
+        shared = [placed for placed in scope.placed if not moving.vary(placed.node)]
+        scope.placed = [placed for placed in scope.placed if moving.vary(placed.node)]
         return [statement for placed in shared for statement in self._compute(placed)]
 
     def _fetches(self, scope: Scope, counter: Variable) -> list[Statement]:

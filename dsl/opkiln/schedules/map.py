@@ -4,14 +4,15 @@ A stencil is a map with small loops inside. Either tests bounds only outside the
 
 The lanes run along the output's innermost axis. But where a GPU cannot move them as aligned words, they run *across*
 it, along an outer axis: neighbouring work-items then touch neighbouring elements, and if the subscripts do not change
-along that axis, the lanes still share the work on them.
+along that axis, the lanes still share the work on them. A CPU shares that work among several vectors instead.
 """
 
 from __future__ import annotations
 
 from opkiln.ir import build
+from opkiln.ir.build import ONE
 from opkiln.ir.expressions import Fold, Reduce, walk
-from opkiln.kernel.lanes import along_outer_axis
+from opkiln.kernel.lanes import Lanes, along_outer_axis
 from opkiln.schedules import caches, transpose
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
@@ -30,18 +31,19 @@ def schedule(stage: Stage) -> None:
     transposes = (
         not has_loops and len(lowered.writes) == 1 and bool(stage.fast.reads) and bool(ways) and not ways[-1].steady
     )
+    steady = ways[0] if ways and ways[0].steady else None
     suffixes = [name, f"{name}_masked"]
     routines = [
-        stage.routine(suffix, stage.fast, lanes, transposes and not lanes.steady)
+        stage.routine(suffix, stage.fast, lanes, transposes and not steady, steady)
         for suffix, lanes in zip(suffixes, ways, strict=False)
     ]
     if transposes:
-        transpose.attempt(stage, routines[-1])
+        transpose.attempt(stage, stage.routine("transpose", stage.fast, ways[-1], True) if steady else routines[-1])
     for suffix, routine in zip(suffixes, routines, strict=False):
-        _attempt(stage, name, suffix, routine)
+        _attempt(stage, name, suffix, routine, steady)
 
 
-def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine) -> None:
+def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine, steady: Lanes | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     largest_step = 2 if schedule == "stencil" and not routine.lanes.steady else 1
     knobs = {
@@ -57,13 +59,29 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine) -> None
         host.let("group", "power_of_two(min(256, largest_group)) if gpu else 1")
         host.let("tile", f"max(min(size(extent) // (4 * compute_units), {CPU_TILE}), 1024)")
         host.let("run", "vec if gpu else ceildiv(min(axes[0], tile), vec) * vec")
-        host.let("rows", "1 if gpu else max(tile // run, 1)")
-        groups = "ceildiv(tile_count(axes, run, rows), group)"
         options = {"VEC": "vec", "STEP": "step", "ACROSS": "across"}
         whole_lines = build.apply("or", host("axes[0] >= 1024"), strides.aligned(strides.writes, "vec"))
         options |= caches.options(stage, kernel.name, caches.FAR, "size(extent)", whole_lines)
-        stage.launch(kernel, groups, "group", options, "tiles(axes, run, rows, (1, 1, 0, 0))")
+        host.bind(depth=ONE, tiled=host("axes"))
+        if steady and routine.body.steady:
+            _choose_depth(stage, Strides(stage, steady), 4 if routine.lanes.steady else 8)
+        host.let("rows", "1 if gpu else max(tile // (run * depth), 1)")
+        groups = "ceildiv(tile_count(tiled, run, rows), group)"
+        stage.launch(kernel, groups, "group", options, "tiles(tiled, run, rows, (1, depth, 0, 0))")
     host.bind(axes=usual_axes)
+
+
+def _choose_depth(stage: Stage, strides: Strides, most: int) -> None:
+    """Names `depth`: how many points along axis 3, such as planes or images, share a vector's work on subscripts.
+
+    The outermost of three axes becomes axis 3. `tiled` has one point for each such group.
+    """
+    host = stage.host
+    host.let("axes", "axes if gpu or axes[3] > 1 else lead_with(lead_with(lead_with(axes, 3), 2), 2)")
+    host.let("deep", "not gpu and is_steady(axes, extent, steady, 3)", steady=strides.steady_forms())
+    divisors = "".join(f"{n} if axes[3] % {n} == 0 else " for n in range(most, 1, -1))
+    host.let("depth", f"({divisors}1) if deep else 1")
+    host.let("tiled", "(slice(axes, 0, 3), axes[3] // depth, slice(axes, 4, 24))")
 
 
 def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides) -> None:

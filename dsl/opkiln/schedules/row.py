@@ -85,5 +85,7 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
             "or", host("length >= 512"), build.all_of([divides("vec"), strides.aligned(strides.writes, "vec")])
         )
         elements = "size(extent) * length" if stage.sweep else "0"
-        options |= caches.options(stage, kernel.name, caches.FAR, elements, whole_lines)
+        # A kernel that goes over its row again fetches the next one meanwhile.
+        ahead = 0 if stage.sweep and not split else caches.FAR
+        options |= caches.options(stage, kernel.name, ahead, elements, whole_lines)
         teams.launch(stage, kernel, options, bool(split))

@@ -188,8 +188,10 @@ class Stage:
     def name(self, suffix: str) -> str:
         return f"{self.prefix}_{suffix}"
 
-    def routine(self, suffix: str, lowering: Lowering, lanes: Lanes, returns: bool = False) -> Routine:
-        body = build_body(lowering.lowered, lowering.geometry, lanes, self.reserved, returns)
+    def routine(
+        self, suffix: str, lowering: Lowering, lanes: Lanes, returns: bool = False, moving: Lanes | None = None
+    ) -> Routine:
+        body = build_body(lowering.lowered, lowering.geometry, lanes, self.reserved, returns, moving)
         return Routine(self.name(f"{suffix}_at"), lowering, lanes, body, returns)
 
     def knob(self, kernel: str, name: str, default: str, **names: Expr) -> Expr:
