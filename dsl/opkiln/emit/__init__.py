@@ -1,5 +1,5 @@
 """Prints scheduled ops as the files of a package."""
 
-from opkiln.emit.package import generate
+from opkiln.emit.package import Generator, Part, generate
 
-__all__ = ["generate"]
+__all__ = ["Generator", "Part", "generate"]

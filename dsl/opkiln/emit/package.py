@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import keyword
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,52 +28,81 @@ class _Entry:
     class_name: str
 
 
+@dataclass(frozen=True)
+class Part:
+    """What one spec adds to a package. It depends on no other part, so parts can be made side by side."""
+
+    spec: str
+    files: dict[str, str]
+    ops: dict[_Entry, dict[str, object]]
+    # Each op with its kernels' text, if a C host is wanted.
+    for_c: list[tuple[Scheduled, str]]
+
+
 def generate(
     modules: Sequence[Module], *, target: str = "opencl", hosts: Sequence[str] = (), templates: Path | None = None
 ) -> dict[str, str]:
     """The text of each file, by its path in the package. `templates` holds any that replace the built-in ones."""
-    if target not in DIALECTS or any((target, host) != ("opencl", "c") for host in hosts):
-        raise Error(f"there is no generator for {' and '.join([target, *hosts])}")
-    jinja, dialect = environment(templates), DIALECTS[target]
-    prelude = kernels.prelude(jinja, dialect)
-    files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_module.planning_module(jinja)}
-    reserved = kernels.reserved_names(prelude, dialect.keywords)
-    entries: list[_Entry] = []
-    for_c: list[tuple[Scheduled, str]] = []
-    described: dict[str, dict[str, object]] = {}
-    for module in sorted(modules, key=lambda each: each.name):
-        for name, text in module.sources:
-            if files.setdefault(f"specs/{name}.op", text) != text:
-                raise Error(f"two different specs are both named {name}.op; one package cannot hold both")
+    generator = Generator(target, tuple(hosts), templates)
+    return generator.assemble([generator.part(module) for module in modules])
+
+
+@dataclass(frozen=True)
+class Generator:
+    target: str = "opencl"
+    hosts: tuple[str, ...] = ()
+    templates: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.target not in DIALECTS or any((self.target, host) != ("opencl", "c") for host in self.hosts):
+            raise Error(f"there is no generator for {' and '.join([self.target, *self.hosts])}")
+
+    def part(self, module: Module) -> Part:
+        jinja, dialect = environment(self.templates), DIALECTS[self.target]
+        reserved = kernels.reserved_names(kernels.prelude(jinja, dialect), dialect.keywords)
+        part = Part(module.name, {f"specs/{name}.op": text for name, text in module.sources}, {}, [])
         for op in module.ops:
-            if op.name in described:
-                raise Error(f"op {op.name} is defined in both {described[op.name]['spec']}.op and {module.name}.op")
-            entry, scheduled = _entry(op.name, entries), schedule(optimize(op), reserved, dialect.abilities)
-            entries.append(entry)
-            files[f"{entry.module}{dialect.suffix}"] = kernels.kernel_file(jinja, dialect, scheduled, module.name)
-            files[f"{entry.module}.py"] = python_module.op_module(
+            entry, scheduled = _entry(op.name), schedule(optimize(op), reserved, dialect.abilities)
+            source = kernels.kernel_file(jinja, dialect, scheduled, module.name)
+            part.files[f"{entry.module}{dialect.suffix}"] = source
+            part.files[f"{entry.module}.py"] = python_module.op_module(
                 jinja, scheduled, entry.module, entry.class_name, module.name
             )
-            described[op.name] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
-            if hosts:
-                for_c.append((scheduled, files[f"{entry.module}{dialect.suffix}"]))
-    if hosts:
-        files |= c_host.files(jinja, prelude, for_c)
-    files["__init__.py"] = jinja.get_template("python/init.py.j2").render(ops=entries)
-    files["manifest.json"] = _manifest({"format": FORMAT, "target": target, "ops": described})
-    files["py.typed"] = ""
-    return files
+            part.ops[entry] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
+            if self.hosts:
+                part.for_c.append((scheduled, source))
+        return part
+
+    def assemble(self, parts: Sequence[Part]) -> dict[str, str]:
+        jinja, dialect = environment(self.templates), DIALECTS[self.target]
+        prelude = kernels.prelude(jinja, dialect)
+        files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_module.planning_module(jinja)}
+        parts = sorted(parts, key=lambda part: part.spec)
+        ops: dict[_Entry, dict[str, object]] = {}
+        for part in parts:
+            if twice := next((entry for entry in part.ops if entry in ops), None):
+                raise Error(f"op {twice.name} is defined in both {ops[twice]['spec']}.op and {part.spec}.op")
+            ops |= part.ops
+            for path, text in part.files.items():
+                if files.setdefault(path, text) != text:
+                    raise Error(f"two different specs are both named {Path(path).name}; one package cannot hold both")
+        if self.hosts:
+            files |= c_host.files(jinja, prelude, [each for part in parts for each in part.for_c])
+        described = {entry.name: facts for entry, facts in ops.items()}
+        files["__init__.py"] = jinja.get_template("python/init.py.j2").render(ops=list(ops))
+        files["manifest.json"] = _manifest({"format": FORMAT, "target": self.target, "ops": described})
+        files["py.typed"] = ""
+        return files
 
 
-def _entry(name: str, others: list[_Entry]) -> _Entry:
+def _entry(name: str) -> _Entry:
     """A module starts with an underscore, or importing it would replace the op as its package's attribute."""
-    stem = spelled(name).strip("_").lower() or "op"
-    taken = {"_planning", "_package", "_typing", *(each.module for each in others)}
-    while f"_{stem}" in taken:
-        stem += "_op"
+    stem = spelled(name).strip("_").lower()
     class_name = "".join(part.capitalize() for part in stem.split("_")) + "Op"
-    while not class_name.isidentifier() or any(class_name == each.class_name for each in others):
-        class_name = f"The{class_name}"
+    # Names that differ only in case, say, still need files that differ on any file system.
+    if stem != name or stem in ("planning", "package", "typing"):
+        stem = f"{stem or 'op'}__{zlib.crc32(name.encode()):08x}"
+    class_name = class_name if class_name.isidentifier() and class_name != "Op" else f"The{class_name}"
     return _Entry(name, name + "_" * keyword.iskeyword(name), f"_{stem}", class_name)
 
 

@@ -55,7 +55,7 @@ from opkiln.lowering.nodes import (
     Write,
 )
 from opkiln.lowering.spans import Spans
-from opkiln.lowering.static import Statics, conjuncts, is_index, option
+from opkiln.lowering.static import Statics, conjuncts, is_function, is_index, option
 
 # A vector of unknown length that a kernel indexes is a shape or is like one.
 MAX_RANK = 8
@@ -225,7 +225,10 @@ class BlockLowering:
             case "inside", _ if self._fast and (limits := self._box(node)):
                 return InBox(TRUTH, limits)
             case "div", (a, b) if (
-                self._fast and b.free <= set(self._outer) and a.free - b.free - set(self._outer) and _is_inexact(node)
+                self._fast
+                and b.free <= set(self._outer)
+                and a.free - b.free - set(self._outer)
+                and any(map(is_function, walk(node)))
             ):
                 return _times_reciprocal(self.lower(a), self.lower(b))
             case "floordiv" | "mod", (a, b) if is_index(node) and b.on_host and b not in self._statics:
@@ -353,15 +356,10 @@ def _least(margin: Linear) -> Form | None:
     return margin.form
 
 
-def _is_inexact(quotient: Apply) -> bool:
-    """Whether an operand comes from a function such as `exp`, so that nobody can count on an exact quotient."""
-    operations = (each.operation for each in walk(*quotient.operands) if isinstance(each, Apply))
-    return any(name in ELEMENTWISE and ELEMENTWISE[name].ulp > ELEMENTWISE["div"].ulp for name in operations)
-
-
 def _times_reciprocal(a: Expr, b: Expr) -> Expr:
     """`a / b` for a `b` that a loop does not change, well within the error that a division may have.
 
+    It is only for operands that come from a function such as `exp`, whose quotient nobody can expect to be exact.
     A `b` whose reciprocal would leave the normal range is scaled first, and `a` with it.
     """
     size, one = apply("abs", b), Const(b.type, 1.0)

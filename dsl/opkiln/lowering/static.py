@@ -114,3 +114,9 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def is_index(node: Expr) -> bool:
     return node.type.table == (Scalar.INT,)
+
+
+def is_function(node: Expr) -> bool:
+    """Whether a node is a function such as `exp` or `sqrt`: slow, and less exact than a division."""
+    operation = ELEMENTWISE.get(node.operation) if isinstance(node, Apply) else None
+    return operation is not None and operation.ulp > ELEMENTWISE["div"].ulp

@@ -100,13 +100,16 @@ def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides) -> None:
     host.let("in_words", in_words)
     host.let("lane_axis", "steady_axis(axes, extent, steady)", steady=steady)
     stage.knob(kernel.name, "ACROSS", "1 if gpu and lane_axis > 0 and not in_words else 0")
-    along = "widest"
     if kernel.schedule == "stencil":
         # Its taps are all in flight at once, and wider ones would run out of registers.
         along = "min(widest, 4)"
     elif kernel.routine.lanes.steady:
         # The more a vector's lanes share, the wider it pays to be.
         along = "min(2 * widest, 16) if axes[0] % (2 * widest) == 0 else widest"
+    else:
+        # A costly function on short elements leaves little time for anything else, such as finding them.
+        along = "16 if widest == 8 and costly and axes[0] % 16 == 0 else widest"
+        host.bind(costly=stage.fast.is_costly)
     on_gpu = (
         f"(8 if axes[lane_axis] >= 8 else 4) if across == 1 else ({along}) if in_words else 4 if axes[0] > 2 else 1"
     )

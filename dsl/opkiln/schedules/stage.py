@@ -35,7 +35,8 @@ from opkiln.kernel.names import Reserved, spelled
 from opkiln.lowering.blocks import AXIS, lower_exactly, lower_fast
 from opkiln.lowering.nodes import Access, Form, Limit, Lowered
 from opkiln.lowering.spans import Spans
-from opkiln.lowering.static import needs, to_host
+from opkiln.lowering.static import is_function, needs, to_host
+from opkiln.lowering.widening import widened
 from opkiln.passes import sweep_index
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
@@ -68,6 +69,12 @@ class Lowering:
         """For each access, the host condition under which a build has it."""
         found = needs(*self.lowered.roots)
         return {access: to_host(found[access]) for access in (*self.reads, *self.writes)}
+
+    @property
+    def is_costly(self) -> Expr:
+        """The host condition under which a build calls a function such as `exp`."""
+        found = needs(*self.lowered.roots)
+        return to_host(build.any_of(dict.fromkeys(need for node, need in found.items() if is_function(node))))
 
     @cached_property
     def type_variables(self) -> tuple[TypeVariable, ...]:
@@ -183,6 +190,8 @@ class Stage:
         return self._lowering(lower_exactly(self.block, self.sweep, window))
 
     def _lowering(self, lowered: Lowered) -> Lowering:
+        if self.abilities.pinned.get("INDEX") == 32:
+            lowered = widened(lowered)
         return Lowering(lowered, lay_out(lowered, self.reserved))
 
     def name(self, suffix: str) -> str:
