@@ -48,7 +48,7 @@ op ramp(a: f32[M, K], b: f32[K, N], slope: int) -> (y: f32[M, N]) {
     for i in M, j in N { y[i, j] = sum(a[i, k] * b[k, j] for k in K) + f32(i * j * slope) }
 }
 """
-SMALL_TILE = {"ROWS": 32, "COLUMNS": 32, "DEPTH": 8, "GROUP": 128}
+SMALL_TILE = {"ROWS": 32, "COLUMNS": 32, "SLAB": 8, "GROUP": 128}
 FORMS = pytest.mark.parametrize("form", ["cpu", "gpu"])
 
 

@@ -28,7 +28,7 @@ from opkiln.schedules.vectors import CPU_WIDTHS
 _SIDES = ("left", "right")
 _KNOBS = {
     "cpu": {"SWAP": (0, 1), "VEC": CPU_WIDTHS, "ROWS": (4, 6, 8, 12), "COLUMNS": (16, 32), "PANEL": (24, 120, 264)},
-    "gpu": {"SWAP": (0, 1), "GROUP": (128, 256), "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "DEPTH": (8, 16, 32)},
+    "gpu": {"SWAP": (0, 1), "GROUP": (128, 256), "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "SLAB": (8, 16, 32)},
 }
 # The prelude's RUN * RUNG * RUNG: a longer sum would put a term through too many additions.
 _MOST_TERMS = 192 * 48 * 48
@@ -39,7 +39,7 @@ _MOST_VECTORS = 16
 class _Tile(NamedTuple):
     rows: int
     columns: int
-    depth: int
+    slab: int
     group: int
     # How many a compute unit needs to be busy, and how long they take it, in proportions measured on an H200.
     together: int
@@ -190,12 +190,12 @@ def _name_tile(stage: Stage, kernel: Kernel) -> list[Guard]:
         time = f"ceildiv({count}, {tile.together} * compute_units) * {tile.time * 10} + {number}"
         times.append(time if tile.rows * tile.columns <= 4096 else f"({time} if item <= 4 else {1 << 62})")
     host.let("best", f"min({', '.join(times)}) % 10")
-    rows, columns, depths, groups, *_ = zip(*_GPU_TILES, strict=True)
+    rows, columns, slabs, groups, *_ = zip(*_GPU_TILES, strict=True)
     on_cpu = "32 if lanes >= 16 and item <= 4 and columns > 16 else 16"
     for name, knob, default in (
         ("height", "ROWS", f"{rows}[best] if gpu else 12 if lanes >= 16 else 6"),
         ("width", "COLUMNS", f"{columns}[best] if gpu else {on_cpu}"),
-        ("slab", "DEPTH", f"max({depths}[best] * 4 // item, 8)"),
+        ("slab", "SLAB", f"max({slabs}[best] * 4 // item, 8)"),
         ("group", "GROUP", f"min({groups}[best], max(power_of_two(largest_group), 128)) if gpu else 1"),
     ):
         host.let(name, Knob(INT, kernel.name, knob, host(default)))
@@ -244,7 +244,7 @@ def _launch(stage: Stage, kernel: Kernel, product: Product) -> None:
         "SWAP": "swap",
         "ROWS": "height",
         "COLUMNS": "width",
-        "DEPTH": "slab if gpu else 0",
+        "SLAB": "slab if gpu else 0",
         "PANEL": "panel",
     }
     stage.launch(kernel, "across * down * size(batch)", "group", options, nest, "placed")
