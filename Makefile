@@ -35,6 +35,7 @@ bench: setup
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.overhead)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.compile_time)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.layers)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.gles)
 
 soak: driver
 	$(BIN)/opkiln check $(SPECS) --profile soak --jobs $(JOBS) $(ARGS)

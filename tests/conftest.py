@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import opkiln
+
 # Spinning threads make each small torch op take milliseconds when workers share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
@@ -38,3 +40,14 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report(collector):
     return fail_if_skipped((yield), collector.config)
+
+
+@pytest.fixture(scope="session")
+def gles():
+    """The OpenGL ES device. Only a machine other than CI's may lack one."""
+    try:
+        return opkiln.device("gles")
+    except opkiln.DeviceError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(str(error))

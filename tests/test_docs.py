@@ -68,7 +68,9 @@ def folder(tmp_path, monkeypatch):
     [page for page in PAGES if any(block.language in ("python", "op", "console") for block in blocks(page))],
     ids=lambda page: page.name,
 )
-def test_the_examples_run(page, folder, capsys):
+def test_the_examples_run(page, folder, capsys, request):
+    if page.name == "gles.md":
+        request.getfixturevalue("gles")
     names = {"__name__": "example"}
     for block in blocks(page):
         if block.language == "op":

@@ -45,7 +45,7 @@ class Timing:
 def open_device(which: str | None = None) -> Device:
     """The device, and on a GPU a queue that records when its commands ran."""
     found = device(which)
-    if found.kind != "gpu":
+    if found.kind != "gpu" or found.queue is None:
         return found
     profiling = cl.command_queue_properties.PROFILING_ENABLE
     return device(queue=cl.CommandQueue(found.queue.context, found.queue.device, properties=profiling))
@@ -83,7 +83,7 @@ def host_stopwatch(run: Callable[[], object], wait: Callable[[], object] = lambd
 
 def device_stopwatch(device: Device, run: Callable[[], object]) -> Stopwatch:
     """By the device's own clock on a GPU from `open_device`, else by the wall clock."""
-    if device.kind != "gpu":
+    if device.kind != "gpu" or device.queue is None:
         return host_stopwatch(run, device.wait)
 
     def seconds_each(count: int) -> float:
@@ -108,6 +108,8 @@ def copy_stopwatch(device: Device, bytes_moved: int) -> Stopwatch:
     """
     words = np.arange(max(1, bytes_moved // 8), dtype=np.uint32)
     kernel = ReadyCall(_copy_op(), device, {"x": device.tensor(words)}, {})
+    if device.queue is None:
+        return device_stopwatch(device, kernel.run)
     source = cl.Buffer(device.queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
     target = cl.Buffer(device.queue.context, cl.mem_flags.READ_WRITE, words.nbytes)
     ways = [

@@ -10,6 +10,7 @@ from opkiln.calling import ReadyCall, options
 from opkiln.reference import Evaluation
 from opkiln_runtime import Device, Error, Op, Tensor
 from opkiln_runtime.steering import Steering, steer
+from opkiln_runtime.translation import for_device
 
 # Values by (kernel, knob).
 Knobs = dict[tuple[str, str], int]
@@ -52,7 +53,8 @@ class Search:
 
     def _knobs(self, call: ReadyCall) -> dict[tuple[str, str], list[int]]:
         launched = {launch.name for launch in call.plan.kernels}
-        kernels = json.loads(self.op.files("manifest.json"))["ops"][self.op.definition.name]["kernels"]
+        manifest = for_device(self.op, self.device).files("manifest.json")
+        kernels = json.loads(manifest)["ops"][self.op.definition.name]["kernels"]
         return {
             (kernel["name"], name): choices
             for kernel in kernels

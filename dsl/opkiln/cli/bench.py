@@ -48,7 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("the outputs are empty, so there is nothing to time")
 
     if arguments.tune:
-        expected = reference.evaluate(checked, bound.types, {**bound.arguments, **arrays}, quantization)
+        precision, inputs = reference.BY_LANGUAGE[device._traits.target.language], {**bound.arguments, **arrays}
+        expected = reference.evaluate(checked, bound.types, inputs, quantization, precision=precision)
         winners = tuning.Search(op, device, tensors, others, expected, print).run()
         print(f"kept: {tuning.spelling(winners)}\nsaved in {save(call.plan, winners)}")
         call = ReadyCall(op, device, tensors, others)

@@ -73,6 +73,8 @@ class Printer(CLikePrinter):
         name, text = _real(float(value)) if names == {"float"} or isinstance(value, float) else _whole(int(value))
         if names == {name}:
             return text, UNARY if text[0] == "-" else ATOM
+        if name == "int" and names == {"ivec2"}:
+            return f"ivec2({text}, {-(int(value) < 0)})", ATOM
         return self._call(self._type(node), "0") if text == "0" else self._cast(node.type, text)
 
     def _operation(self, node: Apply) -> Text:
@@ -103,7 +105,8 @@ def _real(value: float) -> tuple[str, str]:
 
 def _whole(value: int) -> tuple[str, str]:
     """The type and the text of an integer literal."""
-    if abs(value) < 1 << 31:
-        return "int", str(value)
+    if -(1 << 31) <= value < 1 << 31:
+        # The lowest value has no literal: its magnitude does not fit.
+        return "int", f"({value + 1} - 1)" if value == -(1 << 31) else str(value)
     name = "ivec2" if value < 1 << 63 else "uvec2"
     return name, f"{name}(0x{value & 0xFFFFFFFF:X}u, 0x{value >> 32 & 0xFFFFFFFF:X}u)"

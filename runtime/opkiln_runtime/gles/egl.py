@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import os
@@ -57,8 +58,10 @@ def _displays(egl: Any) -> Iterator[Any]:
             list_devices(_MOST_DEVICES, devices, ctypes.byref(count))
         places = [*((_PLATFORM_DEVICE, each) for each in devices[: count.value]), (_PLATFORM_SURFACELESS, None)]
         yield from filter(None, (on_platform(platform, native, None) for platform, native in places))
-    if display := egl.eglGetDisplay(egl.EGL_DEFAULT_DISPLAY):
-        yield display
+    # With no driver at all, PyOpenGL raises.
+    with contextlib.suppress(egl.EGLError):
+        if display := egl.eglGetDisplay(egl.EGL_DEFAULT_DISPLAY):
+            yield display
 
 
 def _extension(egl: Any, name: bytes, result: Any, *arguments: Any) -> Any:
