@@ -54,3 +54,9 @@ def test_a_sample_is_scored_and_all_but_the_caught_are_listed(tmp_path, capsys):
     assert 0 < caught <= tried <= 6
     assert len(re.findall(r"^(?:survived|set aside): double: ", printed, re.MULTILINE)) == tried - caught
     assert "set aside as equivalent" in printed
+
+
+def test_only_a_turn_that_the_loop_skips_is_excused():
+    text = "for (int n = 0; n < VEC; n++) if (n < live) f(n);\nfor (int n = 0; n < VEC; n++) f(n);"
+    excused = [(each.line, each.replacement) for each in mutants_of("k.cl", text) if each.excuse(text)]
+    assert excused == [(1, "<=")]

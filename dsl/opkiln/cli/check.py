@@ -189,8 +189,6 @@ def _score(verdicts: list[mutation.Verdict]) -> int:
     counts = Counter(each.fate for each in verdicts)
     print(f"caught {figure(verdicts, 'survived', 'equivalent')} of all mutants")
     print(f"caught {figure(verdicts, 'survived')} with {counts['equivalent']} set aside as equivalent")
-    if counts["equivalent"]:
-        print(f"  the reason for each: {mutation.EQUIVALENCE}")
     if counts["invalid"]:
         print(f"{counts['invalid']} more did not compile, and are not counted")
     if counts["unjudged"]:

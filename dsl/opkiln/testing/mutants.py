@@ -52,6 +52,13 @@ class Mutant:
         lines[self.line - 1] = old[: self.start] + self.replacement + old[self.stop :]
         return "\n".join(lines)
 
+    def excuse(self, text: str) -> str | None:
+        """Why this mutant cannot change what a kernel does, where its line alone shows that."""
+        rest = text.split("\n")[self.line - 1][self.stop :]
+        if self.replacement == "<=" and re.match(r" VEC; (\w+)\+\+\) if \(\1 < live\)", rest):
+            return "the loop's extra turn does nothing, since `live` is at most VEC"
+        return None
+
     def describe(self, text: str) -> str:
         old = text.split("\n")[self.line - 1]
         context = old[max(self.start - 45, 0) : self.stop + 35].strip(" \\")

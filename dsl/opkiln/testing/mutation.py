@@ -27,7 +27,7 @@ from opkiln_runtime.steering import steer
 
 Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
 
-EQUIVALENCE = "it compiles to the same code as the original, in every build that holds it"
+_SAME_CODE = "it compiles to the same code as the original, in every build that holds it"
 # A mutant that gets through this many builds is counted as a survivor, though a later one might catch it.
 _MOST_BUILDS = {True: 8, False: 5}
 # Processor seconds for one case, after which a mutant is taken to loop forever.
@@ -98,8 +98,12 @@ class Trial:
         send(self.verdict(self._fate()))
 
     def verdict(self, fate: Fate) -> Verdict:
-        place = self.mutant.describe(self.job.op.files(self.mutant.file))
-        return Verdict(fate, self.mutant.kind, f"{self.job.op.definition.name}: {place}")
+        text = self.job.op.files(self.mutant.file)
+        reason = _SAME_CODE if fate == "equivalent" else self.mutant.excuse(text) if fate == "survived" else None
+        description = f"{self.job.op.definition.name}: {self.mutant.describe(text)}"
+        if reason is None:
+            return Verdict(fate, self.mutant.kind, description)
+        return Verdict("equivalent", self.mutant.kind, f"{description}\n  because {reason}")
 
     def _fate(self) -> Fate:
         affected = list(self.batches)
