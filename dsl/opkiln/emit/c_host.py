@@ -111,9 +111,9 @@ def _kind(parameter: ValueParameter) -> str:
         return "OK_CHOICE" if parameter.kind == "choice" else "OK_INTS"
     if parameter.type.wide.always("float"):
         return "OK_DOUBLE"
-    return (
-        "OK_BOOL" if parameter.type.always("bool") else "OK_INT64" if parameter.type.always("integer") else "OK_NUMBER"
-    )
+    if parameter.type.always("bool"):
+        return "OK_BOOL"
+    return "OK_INT64" if parameter.type.always("integer") and Scalar.U64 not in parameter.type.scalars else "OK_NUMBER"
 
 
 def _field(op: Op, struct: str, member: Parameter | Tensor, name: str) -> _Field:
