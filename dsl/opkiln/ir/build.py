@@ -105,7 +105,8 @@ def _logic(operation: str, a: Expr, b: Expr | None = None) -> Expr | None:
         return b
     if a is deciding or b is neutral or a is b:
         return a
-    return deciding if b is deciding and not a.loads else None
+    opposite = (_is(a, "not") and a.children[0] is b) or (b is not None and _is(b, "not") and b.children[0] is a)
+    return deciding if (b is deciding or opposite) and not a.loads else None
 
 
 def _arithmetic(operation: str, type_: Type, operands: tuple[Expr, ...]) -> Expr | None:
