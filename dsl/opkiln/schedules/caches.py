@@ -19,9 +19,12 @@ _HELD = 4096
 
 
 def options(stage: Stage, kernel: str, ahead: int, elements: str, whole_lines: Expr) -> dict[str, str]:
-    """Names `stream`, for a kernel that writes so many `elements`. Lines that it streams in part are slow."""
+    """Names `stream`, for a kernel that writes so many `elements`.
+
+    Lines that are streamed in part are slow, and so are those that fill slowly, as one of bytes does.
+    """
     item = item_size(stage.fast.writes[0].type)
-    default = f"1 if not gpu and whole_lines and {elements} * item >= {_STREAM_BYTES} else 0"
+    default = f"1 if not gpu and whole_lines and item > 1 and {elements} * item >= {_STREAM_BYTES} else 0"
     stage.knob(kernel, "STREAM", default, item=item, whole_lines=whole_lines)
     return {"STREAM": "stream", "AHEAD": f"0 if gpu else {ahead}"}
 

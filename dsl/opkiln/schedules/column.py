@@ -75,8 +75,8 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
         profitable.append(split.worthwhile("columns"))
     with stage.attempt(kernel, legal, profitable):
         if split:
-            host.let("parts", "min(most_parts, 32 * team)")
-            host.let("run", "vec")
+            host.let("parts", "min(most_parts, 32 * team if gpu else 64)")
+            host.let("run", "vec if gpu else 64 * vec")
         else:
             host.let(
                 "run",

@@ -19,6 +19,8 @@ from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
 
 # About how many elements a CPU work-item takes at most: enough to hide the cost of starting it.
 CPU_TILE = 16384
+# More planes at once than this would push each other out of the first cache.
+_MOST_DEPTH = 8
 
 
 def schedule(stage: Stage) -> None:
@@ -64,14 +66,14 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine, steady:
         options |= caches.options(stage, kernel.name, caches.FAR, "size(extent)", whole_lines)
         host.bind(depth=ONE, tiled=host("axes"))
         if steady and routine.body.steady:
-            _choose_depth(stage, Strides(stage, steady), 4 if routine.lanes.steady else 8)
+            _choose_depth(stage, Strides(stage, steady))
         host.let("rows", "1 if gpu else max(tile // (run * depth), 1)")
         groups = "ceildiv(tile_count(tiled, run, rows), group)"
         stage.launch(kernel, groups, "group", options, "tiles(tiled, run, rows, (1, depth, 0, 0))")
     host.bind(axes=usual_axes)
 
 
-def _choose_depth(stage: Stage, strides: Strides, most: int) -> None:
+def _choose_depth(stage: Stage, strides: Strides) -> None:
     """Names `depth`: how many points along axis 3, such as planes or images, share a vector's work on subscripts.
 
     The outermost of three axes becomes axis 3. `tiled` has one point for each such group.
@@ -79,7 +81,7 @@ def _choose_depth(stage: Stage, strides: Strides, most: int) -> None:
     host = stage.host
     host.let("axes", "axes if gpu or axes[3] > 1 else lead_with(lead_with(lead_with(axes, 3), 2), 2)")
     host.let("deep", "not gpu and is_steady(axes, extent, steady, 3)", steady=strides.steady_forms())
-    divisors = "".join(f"{n} if axes[3] % {n} == 0 else " for n in range(most, 1, -1))
+    divisors = "".join(f"{n} if axes[3] % {n} == 0 else " for n in range(_MOST_DEPTH, 1, -1))
     host.let("depth", f"({divisors}1) if deep else 1")
     host.let("tiled", "(slice(axes, 0, 3), axes[3] // depth, slice(axes, 4, 24))")
 

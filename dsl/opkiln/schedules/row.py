@@ -81,11 +81,8 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
             host.let("run", "1")
         else:
             host.let("run", "1 if gpu else max(min(16384 // max(length, 1), size(extent) // (4 * compute_units)), 1)")
-        whole_lines = build.apply(
-            "or", host("length >= 512"), build.all_of([divides("vec"), strides.aligned(strides.writes, "vec")])
-        )
         elements = "size(extent) * length" if stage.sweep else "0"
         # A kernel that goes over its row again fetches the next one meanwhile.
         ahead = 0 if stage.sweep and not split else caches.FAR
-        options |= caches.options(stage, kernel.name, ahead, elements, whole_lines)
+        options |= caches.options(stage, kernel.name, ahead, elements, host("length >= 512"))
         teams.launch(stage, kernel, options, bool(split))

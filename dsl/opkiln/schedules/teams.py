@@ -54,7 +54,10 @@ class Split:
         }
         # A team has a row to itself, but 32 columns or more; so columns run out sooner.
         rows = host("length >= 32768 and points < 2 * compute_units", **names)
-        columns = "gpu and length >= 1024 and points * length >= 262144 and points < 256 * compute_units and strided"
+        # A CPU would walk down one cache line of each row, where parts let it take a band of rows from left to right.
+        on_cpu = "False" if stage.sweep else "points >= 1024"
+        on_gpu = "points * length >= 262144 and points < 256 * compute_units"
+        columns = f"length >= 1024 and strided and ({on_gpu} if gpu else {on_cpu})"
         self._few = {
             "rows": host.define("few_rows", rows),
             "columns": host.define(
@@ -63,7 +66,8 @@ class Split:
         }
         wanted = build.any_of(Wanted(TRUTH, stage.name(f"split_{kind[:-1]}"), few) for kind, few in self._few.items())
         host.bind(enough=host("ceildiv(compute_units * (512 if gpu else 4), max(points, 1))", **names))
-        most = "max(min(length // (256 if gpu else 8192), enough, 1024), 3) if wanted else 0"
+        by_work = "min(length // (256 if gpu else 8192), enough, 1024)"
+        most = f"max(min(length // 32, 64) if not gpu and points >= 1024 else {by_work}, 3) if wanted else 0"
         self._most_parts = host.define("most_parts", host(most, wanted=wanted, **names))
         slots = sum(
             2 if node.kind.startswith("arg") else 1
