@@ -98,7 +98,9 @@ def test_false_examples_and_laws_fail():
 
 def test_a_spec_that_no_call_satisfies_fails():
     op = compiled('op never(x: f32[N]) -> (y: f32[N]) {\n require N * N == 2, "no"\n y = x\n}\n')
-    assert "no valid call was found" in run(op).failures[0]
+    tally = run(op)
+    assert "no valid call was found" in tally.failures[0]
+    assert tally.unreached == []
 
 
 def test_bounds_that_mean_nothing_fail_the_check():
@@ -152,3 +154,13 @@ def test_a_law_is_not_held_to_a_result_that_the_call_requantizes():
 def test_a_kernel_must_be_right_outside_a_tensors_range():
     spec = "op root(x: f32[N] in 0.0..) -> (y: f32[N]) {\n y = sqrt(%s)\n}\n"
     assert "it must be NaN" in run(impostor(spec % "x", spec % "x if not x < 0 else 0.0")).failures[0]
+
+
+def test_a_gpu_gets_no_cpu_forms(monkeypatch):
+    monkeypatch.setattr(opkiln.Device, "kind", "gpu")
+    job = campaign.Job(compiled(DOUBLE), Origin("op"), replace(PROFILES["default"], builds=4))
+    chooser = job.chooser()
+    variants = [batch.variant for batch in campaign.batches(job, chooser) if batch.variant.kernel]
+    assert {variant.steering.gpu for variant in variants} == {True}
+    assert {variant.kernel for variant in variants} == {each.name for each in job.kernels if each.form != "cpu"}
+    assert chooser.unreached == []

@@ -80,3 +80,9 @@ def test_work_counts_what_the_reference_goes_through(term):
     calls = drawn(f"op total(x: f32[N]) -> (y: f32[N]) {{\n for n in N {{\n y[n] = sum({term})\n }}\n}}\n")
     longest = max(call["N"] for call in calls)
     assert longest > 1000 if "0.." in term else longest**2 <= LIMITS.work
+
+
+def test_a_fold_of_constant_length_does_not_limit_the_call():
+    fold = "fold(s + x[n] for k in 100 with s = 0.0)"
+    calls = drawn(f"op total(x: f32[N]) -> (y: f32[N]) {{\n for n in N {{\n y[n] = {fold}\n }}\n}}\n", rounds=1)
+    assert max(call["N"] for call in calls) > 200

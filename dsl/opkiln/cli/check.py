@@ -54,9 +54,15 @@ def run(arguments: argparse.Namespace) -> int:
     chosen = _chosen(dict(zip(paths, check_all(paths), strict=True)), arguments.op or [])
     name = device(settings.device).name
     print(f"checking {len(chosen)} op{'s' * (len(chosen) != 1)} on {name}, with seed {settings.seed}", flush=True)
+    if arguments.mutate and _language(settings) != "opencl":
+        raise UsageError("--mutate plants its faults in OpenCL kernels, so it needs an OpenCL device")
     if arguments.mutate:
         return _mutate(chosen, settings, arguments.sample, arguments.jobs)
     return _check(_jobs(chosen, settings), len(chosen), arguments.jobs, settings)
+
+
+def _language(settings: Settings) -> str:
+    return device(settings.device)._traits.target.language
 
 
 def _cores() -> int:
@@ -107,7 +113,7 @@ def _jobs(chosen: list[tuple[Path, Module]], settings: Settings) -> Iterator[Job
     types, count = set(map(str, settings.types)), 0
     for path, module in chosen:
         name = module.ops[0].name
-        op = getattr(from_files(generate([module])), name)
+        op = getattr(from_files(generate([module], target=_language(settings))), name)
         names = {word for kernel in kernels_of(op) for word in (kernel.name, kernel.schedule)}
         typed = all(len(domain) == 1 or types.intersection(domain) for domain in op.definition.type_variables.values())
         if typed and (not settings.kernels or names.intersection(settings.kernels)):

@@ -12,7 +12,7 @@ from opkiln.testing.implementations import check_implementation
 from opkiln.testing.repro import origin_of
 from opkiln.testing.settings import PROFILES
 from opkiln.testing.subject import subject_of
-from opkiln_runtime import Op
+from opkiln_runtime import Op, discovery, translation
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -76,7 +76,10 @@ def check(
     settings = replace(PROFILES[profile], seed=seed, device=device, types=among or PROFILES[profile].types)
     settings = settings.simulated() if device == "oclgrind" else settings
     settings = replace(settings, examples=examples or settings.examples)
-    job = campaign.Job(op, origin_of(op, device), settings)
+    origin = origin_of(op, device)
+    if implementation is None and device != "oclgrind":
+        op = translation.for_device(op, discovery.device(device))
+    job = campaign.Job(op, origin, settings)
     if implementation is not None:
         tally = check_implementation(subject, implementation, settings, among, where)
     elif device == "oclgrind":

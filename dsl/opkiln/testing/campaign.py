@@ -22,12 +22,14 @@ from opkiln.testing.shrinking import Shrinker
 from opkiln.testing.streams import LAW_EVERY, Stream, Variant
 from opkiln.testing.subject import Kernel, Subject, subject_of
 from opkiln.testing.variants import Chooser
-from opkiln.testing.workers import Lost, Pool, Send
+from opkiln.testing.workers import DEFAULT_PATIENCE, Lost, Patience, Pool, Send
 from opkiln_runtime import Op
+from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering, steer
 
 _REFUSAL_ROUNDS = 3
 _FEWEST_TURNS = 2
+_SURVEY_SECONDS = 3600.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +103,8 @@ class Batch:
             try:
                 if not self.variant.accepts(rig.plan(candidate).kernels):
                     return None
+            except UnsupportedError:
+                return None
             except Exception:  # Running it gives the same error, as a fault.
                 return rig.run(candidate).fault
             return rig.run(candidate, laws=fault.kind == "law").fault
@@ -118,12 +122,18 @@ class Survey:
     def __call__(self, send: Send) -> None:
         job, settings = self.job, self.job.settings
         rig = Rig(job.subject, steer(job.op, Steering()), settings.device)
+        # An op of many stages takes long to survey, and no kernel runs meanwhile that could hang.
+        send(Patience(_SURVEY_SECONDS))
         chooser = job.chooser()
         found = batches(job, chooser)
         for batch in found:
             send(batch)
         tally = Tally(builds=len(chooser.builds))
         tally.unreached = [f"no case reached {each.name}, whose guard is: {each.guard}" for each in chooser.unreached]
+        if chooser.refusal and found:
+            tally.notes.append(f"calls that the device refuses are left out, such as {chooser.refusal}")
+        elif chooser.refusal:
+            tally.failures.append(chooser.refusal)
         if chooser.unplannable:
             tally.failures.append(self._unplannable(chooser.unplannable))
         rng = Random(f"{settings.seed} {job.subject.name} refusals")
@@ -131,6 +141,7 @@ class Survey:
             draft = solving.construct(job.subject.unknowns, batch.variant.statics, rng, settings.limits, "small")
             if draft and (case := cases.outline(job.subject, draft)):
                 tally.add(refusals.check_refusals(job.subject, job.origin, rig.device, case, rng))
+        send(Patience(DEFAULT_PATIENCE))
         tally.add(self._examples(rig, send))
         send(tally)
 

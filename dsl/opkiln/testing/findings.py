@@ -74,6 +74,7 @@ class Tally:
         if self.failures:
             return
         if not self.cases:
+            self.unreached.clear()
             self.failures.append("no valid call was found: can all of its `require`s hold at once, on small tensors?")
         elif self.inconclusive > INCONCLUSIVE_CASES * self.cases:
             self.failures.append(

@@ -19,6 +19,7 @@ from opkiln.testing.values import Array
 from opkiln_runtime import Device, Op, Plan, Tensor, device
 from opkiln_runtime.abi import WORKSPACE, Launch, Layout
 from opkiln_runtime.dtypes import CODES
+from opkiln_runtime.errors import UnsupportedError
 
 # A kernel's name with its build options.
 Build = tuple[str, tuple[str, ...]]
@@ -41,12 +42,15 @@ class Rig:
         # Oclgrind sees where a buffer ends, and a guard would hide a read past the tensor from it.
         self.guard = 0 if self._log else GUARD
         self._judges = trusting or self._log is None
-        self.precision = reference.OPENCL
+        self.precision = reference.BY_LANGUAGE[self.device._traits.target.language]
         self.lacking = self.device._traits.missing_types
 
     def supports(self, case: Case) -> bool:
-        tensors = (*case.inputs.values(), *case.outputs.values())
-        return self.lacking.isdisjoint([*map(str, case.types.values()), *(each.dtype for each in tensors)])
+        try:
+            _ = self.plan(case).kernels
+        except Exception as error:  # Running the case reports any other error.
+            return not isinstance(error, UnsupportedError)
+        return True
 
     def plan(self, case: Case) -> Plan:
         """Allocates nothing and builds nothing."""

@@ -18,6 +18,7 @@ from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.solving import Limits
 from opkiln.testing.unknowns import Statics
 from opkiln_runtime.abi import Launch
+from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering
 
 _CALLS_PER_CASE = 6
@@ -96,6 +97,8 @@ class Stream:
             for draft, case in candidates(rig, variant.statics, rng, self.limits, wanted, style, like):
                 try:
                     launches = rig.plan(case).kernels
+                except UnsupportedError:
+                    break
                 except Exception:  # Running the case reports it.
                     return draft, case
                 if variant.accepts(launches) and (launches or size == "empty"):

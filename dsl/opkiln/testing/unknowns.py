@@ -189,7 +189,12 @@ def _loops(body: tuple[Statement, ...], counters: Mapping[Expr, Expr]) -> Iterat
         yield Loop(tuple(bounds(index.extent) for index in statement.indices), steps)
         for node in walk(*(store.value for store in statement.stores)):
             if isinstance(node, Reduce | Fold):
-                turns = (bounds(node.index.extent),) if isinstance(node, Fold) else ()
+                # No call can shorten a fold of constant length, so it does not count.
+                turns = (
+                    (bounds(node.index.extent),)
+                    if isinstance(node, Fold) and not isinstance(node.index.extent, Const)
+                    else ()
+                )
                 indices = {*node.free, *(node.indices if isinstance(node, Reduce) else ())}
                 indices -= _scanned(node)
                 ordered = sorted((each for each in indices if isinstance(each, Index)), key=lambda each: each.serial)

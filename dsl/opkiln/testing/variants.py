@@ -17,6 +17,7 @@ from opkiln.testing.solving import Limits
 from opkiln.testing.streams import SEARCH_SIZES, Variant, candidates
 from opkiln.testing.subject import Kernel, Subject
 from opkiln.testing.unknowns import Choices, Statics
+from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering, steer
 
 Option = TypeVar("Option", bound=Hashable)
@@ -99,17 +100,22 @@ class Chooser:
     def __init__(self, subject: Subject, where: str | None, seed: int, limits: Limits, among: Collection[Scalar]):
         self._subject, self._where, self._limits = subject, where, limits
         self._coverage = Coverage(Random(f"{seed} {subject.name}"))
-        lacking = Rig(subject, subject.op, where).lacking
-        self._among = [scalar for scalar in among if str(scalar) not in lacking]
+        rig = Rig(subject, subject.op, where)
+        self._among = [scalar for scalar in among if str(scalar) not in rig.lacking]
+        # A CPU form keeps so much for each work-item that it would exhaust a GPU.
+        self._gpu_forms_only = rig.device.kind == "gpu"
         self._found: list[Variant] = []
         self.builds: set[Build] = set()
         self.unreached: list[Kernel] = []
         # Its witness is the first valid call on which the planner raised an error.
         self.unplannable: Variant | None = None
+        # Why the device first refused a valid call.
+        self.refusal: str | None = None
 
     def variants(self, wanted: Sequence[Kernel], budget: int, *, every_kernel: bool) -> Iterator[Variant]:
         """Each wanted kernel in turn, until `budget` builds are spent and, if asked, every one has been tried."""
         turns: list[Kernel | None] = [*wanted, *[None] * (len(wanted) == len(self._subject.kernels))]
+        turns = [each for each in turns if not (each and each.form == "cpu" and self._gpu_forms_only)]
         first_round = True
         while turns:
             for kernel in list(turns):
@@ -170,6 +176,9 @@ class Chooser:
             for _, case in candidates(rig, statics, self._coverage.rng, self._limits, size, "plain", None):
                 try:
                     builds = builds_of(rig.plan(case).kernels)
+                except UnsupportedError as error:
+                    self.refusal = self.refusal or str(error)
+                    break
                 except Exception:  # Any error in planning a valid call is a finding.
                     self.unplannable = self.unplannable or Variant(statics, steering, None, frozenset(), case)
                     break
@@ -196,6 +205,7 @@ class Chooser:
         if kernel is None:
             return Steering()
         gpu = kernel.form == "gpu" or (kernel.form == "any" and chance.happens(coverage.rng, 50))
+        gpu = gpu or self._gpu_forms_only
         fitting = [each for each in kernels if each.form in ("any", _form(gpu))]
         names = {kernel.name}
         for stage in dict.fromkeys(each.stage for each in fitting if each.stage != kernel.stage):
