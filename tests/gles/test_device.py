@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import opkiln
 from opkiln import DeviceError, ops
 from opkiln.cli import main
+from opkiln_runtime.steering import Steering, steer
 from tests.runtime.specs import run_python
 
 SPECS = """
@@ -91,6 +92,15 @@ def test_the_longest_loop_that_is_planned_runs_to_its_end(gles, mine):
     if most:
         with pytest.raises(DeviceError, match=f"in_order: .* stops it after {most}"):
             mine.in_order.plan(np.zeros(most + 1, np.int32), device=gles)
+
+
+def test_each_launch_of_a_split_kernel_has_the_whole_allowance_of_rounds(gles):
+    kernel = "softmax_split_column_gpu"
+    op = steer(ops.softmax, Steering(kernels=frozenset({kernel}), knobs={(kernel, "TEAM"): 1, (kernel, "GROUP"): 64}))
+    # In 32 parts, the three passes together are longer than llvmpipe lets one work-item run.
+    x = np.zeros((32 * 23_000, 1), np.float32)
+    assert {launch.name for launch in op.plan(x, axis=0, device=gles).kernels} == {kernel}
+    np.testing.assert_allclose(op(x, axis=0, device=gles), 1 / x.size, rtol=1e-6)
 
 
 def test_more_groups_than_one_dispatch_may_have(gles, monkeypatch):

@@ -67,10 +67,18 @@ class _Rounds:
         placement, sweep = self._placement, self._lowered.sweep
         combining = build.add(integer(_COMBINING_ROUNDS), build.apply("floordiv", self._parts, self._team))
         counts = [self._within(placement.root)]
-        counts += [self._loop(each.index, each.scope) for each in placement.passes]
         counts += [build.mul(integer(sum(len(each.reductions) for each in placement.passes)), combining)]
-        counts += [self._loop(sweep, placement.ending) if sweep else self._within(placement.ending)]
-        return reduce(build.add, counts)
+        loops = [(each.index, each.scope) for each in placement.passes]
+        if sweep:
+            loops.append((sweep, placement.ending))
+        else:
+            counts.append(self._within(placement.ending))
+        rounds = [self._loop(*each) for each in loops]
+        if self._parts is not ONE:
+            # A split kernel's launch runs one long loop, and passes once through each of the others.
+            longest = reduce(lambda a, b: build.apply("max", a, b), rounds)
+            rounds = [longest, *(build.add(ONE, self._within(body)) for _, body in loops)]
+        return reduce(build.add, [*counts, *rounds])
 
     def _loop(self, index: Index, body: Scope) -> Expr:
         length = build.apply("max", build.apply("element", self._spans.of(index), ONE), ZERO)
