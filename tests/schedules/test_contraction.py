@@ -150,6 +150,12 @@ def test_other_types_and_tiles(ops, dtype, knobs):
     np.testing.assert_array_equal(run(forced(ops.product, **knobs), a, b), a.astype(float) @ b)
 
 
+def test_every_work_item_of_a_wide_tile_writes_its_own_sums(ops):
+    a, b = whole(1, 40, 20, dtype=np.float16), whole(1, 20, 150, dtype=np.float16)
+    op = forced(ops.product, "gpu", GROUP=256, COLUMNS=128)
+    np.testing.assert_array_equal(run(op, a, b), a.astype(float) @ b)
+
+
 def test_integers_wrap(ops):
     a, b = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 1, 20, 20), np.int32)
     np.testing.assert_array_equal(run(forced(ops.product), a, b), a @ b)
