@@ -336,8 +336,19 @@ def _inside(position: Expr, shape: Expr) -> Expr | None:
     parts, sizes = items(position), items(shape)
     if len(parts) != len(sizes) or any(rank(join(p)) is not rank(join(s)) for p, s in zip(parts, sizes, strict=True)):
         rows = _rows((position, shape))
-        return None if rows is None else all_of(_within(*row) for row in rows)
+        return _inside_by_parts(parts, shape) if rows is None else all_of(_within(*row) for row in rows)
     return all_of(_within(part, size) for part, size in zip(parts, sizes, strict=True))
+
+
+def _inside_by_parts(parts: tuple[Expr, ...], shape: Expr) -> Expr | None:
+    """Tests each part of a position against its own stretch of the shape, which keeps affine parts affine."""
+    ends = [rank(join(*parts[:count])) for count in range(len(parts) + 1)]
+    if len(parts) < 2 or not all(each.on_host for each in (shape, *ends)):
+        return None
+    return all_of(
+        _within(part, apply("slice", shape, start, stop) if part.vector else apply("element", shape, start))
+        for part, start, stop in zip(parts, ends, ends[1:], strict=False)
+    )
 
 
 def _within(position: Expr, size: Expr) -> Expr:
