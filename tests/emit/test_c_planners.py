@@ -45,6 +45,9 @@ def valid_calls(op, rng, count):
         )
         given = {**inputs, **case.settings}
         options = {f"${name}": value for name, value in case.options.items()}
+        # C can only name the type of an output, and not that of an input that is left out.
+        if options.get("$dtype") != next(iter(out.values())).dtype:
+            options.pop("$dtype", None)
         yield Call(op, given | options), Call(op, given, out=out, window=replace(case, placement=placed).window)
 
 
@@ -86,7 +89,9 @@ def assert_as_in_python(calls, answers):
 def test_the_whole_library_compiles_and_plans_as_python_does(tmp_path):
     """One test, so that several workers do not each compile the library."""
     probe = Probe(tmp_path, [check_file(path) for path in sorted(LIBRARY.glob("*.op"))])
-    calls = []
+    # Drawn calls are seldom long enough to be split.
+    long = layouts.contiguous("f32", (2, 200_000))
+    calls = [Call(probe.package.softmax, {"x": long}, target, {"y": long}) for target in (CPU, GPU)]
     for name in probe.names:
         rng = Random(name)
         for inferred, placed in valid_calls(getattr(probe.package, name), rng, 12):
@@ -111,7 +116,7 @@ ARITHMETIC = {
         "<T: float>(x: T[N], a: T, b: T",
         "a + b; a - b; a * b; a / b; a // b; a % b; -a; abs(a); sign(a); a < b; a <= b; a == b; max(a, 1.0)",
     ),
-    "rounding": (
+    "rounded": (
         "<T: float>(x: T[N], a: T",
         "floor(a); ceil(a); trunc(a); round(a); sqrt(a); isnan(a); isinf(a); i32(a); u64(a); f16(a); bf16(a)",
     ),
@@ -186,7 +191,7 @@ def arithmetic_calls(package):
     for name in ("f16", "bf16", "f32", "f64"):
         x = layouts.contiguous(name, (1,))
         yield from (Call(package.reals, {"x": x, "a": a, "b": b}) for a in reals for b in reals)
-        yield from (Call(package.rounding, {"x": x, "a": a}) for a in reals)
+        yield from (Call(package.rounded, {"x": x, "a": a}) for a in reals)
     for name in ("i8", "i32", "u32", "i64", "u64"):
         low, high = BY_NAME[name].limits
         values = [each for each in (low, -7, -1, 0, 1, 3, 31, 64, 300, high) if each >= 0 or low]
