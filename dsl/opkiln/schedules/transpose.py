@@ -46,10 +46,10 @@ def attempt(stage: Stage, routine: Routine) -> None:
     host.let("weaves", "not gpu and write_step == 1 and step(axes, write, 0) == axes[1]", write=write)
     stage.knob(kernel.name, "WOVEN", "axes[1] if weaves and axes[1] <= 4 else 0")
     legal = [
-        host.guard("woven == 0 or (weaves and woven == axes[1])", "the output does not interleave WOVEN rows"),
         *stage.assumptions(),
         host.guard("read_axis > 0", "its reads and its write are contiguous along the same axis"),
         host.guard("not gpu or tile * tile >= 256 * vec", "the pinned VEC is too wide for the tile"),
+        host.guard("woven == 0 or (weaves and woven == axes[1])", "the output does not interleave WOVEN rows"),
         host.guard("step == 0 or dense", "the strides do not have the pinned STEP"),
         host.guard(
             "not gpu or (largest_group >= 256 and (tile == 32 or roomy))", "the device's work-groups are too small"
