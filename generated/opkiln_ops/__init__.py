@@ -7,175 +7,199 @@ import typing as _typing
 from opkiln_runtime import package as _package
 
 if _typing.TYPE_CHECKING:
-    from ._abs import AbsOp as _AbsOp
-    from ._add import AddOp as _AddOp
-    from ._argmax import ArgmaxOp as _ArgmaxOp
-    from ._argmin import ArgminOp as _ArgminOp
-    from ._avg_pool1d import AvgPool1dOp as _AvgPool1dOp
-    from ._avg_pool2d import AvgPool2dOp as _AvgPool2dOp
-    from ._avg_pool3d import AvgPool3dOp as _AvgPool3dOp
-    from ._batch_norm import BatchNormOp as _BatchNormOp
-    from ._batch_to_space import BatchToSpaceOp as _BatchToSpaceOp
-    from ._cast import CastOp as _CastOp
-    from ._clip import ClipOp as _ClipOp
-    from ._concat import ConcatOp as _ConcatOp
-    from ._copy import CopyOp as _CopyOp
-    from ._crop import CropOp as _CropOp
-    from ._crop_resize import CropResizeOp as _CropResizeOp
-    from ._cumsum import CumsumOp as _CumsumOp
-    from ._dequantize import DequantizeOp as _DequantizeOp
-    from ._div import DivOp as _DivOp
-    from ._elu import EluOp as _EluOp
-    from ._equal import EqualOp as _EqualOp
-    from ._exp import ExpOp as _ExpOp
-    from ._fill import FillOp as _FillOp
-    from ._flip import FlipOp as _FlipOp
-    from ._floor_div import FloorDivOp as _FloorDivOp
-    from ._gather import GatherOp as _GatherOp
-    from ._gelu import GeluOp as _GeluOp
-    from ._global_avg_pool2d import GlobalAvgPool2dOp as _GlobalAvgPool2dOp
-    from ._greater import GreaterOp as _GreaterOp
-    from ._greater_equal import GreaterEqualOp as _GreaterEqualOp
-    from ._group_norm import GroupNormOp as _GroupNormOp
-    from ._hard_swish import HardSwishOp as _HardSwishOp
-    from ._l2_pool2d import L2Pool2dOp as _L2Pool2dOp
-    from ._layer_norm import LayerNormOp as _LayerNormOp
-    from ._layer_norm_stats import LayerNormStatsOp as _LayerNormStatsOp
-    from ._leaky_relu import LeakyReluOp as _LeakyReluOp
-    from ._less import LessOp as _LessOp
-    from ._less_equal import LessEqualOp as _LessEqualOp
-    from ._linear import LinearOp as _LinearOp
-    from ._log import LogOp as _LogOp
-    from ._log_softmax import LogSoftmaxOp as _LogSoftmaxOp
-    from ._logical_and import LogicalAndOp as _LogicalAndOp
-    from ._logical_not import LogicalNotOp as _LogicalNotOp
-    from ._logical_or import LogicalOrOp as _LogicalOrOp
-    from ._logical_xor import LogicalXorOp as _LogicalXorOp
-    from ._lp_norm import LpNormOp as _LpNormOp
-    from ._lp_pool2d import LpPool2dOp as _LpPool2dOp
-    from ._lrn import LrnOp as _LrnOp
-    from ._max_pool1d import MaxPool1dOp as _MaxPool1dOp
-    from ._max_pool2d import MaxPool2dOp as _MaxPool2dOp
-    from ._max_pool2d_with_indices import MaxPool2dWithIndicesOp as _MaxPool2dWithIndicesOp
-    from ._max_pool3d import MaxPool3dOp as _MaxPool3dOp
-    from ._max_unpool2d import MaxUnpool2dOp as _MaxUnpool2dOp
-    from ._maximum import MaximumOp as _MaximumOp
-    from ._mean_std_norm import MeanStdNormOp as _MeanStdNormOp
-    from ._minimum import MinimumOp as _MinimumOp
-    from ._mod import ModOp as _ModOp
-    from ._mul import MulOp as _MulOp
-    from ._pad import PadOp as _PadOp
-    from ._permute import PermuteOp as _PermuteOp
-    from ._power import PowerOp as _PowerOp
-    from ._prelu import PreluOp as _PreluOp
-    from ._quantize import QuantizeOp as _QuantizeOp
-    from ._reduce_max import ReduceMaxOp as _ReduceMaxOp
-    from ._reduce_mean import ReduceMeanOp as _ReduceMeanOp
-    from ._reduce_min import ReduceMinOp as _ReduceMinOp
-    from ._reduce_sum import ReduceSumOp as _ReduceSumOp
-    from ._relu import ReluOp as _ReluOp
-    from ._reshape import ReshapeOp as _ReshapeOp
-    from ._resize import ResizeOp as _ResizeOp
-    from ._rms_norm import RmsNormOp as _RmsNormOp
-    from ._sigmoid import SigmoidOp as _SigmoidOp
-    from ._silu import SiluOp as _SiluOp
-    from ._slice import SliceOp as _SliceOp
-    from ._softmax import SoftmaxOp as _SoftmaxOp
-    from ._softplus import SoftplusOp as _SoftplusOp
-    from ._space_to_batch import SpaceToBatchOp as _SpaceToBatchOp
-    from ._sqrt import SqrtOp as _SqrtOp
-    from ._square import SquareOp as _SquareOp
-    from ._squared_diff import SquaredDiffOp as _SquaredDiffOp
-    from ._sub import SubOp as _SubOp
-    from ._tanh import TanhOp as _TanhOp
-    from ._tanh_rnn import TanhRnnOp as _TanhRnnOp
-    from ._upsample_zeros import UpsampleZerosOp as _UpsampleZerosOp
-    from ._where import WhereOp as _WhereOp
+    from ._abs import AbsOp as _abs_Op
+    from ._add import AddOp as _add_Op
+    from ._argmax import ArgmaxOp as _argmax_Op
+    from ._argmin import ArgminOp as _argmin_Op
+    from ._avg_pool1d import AvgPool1dOp as _avg_pool1d_Op
+    from ._avg_pool2d import AvgPool2dOp as _avg_pool2d_Op
+    from ._avg_pool3d import AvgPool3dOp as _avg_pool3d_Op
+    from ._batch_norm import BatchNormOp as _batch_norm_Op
+    from ._batch_to_space import BatchToSpaceOp as _batch_to_space_Op
+    from ._cast import CastOp as _cast_Op
+    from ._clip import ClipOp as _clip_Op
+    from ._concat import ConcatOp as _concat_Op
+    from ._conv2d import Conv2dOp as _conv2d_Op
+    from ._conv_transpose2d import ConvTranspose2dOp as _conv_transpose2d_Op
+    from ._copy import CopyOp as _copy_Op
+    from ._crop import CropOp as _crop_Op
+    from ._crop_resize import CropResizeOp as _crop_resize_Op
+    from ._cumsum import CumsumOp as _cumsum_Op
+    from ._dense import DenseOp as _dense_Op
+    from ._dequantize import DequantizeOp as _dequantize_Op
+    from ._div import DivOp as _div_Op
+    from ._elu import EluOp as _elu_Op
+    from ._equal import EqualOp as _equal_Op
+    from ._exp import ExpOp as _exp_Op
+    from ._fft import FftOp as _fft_Op
+    from ._fft_conv2d import FftConv2dOp as _fft_conv2d_Op
+    from ._fill import FillOp as _fill_Op
+    from ._flip import FlipOp as _flip_Op
+    from ._floor_div import FloorDivOp as _floor_div_Op
+    from ._gather import GatherOp as _gather_Op
+    from ._gelu import GeluOp as _gelu_Op
+    from ._generate_proposals import GenerateProposalsOp as _generate_proposals_Op
+    from ._global_avg_pool2d import GlobalAvgPool2dOp as _global_avg_pool2d_Op
+    from ._greater import GreaterOp as _greater_Op
+    from ._greater_equal import GreaterEqualOp as _greater_equal_Op
+    from ._group_norm import GroupNormOp as _group_norm_Op
+    from ._hard_swish import HardSwishOp as _hard_swish_Op
+    from ._l2_pool2d import L2Pool2dOp as _l2_pool2d_Op
+    from ._layer_norm import LayerNormOp as _layer_norm_Op
+    from ._layer_norm_stats import LayerNormStatsOp as _layer_norm_stats_Op
+    from ._leaky_relu import LeakyReluOp as _leaky_relu_Op
+    from ._less import LessOp as _less_Op
+    from ._less_equal import LessEqualOp as _less_equal_Op
+    from ._linear import LinearOp as _linear_Op
+    from ._log import LogOp as _log_Op
+    from ._log_softmax import LogSoftmaxOp as _log_softmax_Op
+    from ._logical_and import LogicalAndOp as _logical_and_Op
+    from ._logical_not import LogicalNotOp as _logical_not_Op
+    from ._logical_or import LogicalOrOp as _logical_or_Op
+    from ._logical_xor import LogicalXorOp as _logical_xor_Op
+    from ._lp_norm import LpNormOp as _lp_norm_Op
+    from ._lp_pool2d import LpPool2dOp as _lp_pool2d_Op
+    from ._lrn import LrnOp as _lrn_Op
+    from ._lstm import LstmOp as _lstm_Op
+    from ._matmul import MatmulOp as _matmul_Op
+    from ._max_pool1d import MaxPool1dOp as _max_pool1d_Op
+    from ._max_pool2d import MaxPool2dOp as _max_pool2d_Op
+    from ._max_pool2d_with_indices import MaxPool2dWithIndicesOp as _max_pool2d_with_indices_Op
+    from ._max_pool3d import MaxPool3dOp as _max_pool3d_Op
+    from ._max_unpool2d import MaxUnpool2dOp as _max_unpool2d_Op
+    from ._maximum import MaximumOp as _maximum_Op
+    from ._mean_std_norm import MeanStdNormOp as _mean_std_norm_Op
+    from ._minimum import MinimumOp as _minimum_Op
+    from ._mod import ModOp as _mod_Op
+    from ._mul import MulOp as _mul_Op
+    from ._nms import NmsOp as _nms_Op
+    from ._pad import PadOp as _pad_Op
+    from ._permute import PermuteOp as _permute_Op
+    from ._power import PowerOp as _power_Op
+    from ._prelu import PreluOp as _prelu_Op
+    from ._qlstm import QlstmOp as _qlstm_Op
+    from ._quantize import QuantizeOp as _quantize_Op
+    from ._reduce_max import ReduceMaxOp as _reduce_max_Op
+    from ._reduce_mean import ReduceMeanOp as _reduce_mean_Op
+    from ._reduce_min import ReduceMinOp as _reduce_min_Op
+    from ._reduce_sum import ReduceSumOp as _reduce_sum_Op
+    from ._relu import ReluOp as _relu_Op
+    from ._reshape import ReshapeOp as _reshape_Op
+    from ._resize import ResizeOp as _resize_Op
+    from ._rms_norm import RmsNormOp as _rms_norm_Op
+    from ._rnn import RnnOp as _rnn_Op
+    from ._sigmoid import SigmoidOp as _sigmoid_Op
+    from ._silu import SiluOp as _silu_Op
+    from ._slice import SliceOp as _slice_Op
+    from ._softmax import SoftmaxOp as _softmax_Op
+    from ._softplus import SoftplusOp as _softplus_Op
+    from ._space_to_batch import SpaceToBatchOp as _space_to_batch_Op
+    from ._sqrt import SqrtOp as _sqrt_Op
+    from ._square import SquareOp as _square_Op
+    from ._squared_diff import SquaredDiffOp as _squared_diff_Op
+    from ._sub import SubOp as _sub_Op
+    from ._tanh import TanhOp as _tanh_Op
+    from ._tanh_rnn import TanhRnnOp as _tanh_rnn_Op
+    from ._top_k import TopKOp as _top_k_Op
+    from ._upsample_zeros import UpsampleZerosOp as _upsample_zeros_Op
+    from ._where import WhereOp as _where_Op
 
-    relu: _ReluOp
-    leaky_relu: _LeakyReluOp
-    elu: _EluOp
-    softplus: _SoftplusOp
-    clip: _ClipOp
-    sigmoid: _SigmoidOp
-    tanh: _TanhOp
-    silu: _SiluOp
-    gelu: _GeluOp
-    hard_swish: _HardSwishOp
-    abs: _AbsOp
-    square: _SquareOp
-    sqrt: _SqrtOp
-    exp: _ExpOp
-    log: _LogOp
-    linear: _LinearOp
-    cast: _CastOp
-    quantize: _QuantizeOp
-    dequantize: _DequantizeOp
-    add: _AddOp
-    sub: _SubOp
-    mul: _MulOp
-    div: _DivOp
-    floor_div: _FloorDivOp
-    mod: _ModOp
-    maximum: _MaximumOp
-    minimum: _MinimumOp
-    squared_diff: _SquaredDiffOp
-    power: _PowerOp
-    prelu: _PreluOp
-    fill: _FillOp
-    crop: _CropOp
-    crop_resize: _CropResizeOp
-    resize: _ResizeOp
-    logical_and: _LogicalAndOp
-    logical_or: _LogicalOrOp
-    logical_xor: _LogicalXorOp
-    logical_not: _LogicalNotOp
-    equal: _EqualOp
-    less: _LessOp
-    less_equal: _LessEqualOp
-    greater: _GreaterOp
-    greater_equal: _GreaterEqualOp
-    where: _WhereOp
-    copy: _CopyOp
-    reshape: _ReshapeOp
-    permute: _PermuteOp
-    pad: _PadOp
-    slice: _SliceOp
-    flip: _FlipOp
-    concat: _ConcatOp
-    gather: _GatherOp
-    space_to_batch: _SpaceToBatchOp
-    batch_to_space: _BatchToSpaceOp
-    upsample_zeros: _UpsampleZerosOp
-    batch_norm: _BatchNormOp
-    layer_norm: _LayerNormOp
-    layer_norm_stats: _LayerNormStatsOp
-    mean_std_norm: _MeanStdNormOp
-    rms_norm: _RmsNormOp
-    group_norm: _GroupNormOp
-    lp_norm: _LpNormOp
-    lrn: _LrnOp
-    max_pool2d: _MaxPool2dOp
-    avg_pool2d: _AvgPool2dOp
-    l2_pool2d: _L2Pool2dOp
-    lp_pool2d: _LpPool2dOp
-    global_avg_pool2d: _GlobalAvgPool2dOp
-    max_pool2d_with_indices: _MaxPool2dWithIndicesOp
-    max_unpool2d: _MaxUnpool2dOp
-    max_pool1d: _MaxPool1dOp
-    avg_pool1d: _AvgPool1dOp
-    max_pool3d: _MaxPool3dOp
-    avg_pool3d: _AvgPool3dOp
-    tanh_rnn: _TanhRnnOp
-    reduce_sum: _ReduceSumOp
-    reduce_mean: _ReduceMeanOp
-    reduce_max: _ReduceMaxOp
-    reduce_min: _ReduceMinOp
-    argmax: _ArgmaxOp
-    argmin: _ArgminOp
-    cumsum: _CumsumOp
-    softmax: _SoftmaxOp
-    log_softmax: _LogSoftmaxOp
+    relu: _relu_Op
+    leaky_relu: _leaky_relu_Op
+    elu: _elu_Op
+    softplus: _softplus_Op
+    clip: _clip_Op
+    sigmoid: _sigmoid_Op
+    tanh: _tanh_Op
+    silu: _silu_Op
+    gelu: _gelu_Op
+    hard_swish: _hard_swish_Op
+    abs: _abs_Op
+    square: _square_Op
+    sqrt: _sqrt_Op
+    exp: _exp_Op
+    log: _log_Op
+    linear: _linear_Op
+    matmul: _matmul_Op
+    dense: _dense_Op
+    conv2d: _conv2d_Op
+    conv_transpose2d: _conv_transpose2d_Op
+    cast: _cast_Op
+    quantize: _quantize_Op
+    dequantize: _dequantize_Op
+    top_k: _top_k_Op
+    nms: _nms_Op
+    generate_proposals: _generate_proposals_Op
+    add: _add_Op
+    sub: _sub_Op
+    mul: _mul_Op
+    div: _div_Op
+    floor_div: _floor_div_Op
+    mod: _mod_Op
+    maximum: _maximum_Op
+    minimum: _minimum_Op
+    squared_diff: _squared_diff_Op
+    power: _power_Op
+    prelu: _prelu_Op
+    fill: _fill_Op
+    crop: _crop_Op
+    crop_resize: _crop_resize_Op
+    resize: _resize_Op
+    logical_and: _logical_and_Op
+    logical_or: _logical_or_Op
+    logical_xor: _logical_xor_Op
+    logical_not: _logical_not_Op
+    equal: _equal_Op
+    less: _less_Op
+    less_equal: _less_equal_Op
+    greater: _greater_Op
+    greater_equal: _greater_equal_Op
+    where: _where_Op
+    copy: _copy_Op
+    reshape: _reshape_Op
+    permute: _permute_Op
+    pad: _pad_Op
+    slice: _slice_Op
+    flip: _flip_Op
+    concat: _concat_Op
+    gather: _gather_Op
+    space_to_batch: _space_to_batch_Op
+    batch_to_space: _batch_to_space_Op
+    upsample_zeros: _upsample_zeros_Op
+    batch_norm: _batch_norm_Op
+    layer_norm: _layer_norm_Op
+    layer_norm_stats: _layer_norm_stats_Op
+    mean_std_norm: _mean_std_norm_Op
+    rms_norm: _rms_norm_Op
+    group_norm: _group_norm_Op
+    lp_norm: _lp_norm_Op
+    lrn: _lrn_Op
+    max_pool2d: _max_pool2d_Op
+    avg_pool2d: _avg_pool2d_Op
+    l2_pool2d: _l2_pool2d_Op
+    lp_pool2d: _lp_pool2d_Op
+    global_avg_pool2d: _global_avg_pool2d_Op
+    max_pool2d_with_indices: _max_pool2d_with_indices_Op
+    max_unpool2d: _max_unpool2d_Op
+    max_pool1d: _max_pool1d_Op
+    avg_pool1d: _avg_pool1d_Op
+    max_pool3d: _max_pool3d_Op
+    avg_pool3d: _avg_pool3d_Op
+    qlstm: _qlstm_Op
+    rnn: _rnn_Op
+    tanh_rnn: _tanh_rnn_Op
+    lstm: _lstm_Op
+    reduce_sum: _reduce_sum_Op
+    reduce_mean: _reduce_mean_Op
+    reduce_max: _reduce_max_Op
+    reduce_min: _reduce_min_Op
+    argmax: _argmax_Op
+    argmin: _argmin_Op
+    cumsum: _cumsum_Op
+    softmax: _softmax_Op
+    log_softmax: _log_softmax_Op
+    fft: _fft_Op
+    fft_conv2d: _fft_conv2d_Op
 
 __getattr__, __dir__, __all__ = _package.exports(
     __name__,
@@ -196,9 +220,16 @@ __getattr__, __dir__, __all__ = _package.exports(
         "exp": "_exp",
         "log": "_log",
         "linear": "_linear",
+        "matmul": "_matmul",
+        "dense": "_dense",
+        "conv2d": "_conv2d",
+        "conv_transpose2d": "_conv_transpose2d",
         "cast": "_cast",
         "quantize": "_quantize",
         "dequantize": "_dequantize",
+        "top_k": "_top_k",
+        "nms": "_nms",
+        "generate_proposals": "_generate_proposals",
         "add": "_add",
         "sub": "_sub",
         "mul": "_mul",
@@ -254,7 +285,10 @@ __getattr__, __dir__, __all__ = _package.exports(
         "avg_pool1d": "_avg_pool1d",
         "max_pool3d": "_max_pool3d",
         "avg_pool3d": "_avg_pool3d",
+        "qlstm": "_qlstm",
+        "rnn": "_rnn",
         "tanh_rnn": "_tanh_rnn",
+        "lstm": "_lstm",
         "reduce_sum": "_reduce_sum",
         "reduce_mean": "_reduce_mean",
         "reduce_max": "_reduce_max",
@@ -264,5 +298,7 @@ __getattr__, __dir__, __all__ = _package.exports(
         "cumsum": "_cumsum",
         "softmax": "_softmax",
         "log_softmax": "_log_softmax",
+        "fft": "_fft",
+        "fft_conv2d": "_fft_conv2d",
     },
 )

@@ -20,11 +20,11 @@ def plan(call: Call) -> None:
     alpha = call.arguments["alpha"]
     beta = call.arguments["beta"]
     A = a.shape
-    if not (len(A) <= 8):
-        call.refuse("a has {} axes, but at most 8 are supported".format(len(A)))
+    if len(A) > 8:
+        call.refuse(planning.say("a has {} axes, but at most 8 are supported", len(A)))
     B = b.shape
-    if not (len(B) <= 8):
-        call.refuse("b has {} axes, but at most 8 are supported".format(len(B)))
+    if len(B) > 8:
+        call.refuse(planning.say("b has {} axes, but at most 8 are supported", len(B)))
     if overflow is None:
         overflow = "wrap"
     if activation is None:
@@ -34,9 +34,9 @@ def plan(call: Call) -> None:
     if beta is None:
         beta = math.inf if activation == "clip" else 0.0
     if not planning.broadcastable(A, B):
-        call.refuse("a has shape {} and b has shape {}: they do not broadcast".format(A, B))
+        call.refuse(planning.say("a has shape {} and b has shape {}: they do not broadcast", A, B))
     known = activation == "identity" or activation == "relu" or activation == "clip"
-    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or known):
+    if not (call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") or known):
         call.refuse("the activation of an integer result must be identity, relu or clip")
     y = call.output("y", call.types["T"], planning.broadcast(A, B), a.scale, a.zero_point)
     target = call.target
@@ -45,7 +45,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(planning.broadcast(A, B))[0]
     window_extent = call.window(planning.broadcast(A, B))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -60,58 +60,61 @@ def plan(call: Call) -> None:
             fields = (1, 0, 1, 0, 1, 0)
             read_axis = planning.unit_axis(axes, window_extent, (*a_at, *b_at))
             axes_2 = planning.lead_with(axes, read_axis)
-            part = not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and not (activation == "relu")
-            part_2 = part and not (activation == "leaky_relu")
-            part_3 = part_2 and not (activation == "elu")
-            part_4 = part_3 and not (activation == "softplus")
-            part_5 = part_4 and not (activation == "clip")
-            part_6 = part_5 and not (activation == "sigmoid")
-            part_7 = part_6 and not (activation == "tanh")
-            part_8 = part_7 and not (activation == "silu")
-            part_9 = part_8 and not (activation == "gelu")
-            part_10 = part_9 and not (activation == "gelu_tanh")
-            part_11 = part_10 and not (activation == "hard_swish")
-            part_12 = part_11 and not (activation == "abs")
-            part_13 = part_12 and not (activation == "square")
-            part_14 = part_13 and not (activation == "sqrt")
-            part_15 = part_14 and not (activation == "exp")
-            part_16 = part_15 and not (activation == "log")
-            part_17 = call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and not (activation == "relu")
-            part_18 = (part_17 and not (activation == "clip")) or (part_17 and activation == "clip") or (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and activation == "relu")
-            part_19 = not ((part_12 and activation == "square") or (part_10 and activation == "hard_swish") or ((part_5 and activation == "sigmoid") or (part_7 and activation == "silu")) or ((part_11 and activation == "abs") or (part_3 and activation == "softplus")) or ((part_16 and not (activation == "linear")) or (part_15 and activation == "log") or (part_14 and activation == "exp") or (part_13 and activation == "sqrt") or (part_10 and activation == "hard_swish") or (part_9 and activation == "gelu_tanh") or (part_8 and activation == "gelu") or (part_7 and activation == "silu") or (part_6 and activation == "tanh") or (part_4 and activation == "clip") or (part_2 and activation == "elu") or (part and activation == "leaky_relu") or ((part_16 and activation == "linear") or (part and activation == "leaky_relu"))) or ((part_2 and activation == "elu") or (part and activation == "leaky_relu")) or ((not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and activation == "relu") or (part_3 and activation == "softplus")) or (part_18 and not (overflow == "saturate")) or (part_18 and overflow == "saturate"))
-            unit_steps = (part_19 or planning.step(axes_2, a_at, 0) == 1) and (part_19 or planning.step(axes_2, b_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and ((part_19 or planning.aligned(axes_2, a_at, 1, (), 4)) and (part_19 or planning.aligned(axes_2, b_at, 1, (), 4)))
-            vec = call.knob(f"add_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            unit_steps = planning.step(axes_2, a_at, 0) == 1 and planning.step(axes_2, b_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"add_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, a_at, 1, (), widest) and planning.aligned(axes_2, b_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, a_at, 1, (), 4) and planning.aligned(axes_2, b_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, a_at, 1, (), vec) and planning.aligned(axes_2, b_at, 1, (), vec))))
             step = call.knob(f"add_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"add_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"add_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"add_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"add_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"add_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"add_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_add_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_add_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["T"], "f32"))), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["T"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["T"], "f32"))), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["T"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"add_map_{form_name}", "VEC", (widest if (part_19 or abs(planning.step(axes, a_at, 0)) <= 1) and (part_19 or abs(planning.step(axes, b_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and ((part_19 or planning.step(axes, a_at, 0) == 1) and (part_19 or planning.step(axes, b_at, 0) == 1)) and (not target.gpu or ((part_19 or planning.aligned(axes, a_at, 1, (), vec_2)) and (part_19 or planning.aligned(axes, b_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part = planning.step(axes, a_at, 0) == 0
+            part_2 = planning.step(axes, b_at, 0) == 0
+            part_3 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, a_at, 0) == 1) and (part_2 or planning.step(axes, b_at, 0) == 1) and (part_3 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, a_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, b_at, 1, (), widest_2)) and (part_3 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"add_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            part_4 = call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and activation != "relu" and activation != "leaky_relu"
+            part_5 = part_4 and activation != "elu"
+            part_6 = part_5 and activation != "softplus" and activation != "clip"
+            part_7 = part_6 and activation != "sigmoid"
+            part_8 = part_7 and activation != "tanh"
+            part_9 = part_8 and activation != "silu"
+            part_10 = part_9 and activation != "gelu"
+            part_11 = part_10 and activation != "gelu_tanh" and activation != "hard_swish" and activation != "abs" and activation != "square"
+            part_12 = part_11 and activation != "sqrt"
+            vec_2 = call.knob(f"add_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (16 if widest_2 == 8 and ((part_12 and activation != "exp" and activation == "log") or (part_12 and activation == "exp") or (part_11 and activation == "sqrt") or (part_10 and activation == "gelu_tanh") or (part_9 and activation == "gelu") or (part_7 and activation == "tanh") or ((part_6 and activation == "sigmoid") or (part_8 and activation == "silu")) or (part_5 and activation == "softplus") or (part_4 and activation == "elu")) and planning.at(axes, 0) % 16 == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, a_at, 0) == 1 and planning.step(axes_3, b_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_3, a_at, 1, (), vec_2) and planning.aligned(axes_3, b_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"add_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"add_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -122,15 +125,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"add_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"add_map_{form_name}",
                     "map",
-                    {"BUILD_add_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_add_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["T"], "f32"))), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["T"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["T"], "f32"))), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["T"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return

@@ -40,7 +40,7 @@ INLINE void argmin_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const ix_v sum = g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * LANES_FROM(k);
-            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + k * g->x_per_k, g->x_per_k, (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->N)));
+            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->N)));
             CONSIDER(T_wide_t_v, MIN, argmin_of_best, argmin_of_so_far, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), LANES_FROM(k), DUE_LANES);
         })
     }
@@ -58,16 +58,20 @@ INLINE void argmin_row_at(
 #if BUILD_argmin_row
 // A team for each row, with vectors along it.
 ENTRY(argmin_row)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     argmin_row_at(g, x, y, status, token, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
@@ -77,6 +81,7 @@ ENTRY(argmin_row)(const Geometry geometry, __global const T_t *restrict x, __glo
         const int live = VEC;
         argmin_row_at(g, x, y, status, token, p, live, RUN_IN(g->my_interior, 1), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -108,16 +113,20 @@ INLINE void argmin_column_at(
 #if BUILD_argmin_column
 // A team for each few columns, with vectors across them.
 ENTRY(argmin_column)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     argmin_column_at(g, x, y, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
@@ -127,6 +136,7 @@ ENTRY(argmin_column)(const Geometry geometry, __global const T_t *restrict x, __
         const int live = min((ix)VEC, stop - p.at[0]);
         argmin_column_at(g, x, y, status, token, p, live, RUN_IN(g->my_interior, live), team);
     }
+    END_STREAM();
 #endif
 }
 #endif

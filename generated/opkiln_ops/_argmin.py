@@ -20,24 +20,24 @@ def plan(call: Call) -> None:
     if axis is None:
         axis = -1
     N_axis = axis + len(x.shape) if axis < 0 else axis
-    if not (0 <= N_axis and N_axis + 1 <= len(x.shape)):
-        call.refuse("axis is {}, but x has shape {}, which has no such axis".format(axis, x.shape))
+    if not (N_axis >= 0 and N_axis + 1 <= len(x.shape)):
+        call.refuse(planning.say("axis is {}, but x has shape {}, which has no such axis", axis, x.shape))
     A = x.shape[:N_axis]
     N = planning.at(x.shape, N_axis)
     B = x.shape[N_axis + 1:len(x.shape)]
-    if not (len(A) + len(B) + 1 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 1))
+    if len(A) + len(B) + 1 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 1))
     if keepdims is None:
         keepdims = False
     if last is None:
         last = False
-    if not (0 < N or math.prod(A) * math.prod(B) == 0):
+    if not (N > 0 or math.prod(A) * math.prod(B) == 0):
         call.refuse("an empty axis has no smallest value")
     K = tuple(1 for d in range(max(planning.convert(keepdims, "int"), 0)))
-    if not (len(A) + len(K) + len(B) <= 8):
-        call.refuse("y would have {} axes, but at most 8 are supported".format(len(A) + len(K) + len(B)))
+    if len(A) + len(K) + len(B) > 8:
+        call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(A) + len(K) + len(B)))
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(K), K)):
-        call.refuse("K would be {}, but a size cannot be negative".format(K))
+        call.refuse(planning.say("K would be {}, but a size cannot be negative", K))
     y = call.output("y", "i64", (*A, *K, *B))
     target = call.target
     if target is None:
@@ -45,7 +45,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, *K, *B))[0]
     window_extent = call.window((*A, *K, *B))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -64,12 +64,11 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((part, part), planning.span_mul((part_2, part_2), (0, N - 1))), 0, N - 1, *planning.span_add((part, part), planning.span_mul((part_2, part_2), planning.span_add((0, N - 1), (-1, 1))))))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"argmin_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(A)) * part_2 == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if 8 < N else 8)
+            vec = call.knob(f"argmin_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(A)) * part_2 == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if N > 8 else 8)
             dense = planning.at(x.strides, len(A)) * part_2 == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec))
             step = call.knob(f"argmin_row_{form_name}", "STEP", 1 if dense else 0)
-            group = call.knob(f"argmin_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 4096 else 1024, target.largest_group)) if target.gpu else 1)
-            share = call.knob(f"argmin_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team = min(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), group)
+            group = call.knob(f"argmin_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"argmin_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
             index = call.knob(f"argmin_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"argmin_row_{form_name}",
@@ -77,31 +76,34 @@ def plan(call: Call) -> None:
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
+                    (team <= group, "the pinned TEAM is larger than the work-group"),
                 ),
                 profitable=(
                     (abs(planning.at(x.strides, len(A)) * part_2) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or N >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
+                stream = call.knob(f"argmin_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                 choice.launch(
                     f"argmin_row_{form_name}",
                     "row",
-                    {"BUILD_argmin_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
+                    {"BUILD_argmin_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if 0 <= part + part_2 * k and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            vec_2 = call.knob(f"argmin_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_2,), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_2 = call.knob(f"argmin_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
+            vec_2 = call.knob(f"argmin_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_2,), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_2 = call.knob(f"argmin_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_2,), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"argmin_column_{form_name}", "STEP", 1 if dense_2 else 0)
-            team_2 = min(min(planning.power_of_two(2 * planning.ceildiv(N, 8) - 1), max(group_2 * vec_2 // 32, 1)), group_2)
+            team_2 = call.knob(f"argmin_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
             index_2 = call.knob(f"argmin_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"argmin_column_{form_name}",
@@ -109,17 +111,19 @@ def plan(call: Call) -> None:
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
                 run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_2 * target.compute_units)), 1)
+                stream = call.knob(f"argmin_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(planning.BYTES[call.types["T"]], 8) >= 4 and planning.aligned(axes, y_at, 1, (), vec_2)) and math.prod(window_extent) * 8 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 choice.launch(
                     f"argmin_column_{form_name}",
                     "column",
-                    {"BUILD_argmin_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2},
+                    {"BUILD_argmin_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if 0 <= part + part_2 * k and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -137,7 +141,7 @@ def plan(call: Call) -> None:
                 {"BUILD_argmin_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "INDEX": index_3, "GROUP": group_3},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_3),
                 group_size=group_3,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if 0 <= part + part_2 * k and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                 buffers=("x", "y"),
                 faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                 may_fault=True,

@@ -67,180 +67,230 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_avg_pool1d_stencil
 INLINE void avg_pool1d_stencil_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_0 - g->pad_0;
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_0), 0);
     const ix count = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - left), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
-    LADDER(T_derived1_t_v, total_so_far);
-    UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-        const ix sum = left + v * (ix)OPT_dilation_0;
-        const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
-        T_wide_t_v chosen;
-        if (test) {
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
-        }
-        CLIMB(T_derived1_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
-    }
-    T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-    T_derived1_t_v chosen_4;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        const T_derived1_t value = CONVERT(T_derived1_t, ix, count, 1.0f, 0);
-        T_derived3_t_v base;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
-            const T_wide_t value_2 = CONVERT(T_wide_t, ix, count, 1.0f, 0);
-            LADDER(T_wide_t_v, shares_so_far);
-            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
-                const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
-                const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
-                T_wide_t_v chosen_2;
-                if (test_2) {
-                    const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                    chosen_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                } else {
-                    chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
-                }
-                CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(T_derived1_t_v, total_so_far);
+        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
+            const ix sum = left + v * (ix)OPT_dilation_0;
+            const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
+            T_wide_t_v chosen;
+            if (test) {
+                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            } else {
+                chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
             }
-            T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
-            base = CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0);
-        } else {
-            base = SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
+            CLIMB(T_derived1_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
         }
-        const T_derived1_t_v rest = SUB(T_derived1_t_v, total, CONVERT(T_derived1_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, CAST(T_derived3_t, count))), 1.0f, 0));
-        const T_derived1_t_v mod_of = MOD(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, value));
-        const T_derived1_t_v lacking = SUB(T_derived1_t_v, SPLAT(T_derived1_t_v, value), mod_of);
-        const T_derived1_t_v sum_3 = ADD(T_derived1_t_v, CONVERT(T_derived1_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, value)));
-        const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) || (MASK(T_derived1_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_3, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
-        chosen_4 = SELECT(T_derived1_t_v, up, ADD(T_derived1_t_v, sum_3, SPLAT(T_derived1_t_v, (T_derived1_t)1)), sum_3);
-    } else {
-        const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
-        const T_derived5_t value_4 = CAST(T_derived5_t, count);
-        T_derived5_t_v chosen_3;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
-            const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-            chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
+        T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
+        T_derived1_t_v chosen_4;
+        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            const T_derived1_t value = CONVERT(T_derived1_t, ix, count, 1.0f, 0);
+            T_derived3_t_v base;
+            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                const T_wide_t value_2 = CONVERT(T_wide_t, ix, count, 1.0f, 0);
+                LADDER(T_wide_t_v, shares_so_far);
+                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
+                    const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
+                    const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
+                    T_wide_t_v chosen_2;
+                    if (test_2) {
+                        const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                        chosen_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    } else {
+                        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    }
+                    CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
+                }
+                T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
+                base = CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0);
+            } else {
+                base = SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
+            }
+            const T_derived1_t_v rest = SUB(T_derived1_t_v, total, CONVERT(T_derived1_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, CAST(T_derived3_t, count))), 1.0f, 0));
+            const T_derived1_t_v mod_of = MOD(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, value));
+            const T_derived1_t_v lacking = SUB(T_derived1_t_v, SPLAT(T_derived1_t_v, value), mod_of);
+            const T_derived1_t_v sum_3 = ADD(T_derived1_t_v, CONVERT(T_derived1_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, value)));
+            const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) || (MASK(T_derived1_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_3, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+            chosen_4 = SELECT(T_derived1_t_v, up, ADD(T_derived1_t_v, sum_3, SPLAT(T_derived1_t_v, (T_derived1_t)1)), sum_3);
         } else {
-            chosen_3 = value_3 / value_4;
+            const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
+            const T_derived5_t value_4 = CAST(T_derived5_t, count);
+            T_derived5_t_v chosen_3;
+            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
+                chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
+            } else {
+                chosen_3 = value_3 / value_4;
+            }
+            chosen_4 = CONVERT(T_derived1_t_v, T_derived5_t_v, chosen_3, 1.0f, 0);
         }
-        chosen_4 = CONVERT(T_derived1_t_v, T_derived5_t_v, chosen_3, 1.0f, 0);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived1_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived1_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 
 #if BUILD_avg_pool1d_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(avg_pool1d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        avg_pool1d_stencil_at(g, x, y, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        avg_pool1d_stencil_at(g, x, y, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                avg_pool1d_stencil_at(g, x, y, p, live, true);
+                avg_pool1d_stencil_at(g, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                avg_pool1d_stencil_at(g, x, y, p, live, false);
+                avg_pool1d_stencil_at(g, x, y, p, live, false, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_avg_pool1d_stencil_masked
 INLINE void avg_pool1d_stencil_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * (ix)OPT_stride_0 - g->pad_0;
     const ix_v first = OPT_count_pad ? SPLAT(ix_v, 0) : MAX(ix_v, -FLOORDIV(ix_v, -(-left), SPLAT(ix_v, (ix)OPT_dilation_0)), SPLAT(ix_v, 0));
     const ix_v count = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - left), SPLAT(ix_v, (ix)OPT_dilation_0)), SPLAT(ix_v, (ix)OPT_kernel_0)) - first, SPLAT(ix_v, 1));
-    LADDER(T_derived1_t_v, total_so_far);
-    UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-        const ix_v sum = left + v * (ix)OPT_dilation_0;
-        const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->W));
-        const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
-        const T_wide_t_v chosen = SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
-        CLIMB(T_derived1_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
-    }
-    T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-    T_derived1_t_v chosen_4;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        const T_derived1_t_v value = CONVERT(T_derived1_t_v, ix_v, count, 1.0f, 0);
-        T_derived3_t_v base;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
-            const T_wide_t_v value_2 = CONVERT(T_wide_t_v, ix_v, count, 1.0f, 0);
-            LADDER(T_wide_t_v, shares_so_far);
-            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
-                const ix_v sum_2 = left + v2 * (ix)OPT_dilation_0;
-                const truth_v test_2 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W));
-                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-                const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
-                CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, value_2) : chosen_2);
+    EACH_LAYER {
+        LADDER(T_derived1_t_v, total_so_far);
+        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
+            const ix_v sum = left + v * (ix)OPT_dilation_0;
+            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->W));
+            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
+            const T_wide_t_v chosen = SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
+            CLIMB(T_derived1_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
+        }
+        T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
+        T_derived1_t_v chosen_4;
+        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            const T_derived1_t_v value = CONVERT(T_derived1_t_v, ix_v, count, 1.0f, 0);
+            T_derived3_t_v base;
+            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                const T_wide_t_v value_2 = CONVERT(T_wide_t_v, ix_v, count, 1.0f, 0);
+                LADDER(T_wide_t_v, shares_so_far);
+                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
+                    const ix_v sum_2 = left + v2 * (ix)OPT_dilation_0;
+                    const truth_v test_2 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W));
+                    const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
+                    const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
+                    CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, value_2) : chosen_2);
+                }
+                T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
+                base = CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0);
+            } else {
+                base = SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
             }
-            T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
-            base = CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0);
+            const T_derived1_t_v rest = SUB(T_derived1_t_v, total, CONVERT(T_derived1_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, CAST(T_derived3_t_v, count)), 1.0f, 0));
+            const T_derived1_t_v mod_of = MOD(T_derived1_t_v, rest, value);
+            const T_derived1_t_v lacking = SUB(T_derived1_t_v, value, mod_of);
+            const T_derived1_t_v sum_3 = ADD(T_derived1_t_v, CONVERT(T_derived1_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived1_t_v, rest, value));
+            const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) || (MASK(T_derived1_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_3, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+            chosen_4 = SELECT(T_derived1_t_v, up, ADD(T_derived1_t_v, sum_3, SPLAT(T_derived1_t_v, (T_derived1_t)1)), sum_3);
         } else {
-            base = SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
+            const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
+            const T_derived5_t_v value_4 = CAST(T_derived5_t_v, count);
+            T_derived5_t_v chosen_3;
+            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
+                chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
+            } else {
+                chosen_3 = value_3 / value_4;
+            }
+            chosen_4 = CONVERT(T_derived1_t_v, T_derived5_t_v, chosen_3, 1.0f, 0);
         }
-        const T_derived1_t_v rest = SUB(T_derived1_t_v, total, CONVERT(T_derived1_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, CAST(T_derived3_t_v, count)), 1.0f, 0));
-        const T_derived1_t_v mod_of = MOD(T_derived1_t_v, rest, value);
-        const T_derived1_t_v lacking = SUB(T_derived1_t_v, value, mod_of);
-        const T_derived1_t_v sum_3 = ADD(T_derived1_t_v, CONVERT(T_derived1_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived1_t_v, rest, value));
-        const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) || (MASK(T_derived1_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_3, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
-        chosen_4 = SELECT(T_derived1_t_v, up, ADD(T_derived1_t_v, sum_3, SPLAT(T_derived1_t_v, (T_derived1_t)1)), sum_3);
-    } else {
-        const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
-        const T_derived5_t_v value_4 = CAST(T_derived5_t_v, count);
-        T_derived5_t_v chosen_3;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
-            const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-            chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
-        } else {
-            chosen_3 = value_3 / value_4;
-        }
-        chosen_4 = CONVERT(T_derived1_t_v, T_derived5_t_v, chosen_3, 1.0f, 0);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived1_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived1_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 
 #if BUILD_avg_pool1d_stencil_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(avg_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        avg_pool1d_stencil_masked_at(g, x, y, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        avg_pool1d_stencil_masked_at(g, x, y, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                avg_pool1d_stencil_masked_at(g, x, y, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) avg_pool1d_stencil_masked_at(g, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 avg_pool1d_stencil_masked_at(g, x, y, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -47,7 +47,7 @@ INLINE T_t_v batch_norm_map_at(
         chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
     }
     const T_t_v var_read = READ(T_t_v, var, AT(g->var_at), STEP_OF(g->var_at));
-    const T_wide_t_v factor = chosen * rsqrt(WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t_v factor = chosen * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
     T_wide_t_v chosen_2;
     if (OPT_has_beta) {
         const T_t_v beta_read = OPT_has_beta ? READ(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at)) : SPLAT(T_t_v, (T_t)0);
@@ -69,12 +69,12 @@ INLINE T_t_v batch_norm_map_at(
         } else {
             T_wide_t_v chosen_15;
             if (OPT_activation == is_elu) {
-                chosen_15 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * expm1(normal), normal);
+                chosen_15 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
             } else {
                 const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
                 T_wide_t_v chosen_14;
                 if (OPT_activation == is_softplus) {
-                    chosen_14 = max_of + log1p(EXP(T_wide_t_v, -abs_of));
+                    chosen_14 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
                 } else {
                     T_wide_t_v chosen_13;
                     if (OPT_activation == is_clip) {
@@ -87,7 +87,7 @@ INLINE T_t_v batch_norm_map_at(
                         } else {
                             T_wide_t_v chosen_11;
                             if (OPT_activation == is_tanh) {
-                                chosen_11 = tanh(normal);
+                                chosen_11 = TANH(T_wide_t_v, normal);
                             } else {
                                 T_wide_t_v chosen_10;
                                 if (OPT_activation == is_silu) {
@@ -95,7 +95,7 @@ INLINE T_t_v batch_norm_map_at(
                                 } else {
                                     T_wide_t_v chosen_9;
                                     if (OPT_activation == is_gelu) {
-                                        chosen_9 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + erf(REAL(T_wide_t, 0.7071067811865476) * normal));
+                                        chosen_9 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
                                     } else {
                                         T_wide_t_v chosen_8;
                                         if (OPT_activation == is_gelu_5f_tanh) {
@@ -115,9 +115,9 @@ INLINE T_t_v batch_norm_map_at(
                                                     } else {
                                                         T_wide_t_v chosen_4;
                                                         if (OPT_activation == is_sqrt) {
-                                                            chosen_4 = sqrt(normal);
+                                                            chosen_4 = SQRT(T_wide_t_v, normal);
                                                         } else {
-                                                            const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? log(normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
+                                                            const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
                                                             chosen_4 = chosen_3;
                                                         }
                                                         chosen_5 = chosen_4;
@@ -153,9 +153,14 @@ INLINE T_t_v batch_norm_map_at(
 #if BUILD_batch_norm_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(batch_norm_transpose)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -180,58 +185,90 @@ ENTRY(batch_norm_transpose)(const Geometry geometry, __global const T_t *restric
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
 }
 #endif
 
 #if BUILD_batch_norm_map
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(batch_norm_map)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -267,7 +304,7 @@ INLINE void batch_norm_general_at(
         chosen = (T_wide_t)1.0f;
     }
     const T_t var_read = ELEMENT(T_t, var, AT(g->var_at));
-    const T_wide_t factor = chosen * rsqrt(WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t factor = chosen * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
     T_wide_t chosen_2;
     if (OPT_has_beta) {
         const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : (T_t)0;
@@ -289,12 +326,12 @@ INLINE void batch_norm_general_at(
         } else {
             T_wide_t chosen_15;
             if (OPT_activation == is_elu) {
-                chosen_15 = test ? SCALAR(T_wide_t, g->alpha) * expm1(normal) : normal;
+                chosen_15 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, normal) : normal;
             } else {
                 const T_wide_t abs_of = ABS(T_wide_t, normal);
                 T_wide_t chosen_14;
                 if (OPT_activation == is_softplus) {
-                    chosen_14 = max_of + log1p(EXP(T_wide_t, -abs_of));
+                    chosen_14 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
                 } else {
                     T_wide_t chosen_13;
                     if (OPT_activation == is_clip) {
@@ -307,7 +344,7 @@ INLINE void batch_norm_general_at(
                         } else {
                             T_wide_t chosen_11;
                             if (OPT_activation == is_tanh) {
-                                chosen_11 = tanh(normal);
+                                chosen_11 = TANH(T_wide_t, normal);
                             } else {
                                 T_wide_t chosen_10;
                                 if (OPT_activation == is_silu) {
@@ -315,7 +352,7 @@ INLINE void batch_norm_general_at(
                                 } else {
                                     T_wide_t chosen_9;
                                     if (OPT_activation == is_gelu) {
-                                        chosen_9 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + erf(REAL(T_wide_t, 0.7071067811865476) * normal));
+                                        chosen_9 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * normal));
                                     } else {
                                         T_wide_t chosen_8;
                                         if (OPT_activation == is_gelu_5f_tanh) {
@@ -335,9 +372,9 @@ INLINE void batch_norm_general_at(
                                                     } else {
                                                         T_wide_t chosen_4;
                                                         if (OPT_activation == is_sqrt) {
-                                                            chosen_4 = sqrt(normal);
+                                                            chosen_4 = SQRT(T_wide_t, normal);
                                                         } else {
-                                                            const T_wide_t chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? log(normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
+                                                            const T_wide_t chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? LOG(T_wide_t, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
                                                             chosen_4 = chosen_3;
                                                         }
                                                         chosen_5 = chosen_4;

@@ -26,21 +26,21 @@ def plan(call: Call) -> None:
     if axis is None:
         axis = 1
     C_axis = axis + len(x.shape) if axis < 0 else axis
-    if not (0 <= C_axis and C_axis + 1 <= len(x.shape)):
-        call.refuse("axis is {}, but x has shape {}, which has no such axis".format(axis, x.shape))
+    if not (C_axis >= 0 and C_axis + 1 <= len(x.shape)):
+        call.refuse(planning.say("axis is {}, but x has shape {}, which has no such axis", axis, x.shape))
     A = x.shape[:C_axis]
     C = planning.at(x.shape, C_axis)
     B = x.shape[C_axis + 1:len(x.shape)]
-    if not (len(A) + len(B) + 1 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 1))
+    if len(A) + len(B) + 1 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 1))
     if mean.shape != (C,):
-        call.refuse("mean has shape {}, but [C] must be {} to agree with x".format(mean.shape, (C,)))
+        call.refuse(planning.say("mean has shape {}, but [C] must be {} to agree with x", mean.shape, (C,)))
     if var.shape != (C,):
-        call.refuse("var has shape {}, but [C] must be {} to agree with x".format(var.shape, (C,)))
-    if not (not (gamma is not planning.ABSENT) or gamma.shape == (C,)):
-        call.refuse("gamma has shape {}, but [C] must be {} to agree with x".format(gamma.shape, (C,)))
-    if not (not (beta is not planning.ABSENT) or beta.shape == (C,)):
-        call.refuse("beta has shape {}, but [C] must be {} to agree with x".format(beta.shape, (C,)))
+        call.refuse(planning.say("var has shape {}, but [C] must be {} to agree with x", var.shape, (C,)))
+    if not (gamma is planning.ABSENT or gamma.shape == (C,)):
+        call.refuse(planning.say("gamma has shape {}, but [C] must be {} to agree with x", gamma.shape, (C,)))
+    if not (beta is planning.ABSENT or beta.shape == (C,)):
+        call.refuse(planning.say("beta has shape {}, but [C] must be {} to agree with x", beta.shape, (C,)))
     if eps is None:
         eps = 0.001
     if activation is None:
@@ -49,8 +49,8 @@ def plan(call: Call) -> None:
         alpha = 0.01 if activation == "leaky_relu" else -math.inf if activation == "clip" else 1.0
     if activation_beta is None:
         activation_beta = math.inf if activation == "clip" else 0.0
-    if not (0.0 <= eps):
-        call.refuse("eps is {}, but must be at least 0.0".format(eps))
+    if not (eps >= 0.0):
+        call.refuse(planning.say("eps is {}, but must be at least 0.0", eps))
     y = call.output("y", call.types["T"], (*A, C, *B))
     target = call.target
     if target is None:
@@ -58,7 +58,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, C, *B))[0]
     window_extent = call.window((*A, C, *B))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -76,56 +76,64 @@ def plan(call: Call) -> None:
             fields = (1, 0, *planning.reach((C,), mean.strides, mean.offset), *planning.reach((C,), gamma.strides, gamma.offset), *planning.reach((C,), var.strides, var.offset), *planning.reach((C,), beta.strides, beta.offset), 1, 0)
             read_axis = planning.unit_axis(axes, window_extent, (*x_at, *mean_at, *gamma_at, *var_at, *beta_at))
             axes_2 = planning.lead_with(axes, read_axis)
-            part = not (activation == "relu") and not (activation == "leaky_relu")
-            part_2 = part and not (activation == "elu")
-            part_3 = part_2 and not (activation == "softplus")
-            part_4 = part_3 and not (activation == "clip")
-            part_5 = part_4 and not (activation == "sigmoid")
-            part_6 = part_5 and not (activation == "tanh")
-            part_7 = part_6 and not (activation == "silu")
-            part_8 = part_7 and not (activation == "gelu")
-            part_9 = part_8 and not (activation == "gelu_tanh")
-            part_10 = part_9 and not (activation == "hard_swish")
-            part_11 = part_10 and not (activation == "abs")
-            part_12 = part_11 and not (activation == "square")
-            part_13 = part_12 and not (activation == "sqrt")
-            part_14 = part_13 and not (activation == "exp")
-            part_15 = part_14 and not (activation == "log")
-            part_16 = not (activation == "relu") and activation == "leaky_relu"
-            part_17 = (part_15 and not (activation == "linear")) or (part_14 and activation == "log") or (part_13 and activation == "exp") or (part_12 and activation == "sqrt") or (part_11 and activation == "square") or (part_9 and activation == "hard_swish") or (part_8 and activation == "gelu_tanh") or (part_7 and activation == "gelu") or (part_6 and activation == "silu") or (part_5 and activation == "tanh") or ((part_4 and activation == "sigmoid") or (part_6 and activation == "silu")) or (part_3 and activation == "clip") or ((part_10 and activation == "abs") or (part_2 and activation == "softplus")) or (part and activation == "elu") or part_16 or ((part_15 and activation == "linear") or part_16) or ((part and activation == "elu") or part_16) or (activation == "relu" or (part_2 and activation == "softplus"))
-            unit_steps = (not part_17 or planning.step(axes_2, x_at, 0) == 1) and (not part_17 or planning.step(axes_2, mean_at, 0) == 1) and (not (part_17 and gamma is not planning.ABSENT) or planning.step(axes_2, gamma_at, 0) == 1) and (not part_17 or planning.step(axes_2, var_at, 0) == 1) and (not (part_17 and beta is not planning.ABSENT) or planning.step(axes_2, beta_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and ((not part_17 or planning.aligned(axes_2, x_at, 1, (), 4)) and (not part_17 or planning.aligned(axes_2, mean_at, 1, (), 4)) and (not (part_17 and gamma is not planning.ABSENT) or planning.aligned(axes_2, gamma_at, 1, (), 4)) and (not part_17 or planning.aligned(axes_2, var_at, 1, (), 4)) and (not (part_17 and beta is not planning.ABSENT) or planning.aligned(axes_2, beta_at, 1, (), 4)))
-            vec = call.knob(f"batch_norm_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes_2, mean_at, 0) == 1 and (gamma is planning.ABSENT or planning.step(axes_2, gamma_at, 0) == 1) and planning.step(axes_2, var_at, 0) == 1 and (beta is planning.ABSENT or planning.step(axes_2, beta_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"batch_norm_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, x_at, 1, (), widest) and planning.aligned(axes_2, mean_at, 1, (), widest) and (gamma is planning.ABSENT or planning.aligned(axes_2, gamma_at, 1, (), widest)) and planning.aligned(axes_2, var_at, 1, (), widest) and (beta is planning.ABSENT or planning.aligned(axes_2, beta_at, 1, (), widest))) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, x_at, 1, (), 4) and planning.aligned(axes_2, mean_at, 1, (), 4) and (gamma is planning.ABSENT or planning.aligned(axes_2, gamma_at, 1, (), 4)) and planning.aligned(axes_2, var_at, 1, (), 4) and (beta is planning.ABSENT or planning.aligned(axes_2, beta_at, 1, (), 4))) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, x_at, 1, (), vec) and planning.aligned(axes_2, mean_at, 1, (), vec) and (gamma is planning.ABSENT or planning.aligned(axes_2, gamma_at, 1, (), vec)) and planning.aligned(axes_2, var_at, 1, (), vec) and (beta is planning.ABSENT or planning.aligned(axes_2, beta_at, 1, (), vec)))))
             step = call.knob(f"batch_norm_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"batch_norm_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"batch_norm_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"batch_norm_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"batch_norm_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"batch_norm_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"batch_norm_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_batch_norm_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_gamma": planning.option(gamma is not planning.ABSENT), "OPT_has_beta": planning.option(beta is not planning.ABSENT), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_batch_norm_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_gamma": planning.option(gamma is not planning.ABSENT), "OPT_has_beta": planning.option(beta is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(activation_beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(activation_beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("x", "mean", "gamma", "var", "beta", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"batch_norm_map_{form_name}", "VEC", (widest if (not part_17 or abs(planning.step(axes, x_at, 0)) <= 1) and (not part_17 or abs(planning.step(axes, mean_at, 0)) <= 1) and (not (part_17 and gamma is not planning.ABSENT) or abs(planning.step(axes, gamma_at, 0)) <= 1) and (not part_17 or abs(planning.step(axes, var_at, 0)) <= 1) and (not (part_17 and beta is not planning.ABSENT) or abs(planning.step(axes, beta_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and ((not part_17 or planning.step(axes, x_at, 0) == 1) and (not part_17 or planning.step(axes, mean_at, 0) == 1) and (not (part_17 and gamma is not planning.ABSENT) or planning.step(axes, gamma_at, 0) == 1) and (not part_17 or planning.step(axes, var_at, 0) == 1) and (not (part_17 and beta is not planning.ABSENT) or planning.step(axes, beta_at, 0) == 1)) and (not target.gpu or ((not part_17 or planning.aligned(axes, x_at, 1, (), vec_2)) and (not part_17 or planning.aligned(axes, mean_at, 1, (), vec_2)) and (not (part_17 and gamma is not planning.ABSENT) or planning.aligned(axes, gamma_at, 1, (), vec_2)) and (not part_17 or planning.aligned(axes, var_at, 1, (), vec_2)) and (not (part_17 and beta is not planning.ABSENT) or planning.aligned(axes, beta_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part = planning.step(axes, x_at, 0) == 0
+            part_2 = planning.step(axes, mean_at, 0) == 0
+            part_3 = planning.step(axes, gamma_at, 0) == 0
+            part_4 = planning.step(axes, var_at, 0) == 0
+            part_5 = planning.step(axes, beta_at, 0) == 0
+            part_6 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, x_at, 0) == 1) and (part_2 or planning.step(axes, mean_at, 0) == 1) and (gamma is planning.ABSENT or (part_3 or planning.step(axes, gamma_at, 0) == 1)) and (part_4 or planning.step(axes, var_at, 0) == 1) and (beta is planning.ABSENT or (part_5 or planning.step(axes, beta_at, 0) == 1)) and (part_6 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, mean_at, 1, (), widest_2)) and (gamma is planning.ABSENT or (part_3 or planning.aligned(axes, gamma_at, 1, (), widest_2))) and (part_4 or planning.aligned(axes, var_at, 1, (), widest_2)) and (beta is planning.ABSENT or (part_5 or planning.aligned(axes, beta_at, 1, (), widest_2))) and (part_6 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"batch_norm_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            part_7 = activation != "relu" and activation != "leaky_relu"
+            part_8 = part_7 and activation != "elu"
+            part_9 = part_8 and activation != "softplus" and activation != "clip"
+            part_10 = part_9 and activation != "sigmoid"
+            part_11 = part_10 and activation != "tanh"
+            part_12 = part_11 and activation != "silu"
+            part_13 = part_12 and activation != "gelu"
+            part_14 = part_13 and activation != "gelu_tanh" and activation != "hard_swish" and activation != "abs" and activation != "square"
+            part_15 = part_14 and activation != "sqrt"
+            vec_2 = call.knob(f"batch_norm_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (16 if widest_2 == 8 and ((part_15 and activation != "exp" and activation == "log") or (part_15 and activation == "exp") or (part_14 and activation == "sqrt") or (part_13 and activation == "gelu_tanh") or (part_12 and activation == "gelu") or (part_10 and activation == "tanh") or ((part_9 and activation == "sigmoid") or (part_11 and activation == "silu")) or (part_8 and activation == "softplus") or (part_7 and activation == "elu")) and planning.at(axes, 0) % 16 == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, x_at, 0) == 1 and planning.step(axes_3, mean_at, 0) == 1 and (gamma is planning.ABSENT or planning.step(axes_3, gamma_at, 0) == 1) and planning.step(axes_3, var_at, 0) == 1 and (beta is planning.ABSENT or planning.step(axes_3, beta_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, mean_at, 1, (), vec_2) and (gamma is planning.ABSENT or planning.aligned(axes_3, gamma_at, 1, (), vec_2)) and planning.aligned(axes_3, var_at, 1, (), vec_2) and (beta is planning.ABSENT or planning.aligned(axes_3, beta_at, 1, (), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"batch_norm_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"batch_norm_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -136,15 +144,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"batch_norm_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"batch_norm_map_{form_name}",
                     "map",
-                    {"BUILD_batch_norm_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_gamma": planning.option(gamma is not planning.ABSENT), "OPT_has_beta": planning.option(beta is not planning.ABSENT), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_batch_norm_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_gamma": planning.option(gamma is not planning.ABSENT), "OPT_has_beta": planning.option(beta is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(activation_beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(activation_beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("x", "mean", "gamma", "var", "beta", "y"),
                 )
                 return

@@ -24,14 +24,15 @@ typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
     Nest nest;
     Form y_at, i_at, j_at, n_at, x_at;
+    Box my_interior;
     Reach x_reach, y_reach;
     ix crop_0, crop_1, x_per_step, x_per_step_2, x_per_step_3, x_per_step_4, N, M, H, W;
 } Geometry;
 
 #if BUILD_batch_to_space_map
-INLINE T_t_v batch_to_space_map_at(
+INLINE void batch_to_space_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix row = i + g->crop_0;
@@ -43,46 +44,72 @@ INLINE T_t_v batch_to_space_map_at(
     const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_block_1);
     const ix n = AT(g->n_at);
     const ix source = (mod_of * (ix)OPT_block_1 + mod_of_2) * g->N + n;
-    const truth test = source < g->M;
-    const truth test_2 = floordiv_of < g->H;
-    const truth test_3 = floordiv_of_2 < g->W;
+    const truth test = interior || source < g->M;
+    const truth test_2 = interior || floordiv_of < g->H;
+    const truth test_3 = interior || floordiv_of_2 < g->W;
     const truth test_4 = 0 <= source && test && (0 <= floordiv_of && test_2) && (0 <= floordiv_of_2 && test_3);
-    const T_t_v x_read = test_4 ? READ(T_t_v, x, AT(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-    REPORT(test && test_2 && test_3 ? 0 : 1);
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-}
-#endif
-
-#if BUILD_batch_to_space_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
-ENTRY(batch_to_space_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_to_space_map_at(g, x, y, status, token, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_to_space_map_at(g, x, y, status, token, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = test_4 ? READ(T_t_v, x, AT(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        REPORT(interior ? 0 : test && test_2 && test_3 ? 0 : 1);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
 
+#if BUILD_batch_to_space_map
+// Vectors along one axis, whose lanes share their subscripts.
+ENTRY(batch_to_space_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        batch_to_space_map_at(g, x, y, status, token, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        batch_to_space_map_at(g, x, y, status, token, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
+                const int live = VEC;
+                batch_to_space_map_at(g, x, y, status, token, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                batch_to_space_map_at(g, x, y, status, token, p, live, false, 1);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
 #if BUILD_batch_to_space_map_masked
-INLINE T_t_v batch_to_space_map_masked_at(
+INLINE void batch_to_space_map_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v row = i + g->crop_0;
@@ -94,39 +121,63 @@ INLINE T_t_v batch_to_space_map_masked_at(
     const ix_v floordiv_of_2 = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_block_1));
     const ix_v n = AT_LANES(g->n_at);
     const ix_v source = (mod_of * (ix)OPT_block_1 + mod_of_2) * g->N + n;
-    const truth_v test = MASK(ix_v, source < g->M);
-    const truth_v test_2 = MASK(ix_v, floordiv_of < g->H);
-    const truth_v test_3 = MASK(ix_v, floordiv_of_2 < g->W);
+    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, source < g->M);
+    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, floordiv_of < g->H);
+    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, floordiv_of_2 < g->W);
     const truth_v test_4 = MASK(ix_v, 0 <= source) && test && (MASK(ix_v, 0 <= floordiv_of) && test_2) && (MASK(ix_v, 0 <= floordiv_of_2) && test_3);
-    const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, test_4);
-    REPORT_LANES(test && test_2 && test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    EACH_LAYER {
+        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, test_4);
+        REPORT_LANES(interior ? SPLAT(i32_v, 0) : test && test_2 && test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
 #if BUILD_batch_to_space_map_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(batch_to_space_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        batch_to_space_map_masked_at(g, x, y, status, token, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        batch_to_space_map_masked_at(g, x, y, status, token, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_to_space_map_masked_at(g, x, y, status, token, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) batch_to_space_map_masked_at(g, x, y, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_to_space_map_masked_at(g, x, y, status, token, p, live, true));
+                batch_to_space_map_masked_at(g, x, y, status, token, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -14,8 +14,8 @@
 
 enum { is_wrap, is_saturate };
 
-// ======== Stage 1: y, by the fast kernels ========
-#if BUILD_cast_1_transpose || BUILD_cast_1_map
+// ======== y, by the fast kernels ========
+#if BUILD_cast_transpose || BUILD_cast_map
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -23,112 +23,8 @@ enum { is_wrap, is_saturate };
 #define U_t_v LANES(U_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, b8))
-#define T_derived3_t truth
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
-#define T_derived3_t i64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
-#define T_derived3_t u32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
-#define T_derived3_t u64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
-#define T_derived3_t f64
-#elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
-#define T_derived3_t i32
-#else
-#define T_derived3_t f32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
+#define U_wide_t WIDE(TYPE_U)
+#define U_wide_t_v LANES(U_wide_t)
 #if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
     (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
     (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
@@ -397,36 +293,34 @@ enum { is_wrap, is_saturate };
 #define T_derived5_t f32
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
 #if IS(TYPE_U, b8)
-#define U_derived7_t truth
+#define U_derived6_t truth
 #elif IS(TYPE_U, i8)
-#define U_derived7_t i8
+#define U_derived6_t i8
 #elif IS(TYPE_U, i16)
-#define U_derived7_t i16
+#define U_derived6_t i16
 #elif IS(TYPE_U, i32)
-#define U_derived7_t i32
+#define U_derived6_t i32
 #elif IS(TYPE_U, i64)
-#define U_derived7_t i64
+#define U_derived6_t i64
 #elif IS(TYPE_U, u8)
-#define U_derived7_t u8
+#define U_derived6_t u8
 #elif IS(TYPE_U, u16)
-#define U_derived7_t u16
+#define U_derived6_t u16
 #elif IS(TYPE_U, u32)
-#define U_derived7_t u32
+#define U_derived6_t u32
 #elif IS(TYPE_U, u64)
-#define U_derived7_t u64
+#define U_derived6_t u64
 #elif IS(TYPE_U, f16)
-#define U_derived7_t f16
+#define U_derived6_t f16
 #elif IS(TYPE_U, bf16)
-#define U_derived7_t bf16
+#define U_derived6_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived7_t f64
+#define U_derived6_t f64
 #else
-#define U_derived7_t f32
+#define U_derived6_t f32
 #endif
-#define U_derived7_t_v LANES(U_derived7_t)
+#define U_derived6_t_v LANES(U_derived6_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -435,24 +329,29 @@ typedef struct __attribute__((aligned(8))) {
     Reach x_reach, y_reach;
 } Geometry;
 
-#if BUILD_cast_1_transpose || BUILD_cast_1_map
-INLINE U_t_v cast_1_map_at(
+#if BUILD_cast_transpose || BUILD_cast_map
+INLINE U_t_v cast_map_at(
     const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const U_t_v value = CONVERT(U_t_v, T_derived3_t_v, OPT_overflow == is_saturate ? CONVERT(T_derived3_t_v, T_derived4_t_v, WIDEN(T_derived5_t_v, SATURATE(T_derived5_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived3_t_v, U_wide_t_v, WIDEN(U_derived7_t_v, CONVERT(U_derived7_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    return value;
+    const U_wide_t_v chosen = (IS(U_t, qu8) || IS(U_t, qi8) || IS(U_t, qi16)) ? CONVERT(U_wide_t_v, f32_v, CONVERT(f32_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) && OPT_overflow == is_saturate ? CONVERT(U_wide_t_v, T_derived4_t_v, WIDEN(T_derived5_t_v, SATURATE(T_derived5_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t_v, CONVERT(U_derived6_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0);
+    return CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
 }
 #endif
 
-#if BUILD_cast_1_transpose
+#if BUILD_cast_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(cast_1_transpose)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(cast_transpose)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -464,7 +363,7 @@ ENTRY(cast_1_transpose)(const Geometry geometry, __global const T_t *restrict x,
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = cast_1_map_at(g, x, y, p, live, true);
+        values[round].all = cast_map_at(g, x, y, p, live, true);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -477,65 +376,97 @@ ENTRY(cast_1_transpose)(const Geometry geometry, __global const T_t *restrict x,
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(U_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = cast_map_at(g, x, y, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(U_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            U_t_v block[VEC], next[VEC];
+            U_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? cast_1_map_at(g, x, y, p, live, true) : (U_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (U_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (U_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = cast_map_at(g, x, y, p, live, true);
+                TRANSPOSE(U_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? cast_map_at(g, x, y, p, live, true) : (U_t_v)0;
+                TRANSPOSE(U_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
 }
 #endif
 
-#if BUILD_cast_1_map
-// Vectors along the innermost axis.
-ENTRY(cast_1_map)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+#if BUILD_cast_map
+// Vectors along one axis.
+ENTRY(cast_map)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_map_at(g, x, y, p, live, true));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_map_at(g, x, y, p, live, true));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_1_map_at(g, x, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_map_at(g, x, y, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_1_map_at(g, x, y, p, live, true));
+                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_map_at(g, x, y, p, live, true));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #endif
 
-// ======== Stage 1: y, by the general kernel ========
-#if BUILD_cast_1_general
+// ======== y, by the general kernel ========
+#if BUILD_cast_general
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -543,112 +474,8 @@ ENTRY(cast_1_map)(const Geometry geometry, __global const T_t *restrict x, __glo
 #define U_t_v LANES(U_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, b8))
-#define T_derived3_t truth
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
-#define T_derived3_t i64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
-#define T_derived3_t u32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
-#define T_derived3_t u64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
-#define T_derived3_t f64
-#elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
-#define T_derived3_t i32
-#else
-#define T_derived3_t f32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
+#define U_wide_t WIDE(TYPE_U)
+#define U_wide_t_v LANES(U_wide_t)
 #if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
     (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
     (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
@@ -917,36 +744,34 @@ ENTRY(cast_1_map)(const Geometry geometry, __global const T_t *restrict x, __glo
 #define T_derived5_t f32
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
 #if IS(TYPE_U, b8)
-#define U_derived7_t truth
+#define U_derived6_t truth
 #elif IS(TYPE_U, i8)
-#define U_derived7_t i8
+#define U_derived6_t i8
 #elif IS(TYPE_U, i16)
-#define U_derived7_t i16
+#define U_derived6_t i16
 #elif IS(TYPE_U, i32)
-#define U_derived7_t i32
+#define U_derived6_t i32
 #elif IS(TYPE_U, i64)
-#define U_derived7_t i64
+#define U_derived6_t i64
 #elif IS(TYPE_U, u8)
-#define U_derived7_t u8
+#define U_derived6_t u8
 #elif IS(TYPE_U, u16)
-#define U_derived7_t u16
+#define U_derived6_t u16
 #elif IS(TYPE_U, u32)
-#define U_derived7_t u32
+#define U_derived6_t u32
 #elif IS(TYPE_U, u64)
-#define U_derived7_t u64
+#define U_derived6_t u64
 #elif IS(TYPE_U, f16)
-#define U_derived7_t f16
+#define U_derived6_t f16
 #elif IS(TYPE_U, bf16)
-#define U_derived7_t bf16
+#define U_derived6_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived7_t f64
+#define U_derived6_t f64
 #else
-#define U_derived7_t f32
+#define U_derived6_t f32
 #endif
-#define U_derived7_t_v LANES(U_derived7_t)
+#define U_derived6_t_v LANES(U_derived6_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -955,246 +780,27 @@ typedef struct __attribute__((aligned(8))) {
     Reach x_reach, y_reach;
 } Geometry;
 
-#if BUILD_cast_1_general
-INLINE void cast_1_general_at(
+#if BUILD_cast_general
+INLINE void cast_general_at(
     const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
     const Point p
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
     const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const U_t value = CONVERT(U_t, T_derived3_t, OPT_overflow == is_saturate ? CONVERT(T_derived3_t, T_derived4_t, WIDEN(T_derived5_t, SATURATE(T_derived5_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived7_t, CONVERT(U_derived7_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    SET(U_t, y, AT(g->y_at), value);
+    const U_wide_t chosen = (IS(U_t, qu8) || IS(U_t, qi8) || IS(U_t, qi16)) ? CONVERT(U_wide_t, f32, CONVERT(f32, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) && OPT_overflow == is_saturate ? CONVERT(U_wide_t, T_derived4_t, WIDEN(T_derived5_t, SATURATE(T_derived5_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t, CONVERT(U_derived6_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0);
+    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 
-#if BUILD_cast_1_general
+#if BUILD_cast_general
 // Any strides, one element at a time.
-__kernel void cast_1_general(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+__kernel void cast_general(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        cast_1_general_at(g, x, y, p);
-        p.at[0]++;
-    }
-}
-#endif
-
-#endif
-
-// ======== Stage 2: y, by the fast kernels ========
-#if BUILD_cast_2_transpose || BUILD_cast_2_map
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define U_t TYPE_U
-#define U_t_v LANES(U_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#if IS(TYPE_U, b8)
-#define U_derived4_t truth
-#elif IS(TYPE_U, i8)
-#define U_derived4_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived4_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived4_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived4_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived4_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived4_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived4_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived4_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived4_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived4_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived4_t f64
-#else
-#define U_derived4_t f32
-#endif
-#define U_derived4_t_v LANES(U_derived4_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-} Geometry;
-
-#if BUILD_cast_2_transpose || BUILD_cast_2_map
-INLINE U_t_v cast_2_map_at(
-    const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-    const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    return CONVERT(U_t_v, U_wide_t_v, (IS(U_t, qu8) || IS(U_t, qi8) || IS(U_t, qi16)) ? CONVERT(U_wide_t_v, f32_v, CONVERT(f32_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-}
-#endif
-
-#if BUILD_cast_2_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(cast_2_transpose)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(U_t_v) tile[TILE][TILE + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(U_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = cast_2_map_at(g, x, y, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            U_t_v block[VEC], next[VEC];
-            p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? cast_2_map_at(g, x, y, p, live, true) : (U_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (U_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (U_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-#endif
-}
-#endif
-
-#if BUILD_cast_2_map
-// Vectors along the innermost axis.
-ENTRY(cast_2_map)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_2_map_at(g, x, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_2_map_at(g, x, y, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
-}
-#endif
-
-#endif
-
-// ======== Stage 2: y, by the general kernel ========
-#if BUILD_cast_2_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define U_t TYPE_U
-#define U_t_v LANES(U_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#if IS(TYPE_U, b8)
-#define U_derived4_t truth
-#elif IS(TYPE_U, i8)
-#define U_derived4_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived4_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived4_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived4_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived4_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived4_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived4_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived4_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived4_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived4_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived4_t f64
-#else
-#define U_derived4_t f32
-#endif
-#define U_derived4_t_v LANES(U_derived4_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-} Geometry;
-
-#if BUILD_cast_2_general
-INLINE void cast_2_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
-    const Point p
-) {
-    const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
-    const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, (IS(U_t, qu8) || IS(U_t, qi8) || IS(U_t, qi16)) ? CONVERT(U_wide_t, f32, CONVERT(f32, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-}
-#endif
-
-#if BUILD_cast_2_general
-// Any strides, one element at a time.
-__kernel void cast_2_general(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        cast_2_general_at(g, x, y, p);
+        cast_general_at(g, x, y, p);
         p.at[0]++;
     }
 }

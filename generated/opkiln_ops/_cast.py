@@ -16,8 +16,8 @@ def plan(call: Call) -> None:
     x = call.arguments["x"]
     overflow = call.arguments["overflow"]
     S = x.shape
-    if not (len(S) <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(S)))
+    if len(S) > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S)))
     if overflow is None:
         overflow = "wrap"
     y = call.output("y", call.types["U"], S, x.scale if call.types["T"] in ("qu8", "qi8", "qi16") else 0.0, x.zero_point if call.types["T"] in ("qu8", "qi8", "qi16") else 0)
@@ -27,7 +27,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(S)[0]
     window_extent = call.window(S)[1]
-    if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -38,72 +38,86 @@ def plan(call: Call) -> None:
             axes = planning.collapse(window_extent, forms, ())
             reaches = (*planning.reach(S, x.strides, x.offset), *planning.reach(S, y.strides, y.offset))
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches))
-            fields = (*planning.reach(S, x.strides, x.offset), 1, 0)
+            fields = (1, 0, 1, 0)
             read_axis = planning.unit_axis(axes, window_extent, x_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4)
-            vec = call.knob(f"cast_1_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
-            step = call.knob(f"cast_1_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) <= target.local_bytes // 2
-            tile = call.knob(f"cast_1_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
-            index = call.knob(f"cast_1_transpose_{form_name}", "INDEX", 32) if narrow else 64
+            item = max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]])
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"cast_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, x_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, x_at, 1, (), vec)))
+            step = call.knob(f"cast_transpose_{form_name}", "STEP", 1 if dense else 0)
+            roomy = 4160 * item <= target.local_bytes // 2
+            tile = call.knob(f"cast_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"cast_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
+            index = call.knob(f"cast_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"cast_1_transpose_{form_name}",
+                f"cast_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"cast_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
-                    f"cast_1_transpose_{form_name}",
+                    f"cast_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_cast_1_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_cast_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            vec_2 = call.knob(f"cast_1_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            step_2 = call.knob(f"cast_1_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"cast_1_map_{form_name}", "INDEX", 32) if narrow else 64
+            widest_2 = planning.floordiv(16, max(item, 1))
+            part = planning.step(axes, x_at, 0) == 0
+            part_2 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, x_at, 0) == 1) and (part_2 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"cast_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"cast_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and planning.step(axes_3, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
+            step_2 = call.knob(f"cast_map_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"cast_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"cast_1_map_{form_name}",
+                f"cast_map_{form_name}",
                 legal=(
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"cast_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
-                    f"cast_1_map_{form_name}",
+                    f"cast_map_{form_name}",
                     "map",
-                    {"BUILD_cast_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cast_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_overflow": planning.option(overflow), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            index_3 = call.knob("cast_1_general", "INDEX", 32) if narrow else 64
+            index_3 = call.knob("cast_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
-                "cast_1_general",
+                "cast_general",
                 "general",
-                {"BUILD_cast_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_overflow": planning.option(overflow), "INDEX": index_3, "GROUP": group},
+                {"BUILD_cast_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_overflow": planning.option(overflow), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -111,90 +125,6 @@ def plan(call: Call) -> None:
             )
 
         stage_1()
-    if not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and 0 < math.prod(window_extent):
-
-        def stage_2() -> None:
-            # Computes y.
-            choice = planning.Choice(call)
-            y_at = planning.form(y.offset, y.strides, window_start)
-            x_at = planning.form(x.offset, x.strides, window_start)
-            forms = (*y_at, *x_at)
-            axes = planning.collapse(window_extent, forms, ())
-            reaches = (*planning.reach(S, x.strides, x.offset), *planning.reach(S, y.strides, y.offset))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches))
-            fields = (*planning.reach(S, x.strides, x.offset), 1, 0)
-            read_axis = planning.unit_axis(axes, window_extent, x_at)
-            axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4)
-            vec = call.knob(f"cast_2_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
-            step = call.knob(f"cast_2_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) <= target.local_bytes // 2
-            tile = call.knob(f"cast_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
-            index = call.knob(f"cast_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"cast_2_transpose_{form_name}",
-                legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
-                ),
-                profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
-                ),
-            ):
-                choice.launch(
-                    f"cast_2_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_cast_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
-                    buffers=("x", "y"),
-                )
-                return
-
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            vec_2 = call.knob(f"cast_2_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            step_2 = call.knob(f"cast_2_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"cast_2_map_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"cast_2_map_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                choice.launch(
-                    f"cast_2_map_{form_name}",
-                    "map",
-                    {"BUILD_cast_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
-                    buffers=("x", "y"),
-                )
-                return
-
-            index_3 = call.knob("cast_2_general", "INDEX", 32) if narrow else 64
-            group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
-            choice.launch(
-                "cast_2_general",
-                "general",
-                {"BUILD_cast_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
-                group_size=group,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
-                buffers=("x", "y"),
-            )
-
-        stage_2()
 
 
 class CastOp(Op):
@@ -218,7 +148,7 @@ class CastOp(Op):
         module="_cast",
         spec="conversion",
         windows=True,
-        in_place=(),
+        in_place=("x",),
         type_defaults=(),
     )
 

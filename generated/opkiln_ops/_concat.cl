@@ -10,7 +10,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_concat_transpose || BUILD_concat_map || BUILD_concat_map_masked
+#if BUILD_concat_transpose || BUILD_concat_map
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -18,22 +18,19 @@
 typedef struct __attribute__((aligned(8))) {
     Slot a_scale, a_zero_point, y_scale, y_zero_point, b_scale, b_zero_point;
     Nest nest;
-    Form y_at, k_at, a_at, b_at;
-    Box my_interior;
+    Form y_at, a_at, b_at;
+    Box my_interior, box, box_2, box_3;
     Reach a_reach, b_reach, y_reach;
-    ix M, N;
 } Geometry;
 
-#if BUILD_concat_transpose || BUILD_concat_map_masked
-INLINE T_t_v concat_map_masked_at(
+#if BUILD_concat_transpose || BUILD_concat_map
+INLINE T_t_v concat_map_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
-    const ix_v k = AT_LANES(g->k_at);
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, k < g->M);
+    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
     const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at), test);
-    const ix_v difference = k - g->M;
-    const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->N)));
+    const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && (SPLAT(truth_v, interior) || LANES_IN(g->box_3)));
     const T_t_v chosen = SELECT(T_t_v, test, MOVE(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)), MOVE(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     return chosen;
 }
@@ -42,9 +39,14 @@ INLINE T_t_v concat_map_masked_at(
 #if BUILD_concat_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(concat_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -56,7 +58,7 @@ ENTRY(concat_transpose)(const Geometry geometry, __global const T_t *restrict a,
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = concat_map_masked_at(g, a, b, y, p, live, false);
+        values[round].all = concat_map_at(g, a, b, y, p, live, false);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -69,104 +71,91 @@ ENTRY(concat_transpose)(const Geometry geometry, __global const T_t *restrict a,
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = concat_map_at(g, a, b, y, p, live, false);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? concat_map_masked_at(g, a, b, y, p, live, false) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = concat_map_at(g, a, b, y, p, live, false);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? concat_map_at(g, a, b, y, p, live, false) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
-}
-#endif
-
-#if BUILD_concat_map_masked
-// Vectors along the innermost axis.
-ENTRY(concat_map_masked)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_masked_at(g, a, b, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_masked_at(g, a, b, y, p, live, false));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
 }
 #endif
 
 #if BUILD_concat_map
-INLINE T_t_v concat_map_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    const ix k = AT(g->k_at);
-    const truth test = interior || k < g->M;
-    T_t_v chosen;
-    if (test) {
-        const T_t_v a_read = test ? READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at)) : SPLAT(T_t_v, (T_t)0);
-        chosen = MOVE(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    } else {
-        const ix difference = k - g->M;
-        const T_t_v b_read = (interior || 0 <= difference) && (interior || difference < g->N) ? READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at)) : SPLAT(T_t_v, (T_t)0);
-        chosen = MOVE(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    }
-    return chosen;
-}
-#endif
-
-#if BUILD_concat_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis.
 ENTRY(concat_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_at(g, a, b, y, p, live, !ACROSS));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_at(g, a, b, y, p, live, false));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_at(g, a, b, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_at(g, a, b, y, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_at(g, a, b, y, p, live, false));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

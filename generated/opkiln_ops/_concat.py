@@ -19,19 +19,19 @@ def plan(call: Call) -> None:
     if axis is None:
         axis = 0
     M_axis = axis + len(a.shape) if axis < 0 else axis
-    if not (0 <= M_axis and M_axis + 1 <= len(a.shape)):
-        call.refuse("axis is {}, but a has shape {}, which has no such axis".format(axis, a.shape))
+    if not (M_axis >= 0 and M_axis + 1 <= len(a.shape)):
+        call.refuse(planning.say("axis is {}, but a has shape {}, which has no such axis", axis, a.shape))
     A = a.shape[:M_axis]
     M = planning.at(a.shape, M_axis)
     B = a.shape[M_axis + 1:len(a.shape)]
-    if not (len(A) + len(B) + 1 <= 8):
-        call.refuse("a has {} axes, but at most 8 are supported".format(len(A) + len(B) + 1))
+    if len(A) + len(B) + 1 > 8:
+        call.refuse(planning.say("a has {} axes, but at most 8 are supported", len(A) + len(B) + 1))
     N_axis = axis + len(b.shape) if axis < 0 else axis
-    if not (len(A) == N_axis and N_axis + 1 + len(B) == len(b.shape)):
-        call.refuse("b has shape {}, which does not fit [*A, N @ axis, *B] when axis is {}".format(b.shape, axis))
+    if not (N_axis == len(A) and N_axis + 1 + len(B) == len(b.shape)):
+        call.refuse(planning.say("b has shape {}, which does not fit [*A, N @ axis, *B] when axis is {}", b.shape, axis))
     N = planning.at(b.shape, N_axis)
     if b.shape != (*A, N, *B):
-        call.refuse("b has shape {}, but [*A, N @ axis, *B] must be {} to agree with a".format(b.shape, (*A, N, *B)))
+        call.refuse(planning.say("b has shape {}, but [*A, N @ axis, *B] must be {} to agree with a", b.shape, (*A, N, *B)))
     y = call.output("y", call.types["T"], (*A, M + N, *B), a.scale, a.zero_point)
     target = call.target
     if target is None:
@@ -39,121 +39,125 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, M + N, *B))[0]
     window_extent = call.window((*A, M + N, *B))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
             choice = planning.Choice(call)
             y_at = planning.form(y.offset, (*y.strides[:len(A)], planning.at(y.strides, len(A)), *y.strides[len(A) + 1:len(B) + (len(A) + 1)]), window_start)
-            k_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), window_start)
             a_at = planning.form(a.offset, (*a.strides[:len(A)], planning.at(a.strides, len(A)), *a.strides[len(A) + 1:len(B) + (len(A) + 1)]), window_start)
             b_at = planning.form(b.offset + M * -planning.at(b.strides, len(A)), (*b.strides[:len(A)], planning.at(b.strides, len(A)), *b.strides[len(A) + 1:len(B) + (len(A) + 1)]), window_start)
-            forms = (*y_at, *k_at, *a_at, *b_at)
+            forms = (*y_at, *a_at, *b_at)
             my_interior = planning.whole_box(window_extent)
             my_interior = planning.limit(my_interior, planning.form(-1 + M, (*((0,) * len(A)), -1, *((0,) * len(B))), window_start))
             my_interior = planning.limit(my_interior, planning.form(M * -1, (*((0,) * len(A)), 1, *((0,) * len(B))), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + N + M, (*((0,) * len(A)), -1, *((0,) * len(B))), window_start))
-            axes = planning.collapse(window_extent, forms, my_interior)
+            box = planning.whole_box(window_extent)
+            box = planning.limit(box, planning.form(-1 + M, (*((0,) * len(A)), -1, *((0,) * len(B))), window_start))
+            box_2 = planning.whole_box(window_extent)
+            box_2 = planning.limit(box_2, planning.form(M * -1, (*((0,) * len(A)), 1, *((0,) * len(B))), window_start))
+            box_3 = planning.whole_box(window_extent)
+            box_3 = planning.limit(box_3, planning.form(-1 + N + M, (*((0,) * len(A)), -1, *((0,) * len(B))), window_start))
+            boxes = (*my_interior, *box, *box_2, *box_3)
+            axes = planning.collapse(window_extent, forms, boxes)
             reaches = (*planning.reach((*A, M, *B), a.strides, a.offset), *planning.reach((*A, N, *B), b.strides, b.offset), *planning.reach((*A, M + N, *B), y.strides, y.offset))
-            values = (M, N)
-            part = planning.reach(window_extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *part, 0, 0, *planning.span_sub(part, (M, M))))
-            fields = (1, 0, *planning.reach((*A, N, *B), b.strides, b.offset), 1, 0, *values)
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches))
+            fields = (1, 0, *planning.reach((*A, N, *B), b.strides, b.offset), 1, 0)
             read_axis = planning.unit_axis(axes, window_extent, (*a_at, *b_at))
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, a_at, 0) == 1 and planning.step(axes_2, b_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, a_at, 1, (), 4) and planning.aligned(axes_2, b_at, 1, (), 4))
-            vec = call.knob(f"concat_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"concat_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, a_at, 1, (), widest) and planning.aligned(axes_2, b_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, a_at, 1, (), 4) and planning.aligned(axes_2, b_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, a_at, 1, (), vec) and planning.aligned(axes_2, b_at, 1, (), vec))))
             step = call.knob(f"concat_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"concat_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"concat_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"concat_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"concat_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (planning.is_exact(box_3), "a subscript mixes several axes"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"concat_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"concat_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_concat_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_concat_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", y.scale), ("i32", y.zero_point), ("f32", b.scale), ("i32", b.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", y.scale), ("i32", y.zero_point), ("f32", b.scale), ("i32", b.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, boxes), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"concat_map_{form_name}", "VEC", (widest if abs(planning.step(axes, a_at, 0)) <= 1 and abs(planning.step(axes, b_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, a_at, 0) == 1 and planning.step(axes, b_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, a_at, 1, (), vec_2) and planning.aligned(axes, b_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part = planning.step(axes, a_at, 0) == 0
+            part_2 = planning.step(axes, b_at, 0) == 0
+            part_3 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, a_at, 0) == 1) and (part_2 or planning.step(axes, b_at, 0) == 1) and (part_3 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, a_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, b_at, 1, (), widest_2)) and (part_3 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"concat_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"concat_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, a_at, 0) == 1 and planning.step(axes_3, b_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_3, a_at, 1, (), vec_2) and planning.aligned(axes_3, b_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"concat_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"concat_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"concat_map_{form_name}",
                 legal=(
-                    (planning.step(axes, k_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (planning.is_exact(box_3), "a subscript mixes several axes"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"concat_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"concat_map_{form_name}",
                     "map",
-                    {"BUILD_concat_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_concat_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", y.scale), ("i32", y.zero_point), ("f32", b.scale), ("i32", b.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", y.scale), ("i32", y.zero_point), ("f32", b.scale), ("i32", b.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, boxes), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return
 
-            vec_3 = call.knob(f"concat_map_masked_{form_name}", "VEC", (widest if abs(planning.step(axes, a_at, 0)) <= 1 and abs(planning.step(axes, b_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, a_at, 0) == 1 and planning.step(axes, b_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, a_at, 1, (), vec_3) and planning.aligned(axes, b_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
-            step_3 = call.knob(f"concat_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            index_3 = call.knob(f"concat_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"concat_map_masked_{form_name}",
-                legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                choice.launch(
-                    f"concat_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_concat_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", a.scale), ("i32", a.zero_point), ("f32", y.scale), ("i32", y.zero_point), ("f32", b.scale), ("i32", b.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
-                    buffers=("a", "b", "y"),
-                )
-                return
-
-            axes_3 = planning.collapse(window_extent, forms, ())
-            index_4 = call.knob("concat_general", "INDEX", 32) if narrow else 64
+            k_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), window_start)
+            forms_2 = (*y_at, *k_at, *a_at, *b_at)
+            axes_4 = planning.collapse(window_extent, forms_2, ())
+            values = (M, N)
+            part_4 = planning.reach(window_extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches, *values, *part_4, 0, 0, *planning.span_sub(part_4, (M, M))))
+            fields_2 = (1, 0, *planning.reach((*A, N, *B), b.strides, b.offset), 1, 0, *values)
+            index_3 = call.knob("concat_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "concat_general",
                 "general",
-                {"BUILD_concat_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
+                {"BUILD_concat_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (("f32", a.scale), ("i32", a.zero_point), ("f32", y.scale), ("i32", y.zero_point), ("f32", b.scale), ("i32", b.zero_point),), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", a.scale), ("i32", a.zero_point), ("f32", y.scale), ("i32", y.zero_point), ("f32", b.scale), ("i32", b.zero_point),), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms_2), *planning.place_boxes(axes_4, window_extent, ()), *fields_2)),
                 buffers=("a", "b", "y"),
             )
 

@@ -35,9 +35,14 @@ INLINE T_t_v copy_map_at(
 #if BUILD_copy_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(copy_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -62,58 +67,90 @@ ENTRY(copy_transpose)(const Geometry geometry, __global const T_t *restrict x, _
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = copy_map_at(g, x, y, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? copy_map_at(g, x, y, p, live, true) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = copy_map_at(g, x, y, p, live, true);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? copy_map_at(g, x, y, p, live, true) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
 }
 #endif
 
 #if BUILD_copy_map
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(copy_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), copy_map_at(g, x, y, p, live, true));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), copy_map_at(g, x, y, p, live, true));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), copy_map_at(g, x, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), copy_map_at(g, x, y, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), copy_map_at(g, x, y, p, live, true));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

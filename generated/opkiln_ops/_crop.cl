@@ -12,7 +12,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_crop_transpose || BUILD_crop_map || BUILD_crop_map_masked
+#if BUILD_crop_transpose || BUILD_crop_map
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -26,24 +26,20 @@
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, outside;
     Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Box my_interior;
+    Form y_at, x_at;
+    Box my_interior, box, box_2, box_3, box_4;
     Reach x_reach, y_reach;
-    ix start_0, host, H, start_1, host_2, W, host_3;
+    ix host;
 } Geometry;
 
-#if BUILD_crop_transpose || BUILD_crop_map_masked
-INLINE f32_v crop_map_masked_at(
+#if BUILD_crop_transpose || BUILD_crop_map
+INLINE f32_v crop_map_at(
     const Geometry *g, __global const T_t *restrict x, __global f32 *restrict y,
     const Point p, const int live, const bool interior
 ) {
-    const ix_v i = AT_LANES(g->i_at);
-    const ix_v row = g->start_0 + i * g->host;
-    const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= row)) && (SPLAT(truth_v, interior) || MASK(ix_v, row < g->H));
-    const ix_v j = AT_LANES(g->j_at);
-    const ix_v column = g->start_1 + j * g->host_2;
-    const truth_v test_2 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= column)) && (SPLAT(truth_v, interior) || MASK(ix_v, column < g->W));
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), SPLAT(truth_v, g->host_3 != 0) && test && test_2);
+    const truth_v test = (SPLAT(truth_v, interior) || LANES_IN(g->box)) && (SPLAT(truth_v, interior) || LANES_IN(g->box_2));
+    const truth_v test_2 = (SPLAT(truth_v, interior) || LANES_IN(g->box_3)) && (SPLAT(truth_v, interior) || LANES_IN(g->box_4));
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), SPLAT(truth_v, g->host != 0) && test && test_2);
     const T_derived1_t_v chosen = SELECT(T_derived1_t_v, test && test_2, CAST(T_derived1_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))), SPLAT(T_derived1_t_v, SCALAR(T_derived1_t, g->outside)));
     return CAST(f32_v, chosen);
 }
@@ -52,9 +48,14 @@ INLINE f32_v crop_map_masked_at(
 #if BUILD_crop_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(crop_transpose)(const Geometry geometry, __global const T_t *restrict x, __global f32 *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -66,7 +67,7 @@ ENTRY(crop_transpose)(const Geometry geometry, __global const T_t *restrict x, _
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = crop_map_masked_at(g, x, y, p, live, false);
+        values[round].all = crop_map_at(g, x, y, p, live, false);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -79,106 +80,93 @@ ENTRY(crop_transpose)(const Geometry geometry, __global const T_t *restrict x, _
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(f32_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(f32_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = crop_map_at(g, x, y, p, live, false);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(f32_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            f32_v block[VEC], next[VEC];
+            f32_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? crop_map_masked_at(g, x, y, p, live, false) : (f32_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (f32_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (f32_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = crop_map_at(g, x, y, p, live, false);
+                TRANSPOSE(f32_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? crop_map_at(g, x, y, p, live, false) : (f32_v)0;
+                TRANSPOSE(f32_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
-}
-#endif
-
-#if BUILD_crop_map_masked
-// Vectors along the innermost axis.
-ENTRY(crop_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global f32 *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
-                const int live = VEC;
-                WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_map_masked_at(g, x, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_map_masked_at(g, x, y, p, live, false));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
 }
 #endif
 
 #if BUILD_crop_map
-INLINE f32_v crop_map_at(
-    const Geometry *g, __global const T_t *restrict x, __global f32 *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    const ix i = AT(g->i_at);
-    const ix row = g->start_0 + i * g->host;
-    const truth test = (interior || 0 <= row) && (interior || row < g->H);
-    const ix j = AT(g->j_at);
-    const ix column = g->start_1 + j * g->host_2;
-    const truth test_2 = (interior || 0 <= column) && (interior || column < g->W);
-    T_derived1_t_v chosen;
-    if (test && test_2) {
-        const T_t_v x_read = g->host_3 != 0 && test && test_2 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        chosen = CAST(T_derived1_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
-    } else {
-        chosen = SPLAT(T_derived1_t_v, SCALAR(T_derived1_t, g->outside));
-    }
-    return CAST(f32_v, chosen);
-}
-#endif
-
-#if BUILD_crop_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis.
 ENTRY(crop_map)(const Geometry geometry, __global const T_t *restrict x, __global f32 *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_map_at(g, x, y, p, live, !ACROSS));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_map_at(g, x, y, p, live, false));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_map_at(g, x, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_map_at(g, x, y, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_map_at(g, x, y, p, live, false));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

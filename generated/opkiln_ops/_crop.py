@@ -19,22 +19,22 @@ def plan(call: Call) -> None:
     end = call.arguments["end"]
     batch = call.arguments["batch"]
     outside = call.arguments["outside"]
-    if 4 != len(x.shape):
-        call.refuse("x has shape {}, but must have 4 axes: [N, H, W, C]".format(x.shape))
+    if len(x.shape) != 4:
+        call.refuse(planning.say("x has shape {}, but must have 4 axes: [N, H, W, C]", x.shape))
     N = planning.at(x.shape, 0)
     H = planning.at(x.shape, 1)
     W = planning.at(x.shape, 2)
     C = planning.at(x.shape, 3)
     if len(start) != 2:
-        call.refuse("start is {}, but must have length 2".format(start))
+        call.refuse(planning.say("start is {}, but must have length 2", start))
     if len(end) != 2:
-        call.refuse("end is {}, but must have length 2".format(end))
+        call.refuse(planning.say("end is {}, but must have length 2", end))
     if batch is None:
         batch = 0
     if outside is None:
         outside = 0.0
-    if not (0 <= batch and batch < N):
-        call.refuse("batch is {}, but must be at least 0 and below {}".format(batch, N))
+    if not (batch >= 0 and batch < N):
+        call.refuse(planning.say("batch is {}, but must be at least 0 and below {}", batch, N))
     OH = abs(planning.at(end, 0) - planning.at(start, 0)) + 1
     OW = abs(planning.at(end, 1) - planning.at(start, 1)) + 1
     y = call.output("y", "f32", (OH, OW, C))
@@ -44,123 +44,132 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((OH, OW, C))[0]
     window_extent = call.window((OH, OW, C))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
             choice = planning.Choice(call)
             y_at = planning.form(y.offset, (planning.at(y.strides, 0), planning.at(y.strides, 1), planning.at(y.strides, 2)), window_start)
-            i_at = planning.form(0, (1, 0, 0), window_start)
-            j_at = planning.form(0, (0, 1, 0), window_start)
             x_at = planning.form(x.offset + batch * planning.at(x.strides, 0) + planning.at(start, 0) * planning.at(x.strides, 1) + planning.at(start, 1) * planning.at(x.strides, 2), (planning.at(x.strides, 1) * planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0)), planning.at(x.strides, 2) * planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1)), planning.at(x.strides, 3)), window_start)
-            forms = (*y_at, *i_at, *j_at, *x_at)
+            forms = (*y_at, *x_at)
             my_interior = planning.whole_box(window_extent)
             my_interior = planning.limit(my_interior, planning.form(planning.at(start, 0), (planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0)), 0, 0), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + H + planning.at(start, 0) * -1, (-1 * planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0)), 0, 0), window_start))
             my_interior = planning.limit(my_interior, planning.form(planning.at(start, 1), (0, planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1)), 0), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + W + planning.at(start, 1) * -1, (0, -1 * planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1)), 0), window_start))
-            axes = planning.collapse(window_extent, forms, my_interior)
+            box = planning.whole_box(window_extent)
+            box = planning.limit(box, planning.form(planning.at(start, 0), (planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0)), 0, 0), window_start))
+            box_2 = planning.whole_box(window_extent)
+            box_2 = planning.limit(box_2, planning.form(-1 + H + planning.at(start, 0) * -1, (-1 * planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0)), 0, 0), window_start))
+            box_3 = planning.whole_box(window_extent)
+            box_3 = planning.limit(box_3, planning.form(planning.at(start, 1), (0, planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1)), 0), window_start))
+            box_4 = planning.whole_box(window_extent)
+            box_4 = planning.limit(box_4, planning.form(-1 + W + planning.at(start, 1) * -1, (0, -1 * planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1)), 0), window_start))
+            boxes = (*my_interior, *box, *box_2, *box_3, *box_4)
+            axes = planning.collapse(window_extent, forms, boxes)
             reaches = (*planning.reach((N, H, W, C), x.strides, x.offset), *planning.reach((OH, OW, C), y.strides, y.offset))
-            values = (planning.at(start, 0), planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0)), H, planning.at(start, 1), planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1)), W, 0 <= batch and batch < N)
-            part = planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0))
-            part_2 = planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((planning.at(start, 0), planning.at(start, 0)), planning.span_mul(planning.reach(window_extent, (1, 0, 0), 0), (part, part))), *planning.span_add((planning.at(start, 1), planning.at(start, 1)), planning.span_mul(planning.reach(window_extent, (0, 1, 0), 0), (part_2, part_2)))))
+            values = (batch >= 0 and batch < N,)
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values))
             fields = (*planning.reach((N, H, W, C), x.strides, x.offset), 1, 0, *values)
             read_axis = planning.unit_axis(axes, window_extent, x_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4)
-            vec = call.knob(f"crop_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["T"]], 4) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            item = max(planning.BYTES[call.types["T"]], 4)
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"crop_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, x_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, x_at, 1, (), vec)))
             step = call.knob(f"crop_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["T"]], 4) <= target.local_bytes // 2
+            roomy = 4160 * item <= target.local_bytes // 2
             tile = call.knob(f"crop_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"crop_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"crop_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"crop_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (planning.is_exact(box_3), "a subscript mixes several axes"),
+                    (planning.is_exact(box_4), "a subscript mixes several axes"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"crop_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and math.prod(window_extent) * 4 >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"crop_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_crop_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_crop_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(outside, {"f64": "f64"}.get(call.types["T"], "f32"))),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(outside, {"f64": "f64"}.get(call.types["T"], "f32"))),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, boxes), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], 4), 1))
-            vec_2 = call.knob(f"crop_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(item, 1))
+            part = planning.step(axes, x_at, 0) == 0
+            part_2 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, x_at, 0) == 1) and (part_2 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"crop_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"crop_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and planning.step(axes_3, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"crop_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"crop_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"crop_map_{form_name}",
                 legal=(
-                    (planning.step(axes, i_at, 0) == 0 and planning.step(axes, j_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (planning.is_exact(box_3), "a subscript mixes several axes"),
+                    (planning.is_exact(box_4), "a subscript mixes several axes"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"crop_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and math.prod(window_extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"crop_map_{form_name}",
                     "map",
-                    {"BUILD_crop_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_crop_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(outside, {"f64": "f64"}.get(call.types["T"], "f32"))),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(outside, {"f64": "f64"}.get(call.types["T"], "f32"))),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, boxes), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            vec_3 = call.knob(f"crop_map_masked_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
-            step_3 = call.knob(f"crop_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            index_3 = call.knob(f"crop_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"crop_map_masked_{form_name}",
-                legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                choice.launch(
-                    f"crop_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_crop_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(outside, {"f64": "f64"}.get(call.types["T"], "f32"))),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
-                    buffers=("x", "y"),
-                )
-                return
-
-            axes_3 = planning.collapse(window_extent, forms, ())
-            index_4 = call.knob("crop_general", "INDEX", 32) if narrow else 64
+            i_at = planning.form(0, (1, 0, 0), window_start)
+            j_at = planning.form(0, (0, 1, 0), window_start)
+            forms_2 = (*y_at, *i_at, *j_at, *x_at)
+            axes_4 = planning.collapse(window_extent, forms_2, ())
+            values_2 = (planning.at(start, 0), planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0)), H, planning.at(start, 1), planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1)), W, batch >= 0 and batch < N)
+            part_3 = planning.compute("sign", "int", planning.at(end, 0) - planning.at(start, 0))
+            part_4 = planning.compute("sign", "int", planning.at(end, 1) - planning.at(start, 1))
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches, *values_2, 0, 0, *planning.span_add((planning.at(start, 0), planning.at(start, 0)), planning.span_mul(planning.reach(window_extent, (1, 0, 0), 0), (part_3, part_3))), *planning.span_add((planning.at(start, 1), planning.at(start, 1)), planning.span_mul(planning.reach(window_extent, (0, 1, 0), 0), (part_4, part_4)))))
+            fields_2 = (*planning.reach((N, H, W, C), x.strides, x.offset), 1, 0, *values_2)
+            index_3 = call.knob("crop_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "crop_general",
                 "general",
-                {"BUILD_crop_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
+                {"BUILD_crop_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(outside, {"f64": "f64"}.get(call.types["T"], "f32"))),), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(outside, {"f64": "f64"}.get(call.types["T"], "f32"))),), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms_2), *planning.place_boxes(axes_4, window_extent, ()), *fields_2)),
                 buffers=("x", "y"),
             )
 

@@ -35,8 +35,8 @@ typedef struct __attribute__((aligned(8))) {
     ix host_5, size_0, host_6, host_7, size_1, host_8, N, H, W, x_per_n, x_per_step, x_per_step_2;
 } Geometry;
 
-#if BUILD_crop_resize_transpose || BUILD_crop_resize_map_masked
-INLINE f32_v crop_resize_map_masked_at(
+#if BUILD_crop_resize_transpose
+INLINE f32_v crop_resize_transpose_at(
     const Geometry *g, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
@@ -166,9 +166,14 @@ INLINE f32_v crop_resize_map_masked_at(
 #if BUILD_crop_resize_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(crop_resize_transpose)(const Geometry geometry, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -180,7 +185,7 @@ ENTRY(crop_resize_transpose)(const Geometry geometry, __global const f32 *restri
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true);
+        values[round].all = crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -193,65 +198,53 @@ ENTRY(crop_resize_transpose)(const Geometry geometry, __global const f32 *restri
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(f32_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(f32_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(f32_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            f32_v block[VEC], next[VEC];
+            f32_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true) : (f32_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (f32_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (f32_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true);
+                TRANSPOSE(f32_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true) : (f32_v)0;
+                TRANSPOSE(f32_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
-}
-#endif
-
-#if BUILD_crop_resize_map_masked
-// Vectors along the innermost axis.
-ENTRY(crop_resize_map_masked)(const Geometry geometry, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
 }
 #endif
 
 #if BUILD_crop_resize_map
-INLINE f32_v crop_resize_map_at(
+INLINE void crop_resize_map_at(
     const Geometry *g, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const f32 boxes_read = ELEMENT(f32, boxes, AT(g->boxes_at));
     const f32 product = boxes_read * SCALAR(f32, g->host);
@@ -283,122 +276,324 @@ INLINE f32_v crop_resize_map_at(
     const I_t batch_read = ELEMENT(I_t, batch, AT(g->batch_at));
     const ix n = CAST(ix, WIDEN(I_t, batch_read, 1.0f, 0));
     const truth test_2 = 0 <= n && n < g->N;
-    f32_v chosen_8;
-    if (test) {
-        const i32 top = CONVERT(i32, f32, row, 1.0f, 0);
-        const f32 down = row - CAST(f32, top);
-        const i32 left = CONVERT(i32, f32, column, 1.0f, 0);
-        const f32 across = column - CAST(f32, left);
-        f32_v value_9;
-        if (OPT_method == is_nearest) {
-            const ix value = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
-            const ix value_2 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
-            const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
-            T_wide_t_v nearest;
-            if (test_3) {
-                const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            } else {
-                nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
-            }
-            value_9 = CAST(f32_v, nearest);
-        } else {
-            const truth test_4 = across == 0.0f;
-            const ix value_3 = CAST(ix, top);
-            const truth test_5 = test_2 && (0 <= value_3 && value_3 < g->H);
-            const ix value_4 = CAST(ix, left);
-            const truth test_6 = 0 <= value_4 && value_4 < g->W;
-            const truth test_7 = test_5 && test_6;
-            T_wide_t_v chosen_3;
-            if (test_7) {
-                const T_t_v x_read_2 = test_7 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            } else {
-                chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
-            }
-            const f32_v value_5 = CAST(f32_v, chosen_3);
-            const f32 difference = 1.0f - across;
-            const ix value_6 = CAST(ix, ADD(i32, left, 1));
-            const truth test_8 = 0 <= value_6 && value_6 < g->W;
-            f32_v upper;
-            if (test_4) {
-                upper = value_5;
-            } else {
-                const truth test_9 = test_5 && test_8;
-                T_wide_t_v chosen_4;
-                if (test_9) {
-                    const T_t_v x_read_3 = test_9 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                    chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        f32_v chosen_8;
+        if (test) {
+            const i32 top = CONVERT(i32, f32, row, 1.0f, 0);
+            const f32 down = row - CAST(f32, top);
+            const i32 left = CONVERT(i32, f32, column, 1.0f, 0);
+            const f32 across = column - CAST(f32, left);
+            f32_v value_9;
+            if (OPT_method == is_nearest) {
+                const ix value = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
+                const ix value_2 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
+                const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
+                T_wide_t_v nearest;
+                if (test_3) {
+                    const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
-                    chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
                 }
-                upper = value_5 * difference + CAST(f32_v, chosen_4) * across;
-            }
-            f32_v chosen_7;
-            if (down == 0.0f) {
-                chosen_7 = upper;
+                value_9 = CAST(f32_v, nearest);
             } else {
-                const ix value_7 = CAST(ix, ADD(i32, top, 1));
-                const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
-                const truth test_11 = test_10 && test_6;
-                T_wide_t_v chosen_5;
-                if (test_11) {
-                    const T_t_v x_read_4 = test_11 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                    chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                const truth test_4 = across == 0.0f;
+                const ix value_3 = CAST(ix, top);
+                const truth test_5 = test_2 && (0 <= value_3 && value_3 < g->H);
+                const ix value_4 = CAST(ix, left);
+                const truth test_6 = 0 <= value_4 && value_4 < g->W;
+                const truth test_7 = test_5 && test_6;
+                T_wide_t_v chosen_3;
+                if (test_7) {
+                    const T_t_v x_read_2 = test_7 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
-                    chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
                 }
-                const f32_v value_8 = CAST(f32_v, chosen_5);
-                f32_v lower;
+                const f32_v value_5 = CAST(f32_v, chosen_3);
+                const f32 difference = 1.0f - across;
+                const ix value_6 = CAST(ix, ADD(i32, left, 1));
+                const truth test_8 = 0 <= value_6 && value_6 < g->W;
+                f32_v upper;
                 if (test_4) {
-                    lower = value_8;
+                    upper = value_5;
                 } else {
-                    const truth test_12 = test_10 && test_8;
-                    T_wide_t_v chosen_6;
-                    if (test_12) {
-                        const T_t_v x_read_5 = test_12 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                        chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    const truth test_9 = test_5 && test_8;
+                    T_wide_t_v chosen_4;
+                    if (test_9) {
+                        const T_t_v x_read_3 = test_9 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                        chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                     } else {
-                        chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                        chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
                     }
-                    lower = value_8 * difference + CAST(f32_v, chosen_6) * across;
+                    upper = value_5 * difference + CAST(f32_v, chosen_4) * across;
                 }
-                chosen_7 = upper * (1.0f - down) + lower * down;
+                f32_v chosen_7;
+                if (down == 0.0f) {
+                    chosen_7 = upper;
+                } else {
+                    const ix value_7 = CAST(ix, ADD(i32, top, 1));
+                    const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
+                    const truth test_11 = test_10 && test_6;
+                    T_wide_t_v chosen_5;
+                    if (test_11) {
+                        const T_t_v x_read_4 = test_11 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                        chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    } else {
+                        chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    }
+                    const f32_v value_8 = CAST(f32_v, chosen_5);
+                    f32_v lower;
+                    if (test_4) {
+                        lower = value_8;
+                    } else {
+                        const truth test_12 = test_10 && test_8;
+                        T_wide_t_v chosen_6;
+                        if (test_12) {
+                            const T_t_v x_read_5 = test_12 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                            chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                        } else {
+                            chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                        }
+                        lower = value_8 * difference + CAST(f32_v, chosen_6) * across;
+                    }
+                    chosen_7 = upper * (1.0f - down) + lower * down;
+                }
+                value_9 = chosen_7;
             }
-            value_9 = chosen_7;
+            chosen_8 = value_9;
+        } else {
+            chosen_8 = SPLAT(f32_v, SCALAR(f32, g->outside));
         }
-        chosen_8 = value_9;
-    } else {
-        chosen_8 = SPLAT(f32_v, SCALAR(f32, g->outside));
+        REPORT(test_2 ? 0 : 1);
+        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_8);
     }
-    REPORT(test_2 ? 0 : 1);
-    return chosen_8;
 }
 #endif
 
 #if BUILD_crop_resize_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(crop_resize_map)(const Geometry geometry, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true));
+                crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true));
+                crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_crop_resize_map_masked
+INLINE void crop_resize_map_masked_at(
+    const Geometry *g, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token,
+    Point p, const int live, const bool interior
+) {
+    const f32_v boxes_read = READ(f32_v, boxes, AT(g->boxes_at), STEP_OF(g->boxes_at));
+    const f32_v product = boxes_read * SCALAR(f32, g->host);
+    const f32_v boxes_read_2 = READ(f32_v, boxes, AT(g->boxes_at_2), STEP_OF(g->boxes_at_2));
+    const f32_v product_2 = boxes_read_2 * SCALAR(f32, g->host);
+    f32_v row;
+    if (g->host_5 != 0) {
+        row = 0.5f * (product + product_2);
+    } else {
+        const ix_v i = AT_LANES(g->i_at);
+        const f32_v step = (product_2 - product) / SCALAR(f32, g->host_2);
+        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? product + CAST(f32_v, i) * step : product_2 - CAST(f32_v, g->host_6 - i) * step;
+        row = chosen;
+    }
+    const f32_v boxes_read_3 = READ(f32_v, boxes, AT(g->boxes_at_3), STEP_OF(g->boxes_at_3));
+    const f32_v product_3 = boxes_read_3 * SCALAR(f32, g->host_3);
+    const f32_v boxes_read_4 = READ(f32_v, boxes, AT(g->boxes_at_4), STEP_OF(g->boxes_at_4));
+    const f32_v product_4 = boxes_read_4 * SCALAR(f32, g->host_3);
+    f32_v column;
+    if (g->host_7 != 0) {
+        column = 0.5f * (product_3 + product_4);
+    } else {
+        const ix_v j = AT_LANES(g->j_at);
+        const f32_v step_2 = (product_4 - product_3) / SCALAR(f32, g->host_4);
+        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->host_8 - j) * step_2;
+        column = chosen_2;
+    }
+    const truth_v test = 0.0f <= row && row <= SCALAR(f32, g->host) && (0.0f <= column && column <= SCALAR(f32, g->host_3));
+    const I_t_v batch_read = READ(I_t_v, batch, AT(g->batch_at), STEP_OF(g->batch_at));
+    const ix_v n = CAST(ix_v, WIDEN(I_t_v, batch_read, 1.0f, 0));
+    const truth_v test_2 = MASK(ix_v, 0 <= n) && MASK(ix_v, n < g->N);
+    EACH_LAYER {
+        const truth_v test_21 = test;
+        f32_v chosen_8 = SPLAT(f32_v, 0.0f);
+        if (ANY(test_21)) {
+            const i32_v top = CONVERT(i32_v, f32_v, row, 1.0f, 0);
+            const f32_v down = row - CAST(f32_v, top);
+            const i32_v left = CONVERT(i32_v, f32_v, column, 1.0f, 0);
+            const f32_v across = column - CAST(f32_v, left);
+            f32_v value_9;
+            if (OPT_method == is_nearest) {
+                const ix_v value = CAST(ix_v, ADD(i32_v, top, CONVERT(i32_v, truth_v, 0.5f <= down, 1.0f, 0)));
+                const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
+                const truth_v test_3 = test_2 && (MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->H)) && (MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->W));
+                const truth_v test_4 = test_3;
+                T_wide_t_v nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
+                if (ANY(test_4)) {
+                    const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, test_3);
+                    nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                }
+                if (ANY(!test_4)) nearest = SELECT(T_wide_t_v, test_4, nearest, SPLAT(T_wide_t_v, (T_wide_t)0));
+                value_9 = CAST(f32_v, nearest);
+            } else {
+                const truth_v test_5 = across == 0.0f;
+                const ix_v value_3 = CAST(ix_v, top);
+                const truth_v test_6 = test_2 && (MASK(ix_v, 0 <= value_3) && MASK(ix_v, value_3 < g->H));
+                const ix_v value_4 = CAST(ix_v, left);
+                const truth_v test_7 = MASK(ix_v, 0 <= value_4) && MASK(ix_v, value_4 < g->W);
+                const truth_v test_8 = test_6 && test_7;
+                const truth_v test_9 = test_8;
+                T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                if (ANY(test_9)) {
+                    const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, test_8);
+                    chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                }
+                if (ANY(!test_9)) chosen_3 = SELECT(T_wide_t_v, test_9, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0));
+                const f32_v value_5 = CAST(f32_v, chosen_3);
+                const f32_v difference = 1.0f - across;
+                const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
+                const truth_v test_10 = MASK(ix_v, 0 <= value_6) && MASK(ix_v, value_6 < g->W);
+                const truth_v test_13 = test_5;
+                f32_v upper = SPLAT(f32_v, 0.0f);
+                if (ANY(test_13)) upper = value_5;
+                if (ANY(!test_13)) {
+                    const truth_v test_11 = test_6 && test_10;
+                    const truth_v test_12 = test_11;
+                    T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    if (ANY(test_12)) {
+                        const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, test_11);
+                        chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    }
+                    if (ANY(!test_12)) chosen_4 = SELECT(T_wide_t_v, test_12, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0));
+                    upper = test_13 ? upper : value_5 * difference + CAST(f32_v, chosen_4) * across;
+                }
+                const truth_v test_20 = down == 0.0f;
+                f32_v chosen_7 = SPLAT(f32_v, 0.0f);
+                if (ANY(test_20)) chosen_7 = upper;
+                if (ANY(!test_20)) {
+                    const ix_v value_7 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
+                    const truth_v test_14 = test_2 && (MASK(ix_v, 0 <= value_7) && MASK(ix_v, value_7 < g->H));
+                    const truth_v test_15 = test_14 && test_7;
+                    const truth_v test_16 = test_15;
+                    T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    if (ANY(test_16)) {
+                        const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, test_15);
+                        chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    }
+                    if (ANY(!test_16)) chosen_5 = SELECT(T_wide_t_v, test_16, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0));
+                    const f32_v value_8 = CAST(f32_v, chosen_5);
+                    const truth_v test_19 = test_5;
+                    f32_v lower = SPLAT(f32_v, 0.0f);
+                    if (ANY(test_19)) lower = value_8;
+                    if (ANY(!test_19)) {
+                        const truth_v test_17 = test_14 && test_10;
+                        const truth_v test_18 = test_17;
+                        T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                        if (ANY(test_18)) {
+                            const T_t_v x_read_5 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, test_17);
+                            chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                        }
+                        if (ANY(!test_18)) chosen_6 = SELECT(T_wide_t_v, test_18, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0));
+                        lower = test_19 ? lower : value_8 * difference + CAST(f32_v, chosen_6) * across;
+                    }
+                    chosen_7 = test_20 ? chosen_7 : upper * (1.0f - down) + lower * down;
+                }
+                value_9 = chosen_7;
+            }
+            chosen_8 = value_9;
+        }
+        if (ANY(!test_21)) chosen_8 = test_21 ? chosen_8 : SPLAT(f32_v, SCALAR(f32, g->outside));
+        REPORT_LANES(test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
+        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_8);
+    }
+}
+#endif
+
+#if BUILD_crop_resize_map_masked
+// Vectors along one axis.
+ENTRY(crop_resize_map_masked)(const Geometry geometry, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
+                const int live = VEC;
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true);
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -20,27 +20,27 @@ def plan(call: Call) -> None:
     size = call.arguments["size"]
     method = call.arguments["method"]
     outside = call.arguments["outside"]
-    if 4 != len(x.shape):
-        call.refuse("x has shape {}, but must have 4 axes: [N, H, W, C]".format(x.shape))
+    if len(x.shape) != 4:
+        call.refuse(planning.say("x has shape {}, but must have 4 axes: [N, H, W, C]", x.shape))
     N = planning.at(x.shape, 0)
     H = planning.at(x.shape, 1)
     W = planning.at(x.shape, 2)
     C = planning.at(x.shape, 3)
-    if 2 != len(boxes.shape):
-        call.refuse("boxes has shape {}, but must have 2 axes: [K, 4]".format(boxes.shape))
+    if len(boxes.shape) != 2:
+        call.refuse(planning.say("boxes has shape {}, but must have 2 axes: [K, 4]", boxes.shape))
     K = planning.at(boxes.shape, 0)
     if boxes.shape != (K, 4):
-        call.refuse("boxes has shape {}, but [K, 4] must be {}".format(boxes.shape, (K, 4)))
+        call.refuse(planning.say("boxes has shape {}, but [K, 4] must be {}", boxes.shape, (K, 4)))
     if batch.shape != (K,):
-        call.refuse("batch has shape {}, but [K] must be {} to agree with boxes".format(batch.shape, (K,)))
+        call.refuse(planning.say("batch has shape {}, but [K] must be {} to agree with boxes", batch.shape, (K,)))
     if len(size) != 2:
-        call.refuse("size is {}, but must have length 2".format(size))
+        call.refuse(planning.say("size is {}, but must have length 2", size))
     if method is None:
         method = "bilinear"
     if outside is None:
         outside = 0.0
-    if not (0 <= planning.at(size, 0) and 0 <= planning.at(size, 1)):
-        call.refuse("size is {}, but each element must be at least 0".format(size))
+    if not (planning.at(size, 0) >= 0 and planning.at(size, 1) >= 0):
+        call.refuse(planning.say("size is {}, but each element must be at least 0", size))
     y = call.output("y", "f32", (K, planning.at(size, 0), planning.at(size, 1), C))
     target = call.target
     if target is None:
@@ -48,7 +48,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((K, planning.at(size, 0), planning.at(size, 1), C))[0]
     window_extent = call.window((K, planning.at(size, 0), planning.at(size, 1), C))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -68,77 +68,106 @@ def plan(call: Call) -> None:
             values = (planning.at(size, 0) == 1, planning.at(size, 0), planning.at(size, 0) - 1, planning.at(size, 1) == 1, planning.at(size, 1), planning.at(size, 1) - 1, N, H, W, planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2))
             part = planning.reach(window_extent, (0, 1, 0, 0), 0)
             part_2 = planning.reach(window_extent, (0, 0, 1, 0), 0)
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *planning.span_mul((2, 2), part), *part, *planning.span_sub((planning.at(size, 0) - 1, planning.at(size, 0) - 1), part), *planning.span_mul((2, 2), part_2), *part_2, *planning.span_sub((planning.at(size, 1) - 1, planning.at(size, 1) - 1), part_2), 0, 0, *((-2147483648, 2147483647) if planning.WIDE[call.types["I"]] in ("i32",) else planning.unbounded()), -2147483648, 2147483647))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *planning.span_mul((2, 2), part), *part, *planning.span_sub((planning.at(size, 0) - 1, planning.at(size, 0) - 1), part), *planning.span_mul((2, 2), part_2), *part_2, *planning.span_sub((planning.at(size, 1) - 1, planning.at(size, 1) - 1), part_2), 0, 0, *((-2147483648, 2147483647) if planning.WIDE[call.types["I"]] == "i32" else planning.unbounded()), -2147483648, 2147483647))
             fields = (*planning.reach((K, 4), boxes.strides, boxes.offset), *planning.reach((K,), batch.strides, batch.offset), *planning.reach((N, H, W, C), x.strides, x.offset), 1, 0, *values)
             read_axis = planning.unit_axis(axes, window_extent, (*boxes_at, *boxes_at_2, *boxes_at_3, *boxes_at_4, *batch_at))
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, boxes_at, 0) == 1 and planning.step(axes_2, boxes_at_2, 0) == 1 and planning.step(axes_2, boxes_at_3, 0) == 1 and planning.step(axes_2, boxes_at_4, 0) == 1 and planning.step(axes_2, batch_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, boxes_at, 1, (), 4) and planning.aligned(axes_2, boxes_at_2, 1, (), 4) and planning.aligned(axes_2, boxes_at_3, 1, (), 4) and planning.aligned(axes_2, boxes_at_4, 1, (), 4) and planning.aligned(axes_2, batch_at, 1, (), 4))
-            vec = call.knob(f"crop_resize_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(4, planning.BYTES[call.types["I"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            item = max(4, planning.BYTES[call.types["I"]])
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"crop_resize_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, boxes_at, 1, (), widest) and planning.aligned(axes_2, boxes_at_2, 1, (), widest) and planning.aligned(axes_2, boxes_at_3, 1, (), widest) and planning.aligned(axes_2, boxes_at_4, 1, (), widest) and planning.aligned(axes_2, batch_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, boxes_at, 1, (), 4) and planning.aligned(axes_2, boxes_at_2, 1, (), 4) and planning.aligned(axes_2, boxes_at_3, 1, (), 4) and planning.aligned(axes_2, boxes_at_4, 1, (), 4) and planning.aligned(axes_2, batch_at, 1, (), 4)) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, boxes_at, 1, (), vec) and planning.aligned(axes_2, boxes_at_2, 1, (), vec) and planning.aligned(axes_2, boxes_at_3, 1, (), vec) and planning.aligned(axes_2, boxes_at_4, 1, (), vec) and planning.aligned(axes_2, batch_at, 1, (), vec))))
             step = call.knob(f"crop_resize_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(4, planning.BYTES[call.types["I"]]) <= target.local_bytes // 2
+            roomy = 4160 * item <= target.local_bytes // 2
             tile = call.knob(f"crop_resize_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"crop_resize_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"crop_resize_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"crop_resize_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"crop_resize_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and math.prod(window_extent) * 4 >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"crop_resize_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_crop_resize_transpose": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_crop_resize_transpose": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("boxes", "batch", "x", "y"),
                     faults=("image.op:42: a batch index is out of range",),
                     may_fault=True,
                 )
                 return
 
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], 4), 1))
-            part_3 = abs(planning.step(axes, x_at, 0)) <= 1
-            vec_2 = call.knob(f"crop_resize_map_{form_name}", "VEC", (widest if (not (method == "nearest") or part_3) and (method == "nearest" or part_3) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            part_4 = planning.step(axes, x_at, 0) == 1
-            part_5 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), vec_2)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and ((not (method == "nearest") or part_4) and (method == "nearest" or part_4)) and (not target.gpu or ((not (method == "nearest") or part_5) and (method == "nearest" or part_5) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            steady = (*i_at, *j_at, *batch_at, *boxes_at, *boxes_at_2, *boxes_at_3, *boxes_at_4)
+            widest_2 = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], 4), 1))
+            part_3 = planning.step(axes, x_at, 0) == 0
+            part_4 = part_3 or planning.step(axes, x_at, 0) == 1
+            part_5 = planning.step(axes, y_at, 0) == 0
+            part_6 = part_3 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), widest_2)
+            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((method != "nearest" or part_4) and (method == "nearest" or part_4) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((method != "nearest" or part_6) and (method == "nearest" or part_6) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"crop_resize_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"crop_resize_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            part_7 = planning.step(axes_3, x_at, 0) == 1
+            part_8 = planning.aligned(axes_3, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), vec_2)
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and ((method != "nearest" or part_7) and (method == "nearest" or part_7)) and (not target.gpu or ((method != "nearest" or part_8) and (method == "nearest" or part_8) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"crop_resize_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"crop_resize_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"crop_resize_map_{form_name}",
                 legal=(
-                    (planning.step(axes, i_at, 0) == 0 and planning.step(axes, j_at, 0) == 0 and planning.step(axes, batch_at, 0) == 0 and planning.step(axes, boxes_at, 0) == 0 and planning.step(axes, boxes_at_2, 0) == 0 and planning.step(axes, boxes_at_3, 0) == 0 and planning.step(axes, boxes_at_4, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_3, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"crop_resize_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and math.prod(window_extent) * 4 >= 12582912 else 0)
+                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_4, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"crop_resize_map_{form_name}",
                     "map",
-                    {"BUILD_crop_resize_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_crop_resize_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, ()), *fields)),
                     buffers=("boxes", "batch", "x", "y"),
                     faults=("image.op:42: a batch index is out of range",),
                     may_fault=True,
                 )
                 return
 
-            widest_2 = planning.floordiv(16, max(max(4, planning.BYTES[call.types["I"]]), 1))
-            vec_3 = call.knob(f"crop_resize_map_masked_{form_name}", "VEC", (widest_2 if abs(planning.step(axes, boxes_at, 0)) <= 1 and abs(planning.step(axes, boxes_at_2, 0)) <= 1 and abs(planning.step(axes, boxes_at_3, 0)) <= 1 and abs(planning.step(axes, boxes_at_4, 0)) <= 1 and abs(planning.step(axes, batch_at, 0)) <= 1 and widest_2 <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, boxes_at, 0) == 1 and planning.step(axes, boxes_at_2, 0) == 1 and planning.step(axes, boxes_at_3, 0) == 1 and planning.step(axes, boxes_at_4, 0) == 1 and planning.step(axes, batch_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, boxes_at, 1, (), vec_3) and planning.aligned(axes, boxes_at_2, 1, (), vec_3) and planning.aligned(axes, boxes_at_3, 1, (), vec_3) and planning.aligned(axes, boxes_at_4, 1, (), vec_3) and planning.aligned(axes, batch_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            widest_3 = planning.floordiv(16, max(item, 1))
+            part_9 = planning.step(axes, boxes_at, 0) == 0
+            part_10 = planning.step(axes, boxes_at_2, 0) == 0
+            part_11 = planning.step(axes, boxes_at_3, 0) == 0
+            part_12 = planning.step(axes, boxes_at_4, 0) == 0
+            part_13 = planning.step(axes, batch_at, 0) == 0
+            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_9 or planning.step(axes, boxes_at, 0) == 1) and (part_10 or planning.step(axes, boxes_at_2, 0) == 1) and (part_11 or planning.step(axes, boxes_at_3, 0) == 1) and (part_12 or planning.step(axes, boxes_at_4, 0) == 1) and (part_13 or planning.step(axes, batch_at, 0) == 1) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((part_9 or planning.aligned(axes, boxes_at, 1, (), widest_3)) and (part_10 or planning.aligned(axes, boxes_at_2, 1, (), widest_3)) and (part_11 or planning.aligned(axes, boxes_at_3, 1, (), widest_3)) and (part_12 or planning.aligned(axes, boxes_at_4, 1, (), widest_3)) and (part_13 or planning.aligned(axes, batch_at, 1, (), widest_3)) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_3)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"crop_resize_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_3 = call.knob(f"crop_resize_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_3 = planning.step(axes_5, y_at, 0) == 1 and (planning.step(axes_5, boxes_at, 0) == 1 and planning.step(axes_5, boxes_at_2, 0) == 1 and planning.step(axes_5, boxes_at_3, 0) == 1 and planning.step(axes_5, boxes_at_4, 0) == 1 and planning.step(axes_5, batch_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_5, boxes_at, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_2, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_3, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_4, 1, (), vec_3) and planning.aligned(axes_5, batch_at, 1, (), vec_3) and planning.aligned(axes_5, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"crop_resize_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
             index_3 = call.knob(f"crop_resize_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -149,15 +178,20 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                stream = call.knob(f"crop_resize_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and math.prod(window_extent) * 4 >= 12582912 else 0)
+                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_6, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"crop_resize_map_masked_{form_name}",
                     "map",
-                    {"BUILD_crop_resize_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_crop_resize_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                     buffers=("boxes", "batch", "x", "y"),
                     faults=("image.op:42: a batch index is out of range",),
                     may_fault=True,

@@ -35,98 +35,148 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_cumsum_1_stencil
 INLINE void cumsum_1_stencil_at(
     const Geometry *g, __global const T_t *restrict x, __global U_wide_t *restrict totals,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
     const ix product = run * 8;
-    LADDER(U_wide_t_v, sum_of_so_far);
-    UNROLL_SOME for (ix member = 0; member < 8; member++) {
-        const ix sum = product + member;
-        const ix difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
-        const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
-        T_wide_t_v chosen;
-        if (test) {
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        UNROLL_SOME for (ix member = 0; member < 8; member++) {
+            const ix sum = product + member;
+            const ix difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
+            const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
+            T_wide_t_v chosen;
+            if (test) {
+                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            } else {
+                chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
+            }
+            if (sum < g->N) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, chosen, 1.0f, 0));
         }
-        if (sum < g->N) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, chosen, 1.0f, 0));
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        WRITE(U_wide_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    WRITE(U_wide_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_1_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(cumsum_1_stencil)(const Geometry geometry, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        cumsum_1_stencil_at(g, x, totals, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_1_stencil_at(g, x, totals, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_1_stencil_at(g, x, totals, p, live, true);
+                cumsum_1_stencil_at(g, x, totals, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                cumsum_1_stencil_at(g, x, totals, p, live, false);
+                cumsum_1_stencil_at(g, x, totals, p, live, false, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_cumsum_1_stencil_masked
 INLINE void cumsum_1_stencil_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global U_wide_t *restrict totals,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v run = AT_LANES(g->run_at);
     const ix_v product = run * 8;
-    LADDER(U_wide_t_v, sum_of_so_far);
-    UNROLL_SOME for (ix member = 0; member < 8; member++) {
-        const ix_v sum = product + member;
-        const ix_v difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
-        const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->N));
-        const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at), test);
-        CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, sum < g->N), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+    EACH_LAYER {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        UNROLL_SOME for (ix member = 0; member < 8; member++) {
+            const ix_v sum = product + member;
+            const ix_v difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
+            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->N));
+            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at), test);
+            CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, sum < g->N), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+        }
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        WRITE(U_wide_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    WRITE(U_wide_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_1_stencil_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(cumsum_1_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        cumsum_1_stencil_masked_at(g, x, totals, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_1_stencil_masked_at(g, x, totals, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_1_stencil_masked_at(g, x, totals, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) cumsum_1_stencil_masked_at(g, x, totals, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 cumsum_1_stencil_masked_at(g, x, totals, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -208,42 +258,67 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_cumsum_2_stencil
 INLINE void cumsum_2_stencil_at(
     const Geometry *g, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
-    LADDER(U_wide_t_v, sum_of_so_far);
-    for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->host - run * 16), 0); member++) {
-        const U_wide_t_v totals_read = READ(U_wide_t_v, totals, AT(g->totals_at) + member * g->totals_per_member, STEP_OF(g->totals_at));
-        CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->host - run * 16), 0); member++) {
+            const U_wide_t_v totals_read = READ(U_wide_t_v, totals, AT(g->totals_at) + member * g->totals_per_member, STEP_OF(g->totals_at));
+            CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
+        }
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        WRITE(U_wide_t_v, totals_2, AT(g->totals_2_at), STEP_OF(g->totals_2_at), sum_of);
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    WRITE(U_wide_t_v, totals_2, AT(g->totals_2_at), STEP_OF(g->totals_2_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_2_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(cumsum_2_stencil)(const Geometry geometry, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        cumsum_2_stencil_at(g, totals, totals_2, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_2_stencil_at(g, totals, totals_2, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_2_stencil_at(g, totals, totals_2, p, live, true);
+                cumsum_2_stencil_at(g, totals, totals_2, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                cumsum_2_stencil_at(g, totals, totals_2, p, live, true);
+                cumsum_2_stencil_at(g, totals, totals_2, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -310,42 +385,67 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_cumsum_3_stencil
 INLINE void cumsum_3_stencil_at(
     const Geometry *g, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
-    LADDER(U_wide_t_v, sum_of_so_far);
-    for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->host - run * 128), 0); member++) {
-        const U_wide_t_v totals_2_read = READ(U_wide_t_v, totals_2, AT(g->totals_2_at) + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
-        CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->host - run * 128), 0); member++) {
+            const U_wide_t_v totals_2_read = READ(U_wide_t_v, totals_2, AT(g->totals_2_at) + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
+            CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
+        }
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        WRITE(U_wide_t_v, totals_3, AT(g->totals_3_at), STEP_OF(g->totals_3_at), sum_of);
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    WRITE(U_wide_t_v, totals_3, AT(g->totals_3_at), STEP_OF(g->totals_3_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_3_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(cumsum_3_stencil)(const Geometry geometry, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true);
+                cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true);
+                cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -412,42 +512,67 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_cumsum_4_stencil
 INLINE void cumsum_4_stencil_at(
     const Geometry *g, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
-    LADDER(U_wide_t_v, sum_of_so_far);
-    for (ix member = 0; member < run; member++) {
-        const U_wide_t_v totals_3_read = READ(U_wide_t_v, totals_3, AT(g->totals_3_at) + member * g->totals_3_per_member, STEP_OF(g->totals_3_at));
-        CLIMB(U_wide_t_v, sum_of_so_far, totals_3_read);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        for (ix member = 0; member < run; member++) {
+            const U_wide_t_v totals_3_read = READ(U_wide_t_v, totals_3, AT(g->totals_3_at) + member * g->totals_3_per_member, STEP_OF(g->totals_3_at));
+            CLIMB(U_wide_t_v, sum_of_so_far, totals_3_read);
+        }
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        WRITE(U_wide_t_v, carries, AT(g->carries_at), STEP_OF(g->carries_at), sum_of);
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    WRITE(U_wide_t_v, carries, AT(g->carries_at), STEP_OF(g->carries_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_4_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(cumsum_4_stencil)(const Geometry geometry, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        cumsum_4_stencil_at(g, totals_3, carries, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_4_stencil_at(g, totals_3, carries, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_4_stencil_at(g, totals_3, carries, p, live, true);
+                cumsum_4_stencil_at(g, totals_3, carries, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                cumsum_4_stencil_at(g, totals_3, carries, p, live, true);
+                cumsum_4_stencil_at(g, totals_3, carries, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -514,50 +639,75 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_cumsum_5_stencil
 INLINE void cumsum_5_stencil_at(
     const Geometry *g, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
     const ix floordiv_of = FLOORDIV(ix, run, 128);
-    LADDER(U_wide_t_v, sum_of_so_far);
-    for (ix member = 0; member < MOD(ix, run, 128); member++) {
-        const U_wide_t_v totals_2_read = READ(U_wide_t_v, totals_2, AT(g->totals_2_at) + floordiv_of * g->totals_2_per_step + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
-        CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        for (ix member = 0; member < MOD(ix, run, 128); member++) {
+            const U_wide_t_v totals_2_read = READ(U_wide_t_v, totals_2, AT(g->totals_2_at) + floordiv_of * g->totals_2_per_step + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
+            CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
+        }
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        U_wide_t_v chosen;
+        if (g->host != 0) {
+            const U_wide_t_v carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+            chosen = ADD(U_wide_t_v, carries_read, sum_of);
+        } else {
+            chosen = sum_of;
+        }
+        WRITE(U_wide_t_v, carries_2, AT(g->carries_2_at), STEP_OF(g->carries_2_at), chosen);
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    U_wide_t_v chosen;
-    if (g->host != 0) {
-        const U_wide_t_v carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
-        chosen = ADD(U_wide_t_v, carries_read, sum_of);
-    } else {
-        chosen = sum_of;
-    }
-    WRITE(U_wide_t_v, carries_2, AT(g->carries_2_at), STEP_OF(g->carries_2_at), chosen);
 }
 #endif
 
 #if BUILD_cumsum_5_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(cumsum_5_stencil)(const Geometry geometry, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true);
+                cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true);
+                cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -632,50 +782,75 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_cumsum_6_stencil
 INLINE void cumsum_6_stencil_at(
     const Geometry *g, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
     const ix floordiv_of = FLOORDIV(ix, run, 16);
-    LADDER(U_wide_t_v, sum_of_so_far);
-    for (ix member = 0; member < MOD(ix, run, 16); member++) {
-        const U_wide_t_v totals_read = READ(U_wide_t_v, totals, AT(g->totals_at) + floordiv_of * g->totals_per_step + member * g->totals_per_member, STEP_OF(g->totals_at));
-        CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        for (ix member = 0; member < MOD(ix, run, 16); member++) {
+            const U_wide_t_v totals_read = READ(U_wide_t_v, totals, AT(g->totals_at) + floordiv_of * g->totals_per_step + member * g->totals_per_member, STEP_OF(g->totals_at));
+            CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
+        }
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        U_wide_t_v chosen;
+        if (g->host != 0) {
+            const U_wide_t_v carries_2_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step, STEP_OF(g->carries_2_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+            chosen = ADD(U_wide_t_v, carries_2_read, sum_of);
+        } else {
+            chosen = sum_of;
+        }
+        WRITE(U_wide_t_v, carries_3, AT(g->carries_3_at), STEP_OF(g->carries_3_at), chosen);
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    U_wide_t_v chosen;
-    if (g->host != 0) {
-        const U_wide_t_v carries_2_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step, STEP_OF(g->carries_2_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
-        chosen = ADD(U_wide_t_v, carries_2_read, sum_of);
-    } else {
-        chosen = sum_of;
-    }
-    WRITE(U_wide_t_v, carries_3, AT(g->carries_3_at), STEP_OF(g->carries_3_at), chosen);
 }
 #endif
 
 #if BUILD_cumsum_6_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(cumsum_6_stencil)(const Geometry geometry, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true);
+                cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true);
+                cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -758,112 +933,162 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_cumsum_7_stencil
 INLINE void cumsum_7_stencil_at(
     const Geometry *g, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix n = AT(g->n_at);
     const ix mod_of = MOD(ix, n, 8);
-    LADDER(U_wide_t_v, sum_of_so_far);
-    UNROLL_SOME for (ix back = 0; back < 8; back++) {
-        const ix difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
-        const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
-        T_wide_t_v chosen;
-        if (test) {
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        UNROLL_SOME for (ix back = 0; back < 8; back++) {
+            const ix difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
+            const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
+            T_wide_t_v chosen;
+            if (test) {
+                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            } else {
+                chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
+            }
+            if (back <= mod_of) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, chosen, 1.0f, 0));
         }
-        if (back <= mod_of) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, chosen, 1.0f, 0));
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        U_wide_t_v chosen_2;
+        if (g->host != 0) {
+            const ix floordiv_of = FLOORDIV(ix, n, 8);
+            const U_wide_t_v carries_3_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step, STEP_OF(g->carries_3_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+            chosen_2 = ADD(U_wide_t_v, carries_3_read, sum_of);
+        } else {
+            chosen_2 = sum_of;
+        }
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    U_wide_t_v chosen_2;
-    if (g->host != 0) {
-        const ix floordiv_of = FLOORDIV(ix, n, 8);
-        const U_wide_t_v carries_3_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step, STEP_OF(g->carries_3_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
-        chosen_2 = ADD(U_wide_t_v, carries_3_read, sum_of);
-    } else {
-        chosen_2 = sum_of;
-    }
-    WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 
 #if BUILD_cumsum_7_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(cumsum_7_stencil)(const Geometry geometry, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        cumsum_7_stencil_at(g, carries_3, x, y, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_7_stencil_at(g, carries_3, x, y, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_7_stencil_at(g, carries_3, x, y, p, live, true);
+                cumsum_7_stencil_at(g, carries_3, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                cumsum_7_stencil_at(g, carries_3, x, y, p, live, false);
+                cumsum_7_stencil_at(g, carries_3, x, y, p, live, false, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_cumsum_7_stencil_masked
 INLINE void cumsum_7_stencil_masked_at(
     const Geometry *g, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v n = AT_LANES(g->n_at);
     const ix_v mod_of = MOD(ix_v, n, SPLAT(ix_v, 8));
-    LADDER(U_wide_t_v, sum_of_so_far);
-    UNROLL_SOME for (ix back = 0; back < 8; back++) {
-        const ix_v difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
-        const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->N));
-        const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at), test);
-        CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, back <= mod_of), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+    EACH_LAYER {
+        LADDER(U_wide_t_v, sum_of_so_far);
+        UNROLL_SOME for (ix back = 0; back < 8; back++) {
+            const ix_v difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
+            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->N));
+            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at), test);
+            CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, back <= mod_of), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+        }
+        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        U_wide_t_v chosen;
+        if (g->host != 0) {
+            const ix_v floordiv_of = FLOORDIV(ix_v, n, SPLAT(ix_v, 8));
+            const U_wide_t_v carries_3_read = GATHER(U_wide_t_v, carries_3, AT_LANES(g->carries_3_at) + floordiv_of * g->carries_3_per_step, MASK(ix_v, 0 <= floordiv_of) && MASK(ix_v, floordiv_of < g->host_2));
+            chosen = ADD(U_wide_t_v, carries_3_read, sum_of);
+        } else {
+            chosen = sum_of;
+        }
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    U_wide_t_v chosen;
-    if (g->host != 0) {
-        const ix_v floordiv_of = FLOORDIV(ix_v, n, SPLAT(ix_v, 8));
-        const U_wide_t_v carries_3_read = GATHER(U_wide_t_v, carries_3, AT_LANES(g->carries_3_at) + floordiv_of * g->carries_3_per_step, MASK(ix_v, 0 <= floordiv_of) && MASK(ix_v, floordiv_of < g->host_2));
-        chosen = ADD(U_wide_t_v, carries_3_read, sum_of);
-    } else {
-        chosen = sum_of;
-    }
-    WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 
 #if BUILD_cumsum_7_stencil_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(cumsum_7_stencil_masked)(const Geometry geometry, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -19,13 +19,13 @@ def plan(call: Call) -> None:
     if axis is None:
         axis = -1
     N_axis = axis + len(x.shape) if axis < 0 else axis
-    if not (0 <= N_axis and N_axis + 1 <= len(x.shape)):
-        call.refuse("axis is {}, but x has shape {}, which has no such axis".format(axis, x.shape))
+    if not (N_axis >= 0 and N_axis + 1 <= len(x.shape)):
+        call.refuse(planning.say("axis is {}, but x has shape {}, which has no such axis", axis, x.shape))
     A = x.shape[:N_axis]
     N = planning.at(x.shape, N_axis)
     B = x.shape[N_axis + 1:len(x.shape)]
-    if not (len(A) + len(B) + 1 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 1))
+    if len(A) + len(B) + 1 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 1))
     if exclusive is None:
         exclusive = False
     y = call.output("y", call.types["U"], (*A, N, *B), x.scale if call.types["T"] in ("qu8", "qi8", "qi16") else 0.0, x.zero_point if call.types["T"] in ("qu8", "qi8", "qi16") else 0)
@@ -35,24 +35,24 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, N, *B))[0]
     window_extent = call.window((*A, N, *B))[1]
-    part = max(math.prod(A) * ((N - 1) // 8 + 1 if 8 < N else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if 8 < N else 0
-    part_2 = max(math.prod(A) * ((N - 1) // 128 + 1 if 128 < N else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if 128 < N else 0
-    part_3 = max(math.prod(A) * ((N - 1) // 16384 + 1 if 16384 < N else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if 16384 < N else 0
+    part = max(math.prod(A) * ((N - 1) // 8 + 1 if N > 8 else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 8 else 0
+    part_2 = max(math.prod(A) * ((N - 1) // 128 + 1 if N > 128 else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 128 else 0
+    part_3 = max(math.prod(A) * ((N - 1) // 16384 + 1 if N > 16384 else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 16384 else 0
     offsets = planning.pack_temps((part, part_2, part_3, part_3, part_2, part), (0, 1, 2, 3, 4, 5), (5, 4, 3, 4, 5, 6))
-    totals = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 8 + 1 if 8 < N else 0, *B), planning.at(offsets, 0))
-    totals_2 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 128 + 1 if 128 < N else 0, *B), planning.at(offsets, 1))
-    totals_3 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 16384 + 1 if 16384 < N else 0, *B), planning.at(offsets, 2))
-    carries = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 16384 + 1 if 16384 < N else 0, *B), planning.at(offsets, 3))
-    carries_2 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 128 + 1 if 128 < N else 0, *B), planning.at(offsets, 4))
-    carries_3 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 8 + 1 if 8 < N else 0, *B), planning.at(offsets, 5))
+    totals = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), planning.at(offsets, 0))
+    totals_2 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), planning.at(offsets, 1))
+    totals_3 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), planning.at(offsets, 2))
+    carries = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), planning.at(offsets, 3))
+    carries_2 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), planning.at(offsets, 4))
+    carries_3 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), planning.at(offsets, 5))
     call.reserve(planning.at(offsets, 6))
-    if 8 < N and 0 < math.prod(A) * ((N - 1) // 8 + 1 if 8 < N else 0) * math.prod(B):
+    if N > 8 and math.prod(A) * ((N - 1) // 8 + 1 if N > 8 else 0) * math.prod(B) > 0:
 
         def stage_1() -> None:
             # Computes totals.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 8 + 1 if 8 < N else 0, *B)
+            extent = (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B)
             totals_at = planning.form(totals.offset, (*totals.strides[:len(A)], planning.at(totals.strides, len(A)), *totals.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             x_at = planning.form(x.offset + planning.convert(exclusive, "int") * -planning.at(x.strides, len(A)), (*x.strides[:len(A)], planning.at(x.strides, len(A)) * 8, *x.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -69,35 +69,50 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 8, 8, 0, 0, *planning.span_sub(part_4, (planning.convert(exclusive, "int"), planning.convert(exclusive, "int"))), 0, 7, *part_4))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["U"]]]), 1))
-            vec = call.knob(f"cumsum_1_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, totals_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec) and planning.aligned(axes, totals_at, 1, (), vec)))
+            part_5 = planning.step(axes, x_at, 0) == 0
+            part_6 = planning.step(axes, totals_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, x_at, 0) == 1) and (part_6 or planning.step(axes, totals_at, 0) == 1)) and ((part_5 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, extent, run_at)
+            across = call.knob(f"cumsum_1_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"cumsum_1_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, totals_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)),), vec) and planning.aligned(axes_2, totals_at, 1, (), vec)))
             step = call.knob(f"cumsum_1_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"cumsum_1_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"cumsum_1_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, run_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, extent, run_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"cumsum_1_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, extent, run_at, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_1_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_1_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_1_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                     buffers=("x", "$workspace"),
                 )
                 return
 
-            vec_2 = call.knob(f"cumsum_1_stencil_masked_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, totals_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_2) and planning.aligned(axes, totals_at, 1, (), vec_2)))
-            halves = not target.gpu and planning.step(axes, totals_at, 0) == 1 and planning.step(axes, x_at, 0) == 2
+            in_words_2 = widest <= planning.at(axes, 0) and ((part_5 or planning.step(axes, x_at, 0) == 1) and (part_6 or planning.step(axes, totals_at, 0) == 1)) and ((part_5 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_at, 1, (), widest)))
+            lane_axis_2 = planning.steady_axis(axes, extent, ())
+            across_2 = call.knob(f"cumsum_1_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"cumsum_1_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, totals_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)),), vec_2) and planning.aligned(axes_4, totals_at, 1, (), vec_2)))
+            halves = not target.gpu and planning.step(axes_4, totals_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 2
             step_2 = call.knob(f"cumsum_1_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"cumsum_1_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -108,43 +123,48 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                stream = call.knob(f"cumsum_1_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, totals_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, run_at, 3)
+                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_1_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_1_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_1_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                     buffers=("x", "$workspace"),
                 )
                 return
 
-            axes_2 = planning.collapse(extent, forms, ())
-            if len(axes_2) != 24:
+            axes_6 = planning.collapse(extent, forms, ())
+            if len(axes_6) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             index_3 = call.knob("cumsum_1_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "cumsum_1_general",
                 "general",
                 {"BUILD_cumsum_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                 buffers=("x", "$workspace"),
             )
 
         stage_1()
-    if 128 < N and 0 < math.prod(A) * ((N - 1) // 128 + 1 if 128 < N else 0) * math.prod(B):
+    if N > 128 and math.prod(A) * ((N - 1) // 128 + 1 if N > 128 else 0) * math.prod(B) > 0:
 
         def stage_2() -> None:
             # Computes totals_2.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 128 + 1 if 128 < N else 0, *B)
+            extent = (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B)
             totals_2_at = planning.form(totals_2.offset, (*totals_2.strides[:len(A)], planning.at(totals_2.strides, len(A)), *totals_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             totals_at = planning.form(totals.offset, (*totals.strides[:len(A)], planning.at(totals.strides, len(A)) * 16, *totals.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -152,35 +172,46 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 8 + 1 if 8 < N else 0, *B), totals.strides, totals.offset), *planning.reach(extent, totals_2.strides, totals_2.offset))
-            values = ((N - 1) // 8 + 1 if 8 < N else 0, planning.at(totals.strides, len(A)))
-            part_4 = (N - 1) // 8 + 1 if 8 < N else 0
+            reaches = (*planning.reach((*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), totals.strides, totals.offset), *planning.reach(extent, totals_2.strides, totals_2.offset))
+            values = ((N - 1) // 8 + 1 if N > 8 else 0, planning.at(totals.strides, len(A)))
+            part_4 = (N - 1) // 8 + 1 if N > 8 else 0
             part_5 = planning.span_max(planning.span_min((16, 16), planning.span_sub((part_4, part_4), planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (16, 16)))), (0, 0))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_5, *planning.span_join((0, 0), part_5)))
             fields = (*planning.reach((*A, part_4, *B), totals.strides, totals.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            vec = call.knob(f"cumsum_2_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, totals_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, totals_2_at, 0) == 1 and planning.step(axes, totals_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)),), vec) and planning.aligned(axes, totals_2_at, 1, (), vec)))
+            part_6 = planning.step(axes, totals_at, 0) == 0
+            part_7 = planning.step(axes, totals_2_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_6 or planning.step(axes, totals_at, 0) == 1) and (part_7 or planning.step(axes, totals_2_at, 0) == 1)) and ((part_6 or planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)),), widest)) and (part_7 or planning.aligned(axes, totals_2_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, extent, run_at)
+            across = call.knob(f"cumsum_2_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"cumsum_2_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, totals_2_at, 0) == 1 and planning.step(axes_2, totals_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, totals_at, 1, (planning.at(totals.strides, len(A)),), vec) and planning.aligned(axes_2, totals_2_at, 1, (), vec)))
             step = call.knob(f"cumsum_2_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"cumsum_2_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"cumsum_2_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, run_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, extent, run_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"cumsum_2_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_2_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, extent, run_at, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_2_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_2_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_2_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -201,13 +232,13 @@ def plan(call: Call) -> None:
             )
 
         stage_2()
-    if 16384 < N and 0 < math.prod(A) * ((N - 1) // 16384 + 1 if 16384 < N else 0) * math.prod(B):
+    if N > 16384 and math.prod(A) * ((N - 1) // 16384 + 1 if N > 16384 else 0) * math.prod(B) > 0:
 
         def stage_3() -> None:
             # Computes totals_3.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 16384 + 1 if 16384 < N else 0, *B)
+            extent = (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B)
             totals_3_at = planning.form(totals_3.offset, (*totals_3.strides[:len(A)], planning.at(totals_3.strides, len(A)), *totals_3.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             totals_2_at = planning.form(totals_2.offset, (*totals_2.strides[:len(A)], planning.at(totals_2.strides, len(A)) * 128, *totals_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -215,35 +246,46 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 128 + 1 if 128 < N else 0, *B), totals_2.strides, totals_2.offset), *planning.reach(extent, totals_3.strides, totals_3.offset))
-            values = ((N - 1) // 128 + 1 if 128 < N else 0, planning.at(totals_2.strides, len(A)))
-            part_4 = (N - 1) // 128 + 1 if 128 < N else 0
+            reaches = (*planning.reach((*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), totals_2.strides, totals_2.offset), *planning.reach(extent, totals_3.strides, totals_3.offset))
+            values = ((N - 1) // 128 + 1 if N > 128 else 0, planning.at(totals_2.strides, len(A)))
+            part_4 = (N - 1) // 128 + 1 if N > 128 else 0
             part_5 = planning.span_max(planning.span_min((128, 128), planning.span_sub((part_4, part_4), planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (128, 128)))), (0, 0))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_5, *planning.span_join((0, 0), part_5)))
             fields = (*planning.reach((*A, part_4, *B), totals_2.strides, totals_2.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            vec = call.knob(f"cumsum_3_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, totals_2_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, totals_3_at, 0) == 1 and planning.step(axes, totals_2_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)),), vec) and planning.aligned(axes, totals_3_at, 1, (), vec)))
+            part_6 = planning.step(axes, totals_2_at, 0) == 0
+            part_7 = planning.step(axes, totals_3_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_6 or planning.step(axes, totals_2_at, 0) == 1) and (part_7 or planning.step(axes, totals_3_at, 0) == 1)) and ((part_6 or planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)),), widest)) and (part_7 or planning.aligned(axes, totals_3_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, extent, run_at)
+            across = call.knob(f"cumsum_3_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"cumsum_3_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, totals_3_at, 0) == 1 and planning.step(axes_2, totals_2_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, totals_2_at, 1, (planning.at(totals_2.strides, len(A)),), vec) and planning.aligned(axes_2, totals_3_at, 1, (), vec)))
             step = call.knob(f"cumsum_3_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"cumsum_3_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"cumsum_3_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, run_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, extent, run_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"cumsum_3_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_3_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, extent, run_at, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_3_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_3_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_3_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -264,13 +306,13 @@ def plan(call: Call) -> None:
             )
 
         stage_3()
-    if 16384 < N and 0 < math.prod(A) * ((N - 1) // 16384 + 1 if 16384 < N else 0) * math.prod(B):
+    if N > 16384 and math.prod(A) * ((N - 1) // 16384 + 1 if N > 16384 else 0) * math.prod(B) > 0:
 
         def stage_4() -> None:
             # Computes carries.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 16384 + 1 if 16384 < N else 0, *B)
+            extent = (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B)
             carries_at = planning.form(carries.offset, (*carries.strides[:len(A)], planning.at(carries.strides, len(A)), *carries.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             totals_3_at = planning.form(totals_3.offset, (*totals_3.strides[:len(A)], 0, *totals_3.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -284,28 +326,39 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_4, *planning.span_join((0, 0), part_4)))
             fields = (*planning.reach(extent, totals_3.strides, totals_3.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            vec = call.knob(f"cumsum_4_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, totals_3_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, carries_at, 0) == 1 and planning.step(axes, totals_3_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, totals_3_at, 1, values, vec) and planning.aligned(axes, carries_at, 1, (), vec)))
+            part_5 = planning.step(axes, totals_3_at, 0) == 0
+            part_6 = planning.step(axes, carries_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, totals_3_at, 0) == 1) and (part_6 or planning.step(axes, carries_at, 0) == 1)) and ((part_5 or planning.aligned(axes, totals_3_at, 1, values, widest)) and (part_6 or planning.aligned(axes, carries_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, extent, run_at)
+            across = call.knob(f"cumsum_4_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"cumsum_4_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, carries_at, 0) == 1 and planning.step(axes_2, totals_3_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, totals_3_at, 1, values, vec) and planning.aligned(axes_2, carries_at, 1, (), vec)))
             step = call.knob(f"cumsum_4_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"cumsum_4_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"cumsum_4_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, run_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, extent, run_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"cumsum_4_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, carries_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, extent, run_at, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_4_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_4_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_4_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -326,13 +379,13 @@ def plan(call: Call) -> None:
             )
 
         stage_4()
-    if 128 < N and 0 < math.prod(A) * ((N - 1) // 128 + 1 if 128 < N else 0) * math.prod(B):
+    if N > 128 and math.prod(A) * ((N - 1) // 128 + 1 if N > 128 else 0) * math.prod(B) > 0:
 
         def stage_5() -> None:
             # Computes carries_2.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 128 + 1 if 128 < N else 0, *B)
+            extent = (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B)
             carries_2_at = planning.form(carries_2.offset, (*carries_2.strides[:len(A)], planning.at(carries_2.strides, len(A)), *carries_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             carries_at = planning.form(carries.offset, (*carries.strides[:len(A)], 0, *carries.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -341,34 +394,46 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 16384 + 1 if 16384 < N else 0, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), *planning.reach(extent, carries_2.strides, carries_2.offset))
-            values = (16384 < N, planning.at(carries.strides, len(A)), (N - 1) // 16384 + 1 if 16384 < N else 0, planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A)))
+            reaches = (*planning.reach((*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), *planning.reach(extent, carries_2.strides, carries_2.offset))
+            values = (N > 16384, planning.at(carries.strides, len(A)), (N - 1) // 16384 + 1 if N > 16384 else 0, planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A)))
             part_4 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_4, (128, 128)), *planning.span_mod(part_4, (128, 128)), *planning.span_join((0, 0), planning.span_mod(part_4, (128, 128)))))
-            fields = (*planning.reach((*A, (N - 1) // 16384 + 1 if 16384 < N else 0, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), 1, 0, *values)
+            fields = (*planning.reach((*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            vec = call.knob(f"cumsum_5_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, carries_at, 0)) <= 1 and abs(planning.step(axes, totals_2_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, carries_2_at, 0) == 1 and (planning.step(axes, carries_at, 0) == 1 and planning.step(axes, totals_2_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, carries_at, 1, (planning.at(carries.strides, len(A)),), vec) and planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A))), vec) and planning.aligned(axes, carries_2_at, 1, (), vec)))
+            part_5 = planning.step(axes, carries_at, 0) == 0
+            part_6 = planning.step(axes, totals_2_at, 0) == 0
+            part_7 = planning.step(axes, carries_2_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, carries_at, 0) == 1) and (part_6 or planning.step(axes, totals_2_at, 0) == 1) and (part_7 or planning.step(axes, carries_2_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_at, 1, (planning.at(carries.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A))), widest)) and (part_7 or planning.aligned(axes, carries_2_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, extent, run_at)
+            across = call.knob(f"cumsum_5_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"cumsum_5_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, carries_2_at, 0) == 1 and (planning.step(axes_2, carries_at, 0) == 1 and planning.step(axes_2, totals_2_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, carries_at, 1, (planning.at(carries.strides, len(A)),), vec) and planning.aligned(axes_2, totals_2_at, 1, (planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A))), vec) and planning.aligned(axes_2, carries_2_at, 1, (), vec)))
             step = call.knob(f"cumsum_5_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"cumsum_5_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"cumsum_5_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, run_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, extent, run_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"cumsum_5_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, carries_2_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, extent, run_at, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_5_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_5_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_5_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -389,13 +454,13 @@ def plan(call: Call) -> None:
             )
 
         stage_5()
-    if 8 < N and 0 < math.prod(A) * ((N - 1) // 8 + 1 if 8 < N else 0) * math.prod(B):
+    if N > 8 and math.prod(A) * ((N - 1) // 8 + 1 if N > 8 else 0) * math.prod(B) > 0:
 
         def stage_6() -> None:
             # Computes carries_3.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 8 + 1 if 8 < N else 0, *B)
+            extent = (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B)
             carries_3_at = planning.form(carries_3.offset, (*carries_3.strides[:len(A)], planning.at(carries_3.strides, len(A)), *carries_3.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             carries_2_at = planning.form(carries_2.offset, (*carries_2.strides[:len(A)], 0, *carries_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -404,34 +469,46 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 128 + 1 if 128 < N else 0, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), *planning.reach(extent, carries_3.strides, carries_3.offset))
-            values = (128 < N, planning.at(carries_2.strides, len(A)), (N - 1) // 128 + 1 if 128 < N else 0, planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A)))
+            reaches = (*planning.reach((*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), *planning.reach(extent, carries_3.strides, carries_3.offset))
+            values = (N > 128, planning.at(carries_2.strides, len(A)), (N - 1) // 128 + 1 if N > 128 else 0, planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A)))
             part_4 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_4, (16, 16)), *planning.span_mod(part_4, (16, 16)), *planning.span_join((0, 0), planning.span_mod(part_4, (16, 16)))))
-            fields = (*planning.reach((*A, (N - 1) // 128 + 1 if 128 < N else 0, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), 1, 0, *values)
+            fields = (*planning.reach((*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            vec = call.knob(f"cumsum_6_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, carries_2_at, 0)) <= 1 and abs(planning.step(axes, totals_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, carries_3_at, 0) == 1 and (planning.step(axes, carries_2_at, 0) == 1 and planning.step(axes, totals_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, carries_2_at, 1, (planning.at(carries_2.strides, len(A)),), vec) and planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A))), vec) and planning.aligned(axes, carries_3_at, 1, (), vec)))
+            part_5 = planning.step(axes, carries_2_at, 0) == 0
+            part_6 = planning.step(axes, totals_at, 0) == 0
+            part_7 = planning.step(axes, carries_3_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, carries_2_at, 0) == 1) and (part_6 or planning.step(axes, totals_at, 0) == 1) and (part_7 or planning.step(axes, carries_3_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_2_at, 1, (planning.at(carries_2.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A))), widest)) and (part_7 or planning.aligned(axes, carries_3_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, extent, run_at)
+            across = call.knob(f"cumsum_6_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"cumsum_6_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, carries_3_at, 0) == 1 and (planning.step(axes_2, carries_2_at, 0) == 1 and planning.step(axes_2, totals_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, carries_2_at, 1, (planning.at(carries_2.strides, len(A)),), vec) and planning.aligned(axes_2, totals_at, 1, (planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A))), vec) and planning.aligned(axes_2, carries_3_at, 1, (), vec)))
             step = call.knob(f"cumsum_6_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"cumsum_6_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"cumsum_6_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, run_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, extent, run_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"cumsum_6_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, carries_3_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, extent, run_at, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_6_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_6_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_6_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -452,7 +529,7 @@ def plan(call: Call) -> None:
             )
 
         stage_6()
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_7() -> None:
             # Computes y.
@@ -466,42 +543,58 @@ def plan(call: Call) -> None:
             my_interior = planning.limit(my_interior, planning.form(planning.convert(exclusive, "int") * -1 + -7, (*((0,) * len(A)), 1, *((0,) * len(B))), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + N + planning.convert(exclusive, "int"), (*((0,) * len(A)), -1, *((0,) * len(B))), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
-            reaches = (*planning.reach((*A, (N - 1) // 8 + 1 if 8 < N else 0, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, N, *B), y.strides, y.offset))
-            values = (8 < N, planning.at(carries_3.strides, len(A)), (N - 1) // 8 + 1 if 8 < N else 0, N, -planning.at(x.strides, len(A)))
+            reaches = (*planning.reach((*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, N, *B), y.strides, y.offset))
+            values = (N > 8, planning.at(carries_3.strides, len(A)), (N - 1) // 8 + 1 if N > 8 else 0, N, -planning.at(x.strides, len(A)))
             part_4 = planning.reach(window_extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_4, (8, 8)), 8, 8, *planning.span_sub(planning.span_sub(part_4, (0, 7)), (planning.convert(exclusive, "int"), planning.convert(exclusive, "int"))), 0, 7, *planning.span_mod(part_4, (8, 8))))
-            fields = (*planning.reach((*A, (N - 1) // 8 + 1 if 8 < N else 0, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
+            fields = (*planning.reach((*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(max(max(planning.BYTES[planning.WIDE[call.types["U"]]], planning.BYTES[call.types["T"]]), planning.BYTES[call.types["U"]]), 1))
-            vec = call.knob(f"cumsum_7_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, carries_3_at, 0)) <= 1 and abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, carries_3_at, 0) == 1 and planning.step(axes, x_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, carries_3_at, 1, (planning.at(carries_3.strides, len(A)),), vec) and planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), vec) and planning.aligned(axes, y_at, 1, (), vec)))
+            part_5 = planning.step(axes, carries_3_at, 0) == 0
+            part_6 = planning.step(axes, x_at, 0) == 0
+            part_7 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, n_at, 0) and ((part_5 or planning.step(axes, carries_3_at, 0) == 1) and (part_6 or planning.step(axes, x_at, 0) == 1) and (part_7 or planning.step(axes, y_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_3_at, 1, (planning.at(carries_3.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest)) and (part_7 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, window_extent, n_at)
+            across = call.knob(f"cumsum_7_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"cumsum_7_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and (planning.step(axes_2, carries_3_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, carries_3_at, 1, (planning.at(carries_3.strides, len(A)),), vec) and planning.aligned(axes_2, x_at, 1, (-planning.at(x.strides, len(A)),), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"cumsum_7_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"cumsum_7_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"cumsum_7_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, n_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, window_extent, n_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"cumsum_7_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, window_extent, n_at, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_7_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("$workspace", "x", "y"),
                 )
                 return
 
             widest_2 = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            vec_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "VEC", (widest_2 if abs(planning.step(axes, x_at, 0)) <= 1 and widest_2 <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            halves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 2
+            in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_6 or planning.step(axes, x_at, 0) == 1) and (part_7 or planning.step(axes, y_at, 0) == 1)) and ((part_6 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest_2)) and (part_7 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (-planning.at(x.strides, len(A)),), vec_2) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 2
             step_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -512,30 +605,35 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                stream = call.knob(f"cumsum_7_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
+                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_5, window_extent, n_at, 3)
+                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"cumsum_7_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_cumsum_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("$workspace", "x", "y"),
                 )
                 return
 
-            axes_2 = planning.collapse(window_extent, forms, ())
+            axes_6 = planning.collapse(window_extent, forms, ())
             index_3 = call.knob("cumsum_7_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "cumsum_7_general",
                 "general",
                 {"BUILD_cumsum_7_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("$workspace", "x", "y"),
             )
 

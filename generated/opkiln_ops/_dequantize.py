@@ -15,8 +15,8 @@ def plan(call: Call) -> None:
     """Validates a call and infers its outputs. Given a target, it also picks kernels and lays out their work."""
     x = call.arguments["x"]
     S = x.shape
-    if not (len(S) <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(S)))
+    if len(S) > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S)))
     y = call.output("y", call.types["U"], S)
     target = call.target
     if target is None:
@@ -24,7 +24,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(S)[0]
     window_extent = call.window(S)[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -39,38 +39,51 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, window_extent, x_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4)
-            vec = call.knob(f"dequantize_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            item = max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]])
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"dequantize_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, x_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, x_at, 1, (), vec)))
             step = call.knob(f"dequantize_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) <= target.local_bytes // 2
+            roomy = 4160 * item <= target.local_bytes // 2
             tile = call.knob(f"dequantize_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"dequantize_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"dequantize_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"dequantize_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"dequantize_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"dequantize_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_dequantize_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_dequantize_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            vec_2 = call.knob(f"dequantize_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(item, 1))
+            part = planning.step(axes, x_at, 0) == 0
+            part_2 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, x_at, 0) == 1) and (part_2 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"dequantize_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"dequantize_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and planning.step(axes_3, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"dequantize_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"dequantize_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -81,15 +94,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"dequantize_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"dequantize_map_{form_name}",
                     "map",
-                    {"BUILD_dequantize_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_dequantize_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return

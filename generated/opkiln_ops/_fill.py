@@ -17,9 +17,9 @@ def plan(call: Call) -> None:
     shape = call.arguments["shape"]
     value = call.arguments["value"]
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(shape), shape)):
-        call.refuse("shape is {}, but each element must be at least 0".format(shape))
-    if not (len(shape) <= 8):
-        call.refuse("y would have {} axes, but at most 8 are supported".format(len(shape)))
+        call.refuse(planning.say("shape is {}, but each element must be at least 0", shape))
+    if len(shape) > 8:
+        call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(shape)))
     y = call.output("y", call.types["T"], shape, 0.0, 0)
     target = call.target
     if target is None:
@@ -27,7 +27,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(shape)[0]
     window_extent = call.window(shape)[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -38,8 +38,13 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *y_at, *reaches))
             fields = (1, 0)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"fill_map_{form_name}", "VEC", (widest if widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes, y_at, 1, (), vec))
+            part = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and (part or planning.step(axes, y_at, 0) == 1) and (part or planning.aligned(axes, y_at, 1, (), widest))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"fill_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"fill_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, y_at, 1, (), vec))
             step = call.knob(f"fill_map_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"fill_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -50,15 +55,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"fill_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"fill_map_{form_name}",
                     "map",
-                    {"BUILD_fill_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_fill_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], value), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, y_at), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], value), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, y_at), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("y",),
                 )
                 return

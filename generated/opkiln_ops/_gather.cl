@@ -38,8 +38,8 @@ typedef struct __attribute__((aligned(8))) {
     ix N, x_per_step;
 } Geometry;
 
-#if BUILD_gather_transpose || BUILD_gather_map_masked
-INLINE T_t_v gather_map_masked_at(
+#if BUILD_gather_transpose
+INLINE T_t_v gather_transpose_at(
     const Geometry *g, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
@@ -57,9 +57,14 @@ INLINE T_t_v gather_map_masked_at(
 #if BUILD_gather_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(gather_transpose)(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -71,7 +76,7 @@ ENTRY(gather_transpose)(const Geometry geometry, __global const I_t *restrict in
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
+        values[round].all = gather_transpose_at(g, indices, x, y, status, token, p, live, true);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -84,100 +89,178 @@ ENTRY(gather_transpose)(const Geometry geometry, __global const I_t *restrict in
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = gather_transpose_at(g, indices, x, y, status, token, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? gather_map_masked_at(g, indices, x, y, status, token, p, live, true) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = gather_transpose_at(g, indices, x, y, status, token, p, live, true);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? gather_transpose_at(g, indices, x, y, status, token, p, live, true) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
-}
-#endif
-
-#if BUILD_gather_map_masked
-// Vectors along the innermost axis.
-ENTRY(gather_map_masked)(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), gather_map_masked_at(g, indices, x, y, status, token, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), gather_map_masked_at(g, indices, x, y, status, token, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
 }
 #endif
 
 #if BUILD_gather_map
-INLINE T_t_v gather_map_at(
+INLINE void gather_map_at(
     const Geometry *g, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const I_t indices_read = ELEMENT(I_t, indices, AT(g->indices_at));
     const I_wide_t index = WIDEN(I_t, indices_read, 1.0f, 0);
     const I_derived3_t position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
     const ix value = SATURATE(ix, I_derived3_t, position, 1.0f, 0);
     const truth test = 0 <= value && value < g->N;
-    const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + value * g->x_per_step, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-    REPORT(test ? 0 : 1);
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + value * g->x_per_step, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        REPORT(test ? 0 : 1);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
 #if BUILD_gather_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(gather_map)(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        gather_map_at(g, indices, x, y, status, token, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        gather_map_at(g, indices, x, y, status, token, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), gather_map_at(g, indices, x, y, status, token, p, live, true));
+                gather_map_at(g, indices, x, y, status, token, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), gather_map_at(g, indices, x, y, status, token, p, live, true));
+                gather_map_at(g, indices, x, y, status, token, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_gather_map_masked
+INLINE void gather_map_masked_at(
+    const Geometry *g, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
+    Point p, const int live, const bool interior
+) {
+    const I_t_v indices_read = READ(I_t_v, indices, AT(g->indices_at), STEP_OF(g->indices_at));
+    const I_wide_t_v index = WIDEN(I_t_v, indices_read, 1.0f, 0);
+    const I_derived3_t_v position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
+    const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
+    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->N);
+    EACH_LAYER {
+        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
+        REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
+}
+#endif
+
+#if BUILD_gather_map_masked
+// Vectors along one axis.
+ENTRY(gather_map_masked)(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
+                const int live = VEC;
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
 }
 #endif
 

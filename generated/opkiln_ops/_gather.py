@@ -19,18 +19,18 @@ def plan(call: Call) -> None:
     if axis is None:
         axis = 0
     N_axis = axis + len(x.shape) if axis < 0 else axis
-    if not (0 <= N_axis and N_axis + 1 <= len(x.shape)):
-        call.refuse("axis is {}, but x has shape {}, which has no such axis".format(axis, x.shape))
+    if not (N_axis >= 0 and N_axis + 1 <= len(x.shape)):
+        call.refuse(planning.say("axis is {}, but x has shape {}, which has no such axis", axis, x.shape))
     A = x.shape[:N_axis]
     N = planning.at(x.shape, N_axis)
     B = x.shape[N_axis + 1:len(x.shape)]
-    if not (len(A) + len(B) + 1 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 1))
+    if len(A) + len(B) + 1 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 1))
     S = indices.shape
-    if not (len(S) <= 8):
-        call.refuse("indices has {} axes, but at most 8 are supported".format(len(S)))
-    if not (len(A) + len(S) + len(B) <= 8):
-        call.refuse("y would have {} axes, but at most 8 are supported".format(len(A) + len(S) + len(B)))
+    if len(S) > 8:
+        call.refuse(planning.say("indices has {} axes, but at most 8 are supported", len(S)))
+    if len(A) + len(S) + len(B) > 8:
+        call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(A) + len(S) + len(B)))
     y = call.output("y", call.types["T"], (*A, *S, *B), x.scale, x.zero_point)
     target = call.target
     if target is None:
@@ -38,7 +38,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, *S, *B))[0]
     window_extent = call.window((*A, *S, *B))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -50,74 +50,97 @@ def plan(call: Call) -> None:
             axes = planning.collapse(window_extent, forms, ())
             reaches = (*planning.reach(S, indices.strides, indices.offset), *planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, *S, *B), y.strides, y.offset))
             values = (N, planning.at(x.strides, len(A)))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *planning.span_join((N, N), (0, 0)), 0, 0, *((-2147483648, 2147483647) if {"u8": "i32", "u16": "i32", "u32": "u32", "u64": "u64"}.get(call.types["I"], "i64") in ("i32",) else planning.unbounded())))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *planning.span_join((N, N), (0, 0)), 0, 0, *((-2147483648, 2147483647) if {"u8": "i32", "u16": "i32", "u32": "u32", "u64": "u64"}.get(call.types["I"], "i64") == "i32" else planning.unbounded())))
             fields = (*planning.reach(S, indices.strides, indices.offset), *planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             read_axis = planning.unit_axis(axes, window_extent, indices_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, indices_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, indices_at, 1, (), 4)
-            vec = call.knob(f"gather_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["I"]], planning.BYTES[call.types["T"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            item = max(planning.BYTES[call.types["I"]], planning.BYTES[call.types["T"]])
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"gather_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, indices_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, indices_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, indices_at, 1, (), vec)))
             step = call.knob(f"gather_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["I"]], planning.BYTES[call.types["T"]]) <= target.local_bytes // 2
+            roomy = 4160 * item <= target.local_bytes // 2
             tile = call.knob(f"gather_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"gather_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"gather_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"gather_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"gather_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"gather_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_gather_transpose": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_gather_transpose": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("indices", "x", "y"),
                     faults=("movement.op:113: x[*a, position, *b] is outside x",),
                     may_fault=True,
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"gather_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part = planning.step(axes, x_at, 0) == 0
+            part_2 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, indices_at, 0) and ((part or planning.step(axes, x_at, 0) == 1) and (part_2 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), widest_2)) and (part_2 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, indices_at)
+            across = call.knob(f"gather_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"gather_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and planning.step(axes_3, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (planning.at(x.strides, len(A)),), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"gather_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"gather_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"gather_map_{form_name}",
                 legal=(
-                    (planning.step(axes, indices_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_3, window_extent, indices_at, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"gather_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_4, window_extent, indices_at, 3)
+                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"gather_map_{form_name}",
                     "map",
-                    {"BUILD_gather_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_gather_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, ()), *fields)),
                     buffers=("indices", "x", "y"),
                     faults=("movement.op:113: x[*a, position, *b] is outside x",),
                     may_fault=True,
                 )
                 return
 
-            widest_2 = planning.floordiv(16, max(max(planning.BYTES[call.types["I"]], planning.BYTES[call.types["T"]]), 1))
-            vec_3 = call.knob(f"gather_map_masked_{form_name}", "VEC", (widest_2 if abs(planning.step(axes, indices_at, 0)) <= 1 and widest_2 <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, indices_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, indices_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            widest_3 = planning.floordiv(16, max(item, 1))
+            part_3 = planning.step(axes, indices_at, 0) == 0
+            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, indices_at, 0) == 1) and (part_2 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, indices_at, 1, (), widest_3)) and (part_2 or planning.aligned(axes, y_at, 1, (), widest_3)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"gather_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_3 = call.knob(f"gather_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_3 = planning.step(axes_5, y_at, 0) == 1 and planning.step(axes_5, indices_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_5, indices_at, 1, (), vec_3) and planning.aligned(axes_5, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"gather_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
             index_3 = call.knob(f"gather_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -128,15 +151,20 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                stream = call.knob(f"gather_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_6, window_extent, indices_at, 3)
+                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"gather_map_masked_{form_name}",
                     "map",
-                    {"BUILD_gather_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_gather_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                     buffers=("indices", "x", "y"),
                     faults=("movement.op:113: x[*a, position, *b] is outside x",),
                     may_fault=True,

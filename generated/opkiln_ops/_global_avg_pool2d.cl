@@ -17,18 +17,18 @@ enum { is_NCHW, is_NHWC };
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, u64)
-#define T_derived1_t u64
-#elif IS(TYPE_T, f64)
-#define T_derived1_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
-#define T_derived1_t f32
-#else
-#define T_derived1_t i64
-#endif
-#define T_derived1_t_v LANES(T_derived1_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, u64)
+#define T_derived2_t u64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#define T_derived2_t f32
+#else
+#define T_derived2_t i64
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 #if IS(TYPE_T, u64)
 #define T_derived3_t u64
 #else
@@ -64,38 +64,45 @@ INLINE void global_avg_pool2d_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    HOLD(T_wide_t_v, x_value_held);
     // Pass 1: total.
-    LADDER(T_derived1_t_v, total_so_far);
-    if (((!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) && RUNS(0)) {
+    LADDER(T_derived2_t_v, total_so_far);
+    if (RUNS(0)) {
         EACH_VECTOR(uv, g->host_5, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, g->x_per_uv);
+            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB(T_derived1_t_v, total_so_far, SELECT(T_derived1_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived1_t_v, (T_derived1_t)0)));
+            if (HELD_READS) KEEP(x_value_held, x_value);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)));
         })
     }
-    T_derived1_t total = ACROSS_LANES(T_derived1_t_v, ADD, TOTAL(T_derived1_t_v, total_so_far));
-    COMBINE(T_derived1_t, ADD, total, 0, 0);
+    T_derived2_t total = ACROSS_LANES(T_derived2_t_v, ADD, TOTAL(T_derived2_t_v, total_so_far));
+    COMBINE(T_derived2_t, ADD, total, 0, 0);
     // Pass 2: shares.
     LADDER(T_wide_t_v, shares_so_far);
     if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
         EACH_VECTOR(uv, g->host_5, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, g->x_per_uv);
-            const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB(T_wide_t_v, shares_so_far, SELECT(T_wide_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2, SPLAT(T_wide_t_v, (T_wide_t)0)));
+            T_wide_t_v x_value_2;
+            if (HELD_READS) {
+                x_value_2 = RECALL(x_value_held);
+            } else {
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
+                x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            }
+            CLIMB_SHARED(T_wide_t_v, shares_so_far, SELECT(T_wide_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2, SPLAT(T_wide_t_v, (T_wide_t)0)));
         })
     }
     T_wide_t shares = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, shares_so_far));
     COMBINE(T_wide_t, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
-        T_derived1_t chosen_2;
+        T_derived2_t chosen_2;
         if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
             const T_derived3_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0) : CAST(T_derived3_t, (i64)0);
-            const T_derived1_t rest = SUB(T_derived1_t, total, CONVERT(T_derived1_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->host_3)), 1.0f, 0));
-            const T_derived1_t mod_of = MOD(T_derived1_t, rest, SCALAR(T_derived1_t, g->host));
-            const T_derived1_t lacking = SUB(T_derived1_t, SCALAR(T_derived1_t, g->host), mod_of);
-            const T_derived1_t sum = ADD(T_derived1_t, CONVERT(T_derived1_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived1_t, rest, SCALAR(T_derived1_t, g->host)));
-            const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived1_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
-            chosen_2 = up ? ADD(T_derived1_t, sum, (T_derived1_t)1) : sum;
+            const T_derived2_t rest = SUB(T_derived2_t, total, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->host_3)), 1.0f, 0));
+            const T_derived2_t mod_of = MOD(T_derived2_t, rest, SCALAR(T_derived2_t, g->host));
+            const T_derived2_t lacking = SUB(T_derived2_t, SCALAR(T_derived2_t, g->host), mod_of);
+            const T_derived2_t sum = ADD(T_derived2_t, CONVERT(T_derived2_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived2_t, rest, SCALAR(T_derived2_t, g->host)));
+            const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived2_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
+            chosen_2 = up ? ADD(T_derived2_t, sum, (T_derived2_t)1) : sum;
         } else {
             const T_derived5_t value = CAST(T_derived5_t, total);
             T_derived5_t chosen;
@@ -106,9 +113,9 @@ INLINE void global_avg_pool2d_row_at(
             } else {
                 chosen = value / SCALAR(T_derived5_t, g->host_4);
             }
-            chosen_2 = CONVERT(T_derived1_t, T_derived5_t, chosen, 1.0f, 0);
+            chosen_2 = CONVERT(T_derived2_t, T_derived5_t, chosen, 1.0f, 0);
         }
-        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived1_t, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived2_t, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -116,17 +123,21 @@ INLINE void global_avg_pool2d_row_at(
 #if BUILD_global_avg_pool2d_split_row
 // Few long rows, each cut into parts.
 ENTRY(global_avg_pool2d_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     global_avg_pool2d_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -136,6 +147,7 @@ ENTRY(global_avg_pool2d_split_row)(const Geometry geometry, __global const T_t *
         const int live = VEC;
         global_avg_pool2d_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -143,16 +155,20 @@ ENTRY(global_avg_pool2d_split_row)(const Geometry geometry, __global const T_t *
 #if BUILD_global_avg_pool2d_row
 // A team for each row, with vectors along it.
 ENTRY(global_avg_pool2d_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     global_avg_pool2d_row_at(g, x, y, p, VEC, true, team);
 #else
@@ -162,6 +178,7 @@ ENTRY(global_avg_pool2d_row)(const Geometry geometry, __global const T_t *restri
         const int live = VEC;
         global_avg_pool2d_row_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -172,38 +189,45 @@ INLINE void global_avg_pool2d_column_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    HOLD(T_wide_t_v, x_value_held);
     // Pass 1: total.
-    LADDER(T_derived1_t_v, total_so_far);
-    if (((!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) && RUNS(0)) {
+    LADDER(T_derived2_t_v, total_so_far);
+    if (RUNS(0)) {
         EACH_STEP(uv, g->host_5, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            if (due) CLIMB(T_derived1_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, x_value, 1.0f, 0));
+            if (HELD_READS) KEEP(x_value_held, x_value);
+            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0));
         })
     }
-    T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-    COMBINE(T_derived1_t_v, ADD, total, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     // Pass 2: shares.
     LADDER(T_wide_t_v, shares_so_far);
     if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
         EACH_STEP(uv, g->host_5, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
-            const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            if (due) CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2);
+            T_wide_t_v x_value_2;
+            if (HELD_READS) {
+                x_value_2 = RECALL(x_value_held);
+            } else {
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
+                x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            }
+            if (due) CLIMB_SHARED(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2);
         })
     }
     T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
     COMBINE(T_wide_t_v, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
-        T_derived1_t_v chosen_2;
+        T_derived2_t_v chosen_2;
         if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
             const T_derived3_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0) : SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
-            const T_derived1_t_v rest = SUB(T_derived1_t_v, total, CONVERT(T_derived1_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, SCALAR(T_derived3_t, g->host_3))), 1.0f, 0));
-            const T_derived1_t_v mod_of = MOD(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, SCALAR(T_derived1_t, g->host)));
-            const T_derived1_t_v lacking = SUB(T_derived1_t_v, SPLAT(T_derived1_t_v, SCALAR(T_derived1_t, g->host)), mod_of);
-            const T_derived1_t_v sum = ADD(T_derived1_t_v, CONVERT(T_derived1_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, SCALAR(T_derived1_t, g->host))));
-            const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) || (MASK(T_derived1_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
-            chosen_2 = SELECT(T_derived1_t_v, up, ADD(T_derived1_t_v, sum, SPLAT(T_derived1_t_v, (T_derived1_t)1)), sum);
+            const T_derived2_t_v rest = SUB(T_derived2_t_v, total, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, SCALAR(T_derived3_t, g->host_3))), 1.0f, 0));
+            const T_derived2_t_v mod_of = MOD(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host)));
+            const T_derived2_t_v lacking = SUB(T_derived2_t_v, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host)), mod_of);
+            const T_derived2_t_v sum = ADD(T_derived2_t_v, CONVERT(T_derived2_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host))));
+            const truth_v up = MASK(T_derived2_t_v, lacking < mod_of) || (MASK(T_derived2_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+            chosen_2 = SELECT(T_derived2_t_v, up, ADD(T_derived2_t_v, sum, SPLAT(T_derived2_t_v, (T_derived2_t)1)), sum);
         } else {
             const T_derived5_t_v value = CAST(T_derived5_t_v, total);
             T_derived5_t_v chosen;
@@ -214,9 +238,9 @@ INLINE void global_avg_pool2d_column_at(
             } else {
                 chosen = value / SCALAR(T_derived5_t, g->host_4);
             }
-            chosen_2 = CONVERT(T_derived1_t_v, T_derived5_t_v, chosen, 1.0f, 0);
+            chosen_2 = CONVERT(T_derived2_t_v, T_derived5_t_v, chosen, 1.0f, 0);
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived1_t_v, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived2_t_v, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -224,17 +248,21 @@ INLINE void global_avg_pool2d_column_at(
 #if BUILD_global_avg_pool2d_split_column
 // Few long columns, each cut into parts.
 ENTRY(global_avg_pool2d_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     global_avg_pool2d_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -244,6 +272,7 @@ ENTRY(global_avg_pool2d_split_column)(const Geometry geometry, __global const T_
         const int live = min((ix)VEC, stop - p.at[0]);
         global_avg_pool2d_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -251,16 +280,20 @@ ENTRY(global_avg_pool2d_split_column)(const Geometry geometry, __global const T_
 #if BUILD_global_avg_pool2d_column
 // A team for each few columns, with vectors across them.
 ENTRY(global_avg_pool2d_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     global_avg_pool2d_column_at(g, x, y, p, VEC, true, team);
 #else
@@ -270,6 +303,7 @@ ENTRY(global_avg_pool2d_column)(const Geometry geometry, __global const T_t *res
         const int live = min((ix)VEC, stop - p.at[0]);
         global_avg_pool2d_column_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif

@@ -18,15 +18,15 @@ def plan(call: Call) -> None:
     if layout is None:
         layout = "NCHW"
     H_axis = len(x.shape) + (-3 if layout == "NHWC" else -2)
-    if not (0 <= H_axis):
-        call.refuse("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]".format(x.shape))
+    if H_axis < 0:
+        call.refuse(planning.say("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]", x.shape))
     A = x.shape[:H_axis]
     H = planning.at(x.shape, H_axis)
     W = planning.at(x.shape, H_axis + 1)
     B = x.shape[H_axis + 2:len(x.shape)]
-    if not (len(A) + len(B) + 2 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 2))
-    if not (0 < H and 0 < W):
+    if len(A) + len(B) + 2 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 2))
+    if not (H > 0 and W > 0):
         call.refuse("the image is empty")
     y = call.output("y", call.types["T"], (*A, 1, 1, *B), x.scale, x.zero_point)
     target = call.target
@@ -35,11 +35,12 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, 1, 1, *B))[0]
     window_extent = call.window((*A, 1, 1, *B))[1]
-    few_and_long = (32768 <= H * W and math.prod(A) * math.prod(B) < target.compute_units * 2) or (1024 <= H * W and target.gpu and 262144 <= math.prod(A) * math.prod(B) * (H * W) and math.prod(A) * math.prod(B) < 16384 and math.prod(A) * math.prod(B) * 4 < H * W)
-    most_parts = max(min(min(planning.floordiv(H * W, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"global_avg_pool2d_split_row_{form_name}", few_and_long) or call.wants(f"global_avg_pool2d_split_column_{form_name}", few_and_long) else 0
+    few_rows = H * W >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(B)
+    few_columns = few_rows or (H * W >= 1024 and abs(planning.flat_step((H, W), planning.row_major((*A, H, W, *B))[len(A):2 + len(A)])) > 1 and (math.prod(A) * math.prod(B) * (H * W) >= 262144 and 256 * target.compute_units > math.prod(A) * math.prod(B) if target.gpu else math.prod(A) * math.prod(B) >= 1024))
+    most_parts = max(min(H * W // 32, 64) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(H * W, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"global_avg_pool2d_split_row_{form_name}", few_rows) or call.wants(f"global_avg_pool2d_split_column_{form_name}", few_columns) else 0
     offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B)) * 16,), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -54,14 +55,11 @@ def plan(call: Call) -> None:
             fields = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *values)
             length = H * W
             widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            part = (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and not (call.types["T"] in ("qu8", "qi8", "qi16"))) or (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and call.types["T"] in ("qu8", "qi8", "qi16")) or call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
-            part_2 = not ((call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64") and not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"))) or (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64") and call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or (part and not (call.types["T"] in ("i8", "i16", "i32", "u8", "u16", "u32"))) or (part and call.types["T"] in ("i8", "i16", "i32", "u8", "u16", "u32")))
-            vec = call.knob(f"global_avg_pool2d_split_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and (part_2 or planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1) and (part_2 or planning.aligned(axes, x_at, 0, (), widest)) else 1) if target.gpu else 16 if 8 < length else 8)
-            dense = (part_2 or planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1) and (not target.gpu or (part_2 or planning.aligned(axes, x_at, 0, (), vec)))
+            vec = call.knob(f"global_avg_pool2d_split_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if length > 8 else 8)
+            dense = planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec))
             step = call.knob(f"global_avg_pool2d_split_row_{form_name}", "STEP", 1 if dense else 0)
             group = call.knob(f"global_avg_pool2d_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            share = call.knob(f"global_avg_pool2d_split_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team = min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group)
+            team = call.knob(f"global_avg_pool2d_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
             index = call.knob(f"global_avg_pool2d_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"global_avg_pool2d_split_row_{form_name}",
@@ -70,21 +68,23 @@ def plan(call: Call) -> None:
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (part_2 or abs(planning.flat_step((H, W), x.strides[len(A):2 + len(A)])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (few_and_long, "its loops are short or many"),
-                    (not target.gpu or (math.prod(window_extent) < target.compute_units * 2 and 32768 <= length), "rows fill the device"),
+                    (abs(planning.flat_step((H, W), x.strides[len(A):2 + len(A)])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or length >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (few_rows, "its loops are short, or enough to fill the device"),
                 ),
             ):
                 parts = min(most_parts, max(length // 4096, 3))
+                stream = call.knob(f"global_avg_pool2d_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(3):
                     choice.launch(
                         f"global_avg_pool2d_split_row_{form_name}",
                         "split",
-                        {"BUILD_global_avg_pool2d_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "SPLIT": 1},
+                        {"BUILD_global_avg_pool2d_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 2 else 1),
                         group_size=group,
                         geometry=planning.geometry(index, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -92,12 +92,15 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and (part_2 or planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1) and (part_2 or planning.aligned(axes, x_at, 0, (), widest)) else 1) if target.gpu else 16 if 8 < length else 8)
-            dense_2 = (part_2 or planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1) and (not target.gpu or (part_2 or planning.aligned(axes, x_at, 0, (), vec_2)))
+            vec_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if length > 8 else 8)
+            dense_2 = planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec_2))
             step_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "STEP", 1 if dense_2 else 0)
-            group_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 4096 else 1024, target.largest_group)) if target.gpu else 1)
-            share_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team_2 = min(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), group_2)
+            group_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 2 if length <= 16 else 16 if vec_2 == 1 else 32) - 1), group_2), group_2) if target.gpu else 1)
+            vectors = planning.ceildiv(length, team_2 * vec_2)
+            power = planning.power_of_two(2 * vectors - 1)
+            slots = 0 if vectors > 32 or length <= 0 else power // 4 * 3 if vectors <= power // 4 * 3 else power
+            held = call.knob(f"global_avg_pool2d_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and widest <= 4 and vectors > 32 and length > 0 and vectors <= 50 else slots if vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
             index_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"global_avg_pool2d_row_{form_name}",
@@ -106,17 +109,21 @@ def plan(call: Call) -> None:
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (held == 0 or (vectors <= held and (length > 0 or not target.gpu)), "a row is too long to hold"),
                 ),
                 profitable=(
-                    (part_2 or abs(planning.flat_step((H, W), x.strides[len(A):2 + len(A)])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (abs(planning.flat_step((H, W), x.strides[len(A):2 + len(A)])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or length >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
+                stream = call.knob(f"global_avg_pool2d_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 choice.launch(
                     f"global_avg_pool2d_row_{form_name}",
                     "row",
-                    {"BUILD_global_avg_pool2d_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2},
+                    {"BUILD_global_avg_pool2d_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": held, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -124,11 +131,11 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and ((part_2 or planning.step(axes, x_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and ((part_2 or planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and (part_2 or planning.step(axes, x_at, 0) == 1) and (not target.gpu or ((part_2 or planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_3)) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            vec_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = min(min(planning.power_of_two(2 * planning.ceildiv(length, 8) - 1), max(group_3 * vec_3 // 32, 1)), group_3)
+            team_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"global_avg_pool2d_split_column_{form_name}",
@@ -137,31 +144,38 @@ def plan(call: Call) -> None:
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (few_and_long, "its loops are short or many"),
+                    (few_columns, "its loops are short, or enough to fill the device"),
                 ),
             ):
-                parts = min(most_parts, 32 * team_3)
-                groups = planning.ceildiv(planning.tile_count(axes, vec_3, 1), planning.floordiv(group_3, team_3))
+                parts = min(most_parts, 32 * team_3 if target.gpu else 64)
+                run = vec_3 if target.gpu else 64 * vec_3
+                stream = call.knob(f"global_avg_pool2d_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(3):
                     choice.launch(
                         f"global_avg_pool2d_split_column_{form_name}",
                         "split",
-                        {"BUILD_global_avg_pool2d_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "SPLIT": 1},
+                        {"BUILD_global_avg_pool2d_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 2 else 1),
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, vec_3, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                        geometry=planning.geometry(index_3, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                         buffers=("x", "y", "$workspace"),
                     )
                 return
 
-            vec_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and ((part_2 or planning.step(axes, x_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and ((part_2 or planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and (part_2 or planning.step(axes, x_at, 0) == 1) and (not target.gpu or ((part_2 or planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_4)) and planning.aligned(axes, y_at, 1, (), vec_4)))
+            vec_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_4) and planning.aligned(axes, y_at, 1, (), vec_4)))
             step_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = min(min(planning.power_of_two(2 * planning.ceildiv(length, 8) - 1), max(group_4 * vec_4 // 32, 1)), group_4)
+            team_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 16) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
+            vectors_2 = planning.ceildiv(length, team_4)
+            power_2 = planning.power_of_two(2 * vectors_2 - 1)
+            slots_2 = 0 if vectors_2 > 32 or length <= 0 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
+            held_2 = call.knob(f"global_avg_pool2d_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_4 <= 64 else 0) if target.gpu else 4096 if vectors_2 <= 4096 else 0)
             index_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"global_avg_pool2d_column_{form_name}",
@@ -170,14 +184,17 @@ def plan(call: Call) -> None:
                     (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
+                    (held_2 == 0 or (vectors_2 <= held_2 and (length > 0 or not target.gpu)), "a column is too long to hold"),
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
+                stream = call.knob(f"global_avg_pool2d_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 choice.launch(
                     f"global_avg_pool2d_column_{form_name}",
                     "column",
-                    {"BUILD_global_avg_pool2d_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4},
+                    {"BUILD_global_avg_pool2d_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -185,14 +202,14 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_3 = x.strides[len(A):2 + len(A)]
-            values_2 = (length, H == 0, H, W == 0, W, planning.at(part_3, 0), planning.at(part_3, 1))
-            part_4 = planning.at(planning.row_major((H, W)), 0)
-            part_5 = planning.at(planning.row_major((H, W)), 1)
-            part_6 = planning.span_div((0, length - 1), (part_4, part_4))
-            part_7 = planning.span_div((0, length - 1), (part_5, part_5))
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, part_4, H, part_5, W, 0, length - 1, *part_6, *part_7, *planning.span_join((0, 0), planning.span_sub(part_6, planning.span_mul(planning.span_div(part_6, (H, H)), (H, H)))), *planning.span_join((0, 0), planning.span_sub(part_7, planning.span_mul(planning.span_div(part_7, (W, W)), (W, W))))))
-            fields_2 = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(part_4), *planning.divisor(H), *planning.divisor(part_5), *planning.divisor(W), *values_2)
+            part = x.strides[len(A):2 + len(A)]
+            values_2 = (length, H == 0, H, W == 0, W, planning.at(part, 0), planning.at(part, 1))
+            part_2 = planning.at(planning.row_major((H, W)), 0)
+            part_3 = planning.at(planning.row_major((H, W)), 1)
+            part_4 = planning.span_div((0, length - 1), (part_2, part_2))
+            part_5 = planning.span_div((0, length - 1), (part_3, part_3))
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, part_2, H, part_3, W, 0, length - 1, *part_4, *part_5, *planning.span_join((0, 0), planning.span_sub(part_4, planning.span_mul(planning.span_div(part_4, (H, H)), (H, H)))), *planning.span_join((0, 0), planning.span_sub(part_5, planning.span_mul(planning.span_div(part_5, (W, W)), (W, W))))))
+            fields_2 = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(part_2), *planning.divisor(H), *planning.divisor(part_3), *planning.divisor(W), *values_2)
             index_5 = call.knob("global_avg_pool2d_general", "INDEX", 32) if narrow_2 else 64
             group_5 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))

@@ -25,33 +25,10 @@ typedef struct __attribute__((aligned(8))) {
     Slot host, eps;
     Nest nest;
     Form centres_at, g_at, x_at, x_at_2, factors_at;
-    Box my_interior;
+    Box my_interior, box, box_2;
     Reach x_reach, centres_reach, factors_reach;
-    ix table[8], S[8];
     ix size_of_S, M, x_per_m, x_per_s, C, host_2, host_3;
 } Geometry;
-
-INLINE ix pick_table(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table[d] : found;
-    return found;
-}
-
-INLINE ix pick_S(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->S[d] : found;
-    return found;
-}
-INLINE ix_v pick_S_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->S[d] : found;
-    return found;
-}
 
 #if BUILD_group_norm_1_row
 #define HELD_READS (GPU && HELD)
@@ -61,10 +38,10 @@ INLINE void group_norm_1_row_at(
 ) {
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->M;
-    const truth test = interior || product < g->C;
+    const truth test = interior || IN_BOX(g->box);
     T_wide_t origin;
     if (test && g->host_3 != 0) {
-        const T_t x_read = (interior || 0 <= product) && test && g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+        const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;
@@ -73,21 +50,14 @@ INLINE void group_norm_1_row_at(
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(s, g->size_of_S, {
-            i32_v min_of = SPLAT(i32_v, HIGHEST(i32));
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                const ix value = pick_S(g, axis);
-                const ix_v mod_of = MOD(ix_v, FLOORDIV(ix_v, LANES_FROM(s), SPLAT(ix_v, pick_table(g, axis))), SPLAT(ix_v, value));
-                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= mod_of) && MASK(ix_v, mod_of < value) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
-            }
-            const truth_v test_2 = 0 < min_of;
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, g->x_per_s, SPLAT(truth_v, (interior || 0 <= sum) && (interior || sum < g->C)) && test_2);
+                const T_t_v x_read_2 = (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s)) : SPLAT(T_t_v, (T_t)0);
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            CLIMB(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, sum_of_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, sum_of_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
@@ -97,22 +67,15 @@ INLINE void group_norm_1_row_at(
     LADDER(T_wide_t_v, sum_of_3_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(s, g->size_of_S, {
-            i32_v min_of_2 = SPLAT(i32_v, HIGHEST(i32));
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                const ix value_2 = pick_S(g, axis);
-                const ix_v mod_of_2 = MOD(ix_v, FLOORDIV(ix_v, LANES_FROM(s), SPLAT(ix_v, pick_table(g, axis))), SPLAT(ix_v, value_2));
-                min_of_2 = MIN(i32_v, min_of_2, MASK(ix_v, 0 <= mod_of_2) && MASK(ix_v, mod_of_2 < value_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
-            }
-            const truth_v test_3 = 0 < min_of_2;
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, g->x_per_s, SPLAT(truth_v, (interior || 0 <= sum_2) && (interior || sum_2 < g->C)) && test_3);
+                const T_t_v x_read_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s)) : SPLAT(T_t_v, (T_t)0);
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            CLIMB(T_wide_t_v, sum_of_3_so_far, SELECT(T_wide_t_v, DUE_LANES, sum_of_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, SELECT(T_wide_t_v, DUE_LANES, sum_of_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of_3 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_3_so_far));
@@ -145,7 +108,7 @@ INLINE void group_norm_1_row_at(
         }
         REPORT(chosen_2);
         SET(T_wide_t, centres, AT(g->centres_at), centre);
-        SET(T_wide_t, factors, AT(g->factors_at), rsqrt(sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+        SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
     }
 }
 #endif
@@ -153,16 +116,20 @@ INLINE void group_norm_1_row_at(
 #if BUILD_group_norm_1_row
 // A team for each row, with vectors along it.
 ENTRY(group_norm_1_row)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     group_norm_1_row_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
@@ -172,6 +139,7 @@ ENTRY(group_norm_1_row)(const Geometry geometry, __global const T_t *restrict x,
         const int live = VEC;
         group_norm_1_row_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, 1), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -184,33 +152,21 @@ INLINE void group_norm_1_column_at(
 ) {
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->M;
-    const truth test = interior || product < g->C;
-    T_wide_t_v origin;
-    if (test && g->host_3 != 0) {
-        const T_t_v x_read = (interior || 0 <= product) && test && g->host_3 != 0 ? READ(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
-        origin = WIDEN(T_t_v, x_read, 1.0f, 0);
-    } else {
-        origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    }
+    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && test && SPLAT(truth_v, g->host_3 != 0));
+    const T_wide_t_v origin = SELECT(T_wide_t_v, test && SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(s, g->size_of_S, {
-            i32 min_of = HIGHEST(i32);
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                const ix value = pick_S(g, axis);
-                const ix mod_of = MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), value);
-                min_of = MIN(i32, min_of, 0 <= mod_of && mod_of < value ? 1 : 0);
-            }
-            const truth test_2 = 0 < min_of;
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = (interior || 0 <= sum) && (interior || sum < g->C) && test_2 ? READ(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_2 = (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            if (due) CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, sum_of_2);
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -220,22 +176,15 @@ INLINE void group_norm_1_column_at(
     LADDER(T_wide_t_v, sum_of_3_so_far);
     if (RUNS(1)) {
         EACH_STEP(s, g->size_of_S, {
-            i32 min_of_2 = HIGHEST(i32);
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                const ix value_2 = pick_S(g, axis);
-                const ix mod_of_2 = MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), value_2);
-                min_of_2 = MIN(i32, min_of_2, 0 <= mod_of_2 && mod_of_2 < value_2 ? 1 : 0);
-            }
-            const truth test_3 = 0 < min_of_2;
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && test_3 ? READ(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            if (due) CLIMB(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, sum_of_4);
         })
     }
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
@@ -268,7 +217,7 @@ INLINE void group_norm_1_column_at(
         }
         REPORT(chosen_2);
         WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), centre);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), rsqrt(sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
     }
 }
 #endif
@@ -276,16 +225,20 @@ INLINE void group_norm_1_column_at(
 #if BUILD_group_norm_1_column
 // A team for each few columns, with vectors across them.
 ENTRY(group_norm_1_column)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     group_norm_1_column_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
@@ -295,6 +248,7 @@ ENTRY(group_norm_1_column)(const Geometry geometry, __global const T_t *restrict
         const int live = min((ix)VEC, stop - p.at[0]);
         group_norm_1_column_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -307,28 +261,21 @@ INLINE void group_norm_1_column_masked_at(
 ) {
     const ix_v my_g = AT_LANES(g->g_at);
     const ix_v product = my_g * g->M;
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, product < g->C);
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= product)) && test && SPLAT(truth_v, g->host_3 != 0));
+    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && test && SPLAT(truth_v, g->host_3 != 0));
     const T_wide_t_v origin = SELECT(T_wide_t_v, test && SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(s, g->size_of_S, {
-            i32 min_of = HIGHEST(i32);
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                const ix value = pick_S(g, axis);
-                const ix mod_of = MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), value);
-                min_of = MIN(i32, min_of, 0 <= mod_of && mod_of < value ? 1 : 0);
-            }
-            const truth test_2 = 0 < min_of;
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix_v sum = product + m;
-                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->C)) && SPLAT(truth_v, test_2));
+                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->C)) && SPLAT(truth_v, g->host_2 != 0));
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            if (due) CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, sum_of_2);
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -338,22 +285,15 @@ INLINE void group_norm_1_column_masked_at(
     LADDER(T_wide_t_v, sum_of_3_so_far);
     if (RUNS(1)) {
         EACH_STEP(s, g->size_of_S, {
-            i32 min_of_2 = HIGHEST(i32);
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                const ix value_2 = pick_S(g, axis);
-                const ix mod_of_2 = MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), value_2);
-                min_of_2 = MIN(i32, min_of_2, 0 <= mod_of_2 && mod_of_2 < value_2 ? 1 : 0);
-            }
-            const truth test_3 = 0 < min_of_2;
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix_v sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->C)) && SPLAT(truth_v, test_3));
+                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->C)) && SPLAT(truth_v, g->host_2 != 0));
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            if (due) CLIMB(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, sum_of_4);
         })
     }
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
@@ -386,7 +326,7 @@ INLINE void group_norm_1_column_masked_at(
         }
         REPORT_LANES(chosen_2);
         WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), centre);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), rsqrt(sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
     }
 }
 #endif
@@ -394,16 +334,20 @@ INLINE void group_norm_1_column_masked_at(
 #if BUILD_group_norm_1_column_masked
 // A team for each few columns, with vectors across them.
 ENTRY(group_norm_1_column_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     group_norm_1_column_masked_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
@@ -413,6 +357,7 @@ ENTRY(group_norm_1_column_masked)(const Geometry geometry, __global const T_t *r
         const int live = min((ix)VEC, stop - p.at[0]);
         group_norm_1_column_masked_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -433,7 +378,7 @@ typedef struct __attribute__((aligned(8))) {
     Form centres_at, g_at, x_at, x_at_2, factors_at;
     Reach x_reach, centres_reach, factors_reach;
     ix table[8], S[8], table_2[8];
-    ix M, size_of_S, host_2, x_per_m, C, host_3;
+    ix M, size_of_S, host_2, x_per_m, C, host_3, host_4;
 } Geometry;
 
 INLINE ix pick_table(const Geometry *g, ix position) {
@@ -478,8 +423,8 @@ INLINE void group_norm_1_general_at(
     const ix product = my_g * g->M;
     const truth test = product < g->C;
     T_wide_t origin;
-    if (test && g->host_3 != 0) {
-        const T_t x_read = 0 <= product && test && g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+    if (test && g->host_4 != 0) {
+        const T_t x_read = 0 <= product && test && g->host_4 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;
@@ -487,20 +432,14 @@ INLINE void group_norm_1_general_at(
     LADDER(T_wide_t, sum_of_so_far);
     for (ix m = 0; m < g->M; m++) {
         const ix sum = product + m;
-        const truth test_2 = 0 <= sum && sum < g->C;
+        const truth test_2 = 0 <= sum && sum < g->C && g->host_3 != 0;
         LADDER(T_wide_t, sum_of_2_so_far);
         for (ix s = 0; s < g->size_of_S; s++) {
             ix sum_of_3 = 0;
             for (ix axis = 0; axis < g->host_2; axis++) {
                 sum_of_3 = sum_of_3 + MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), pick_S(g, axis)) * pick_table_2(g, axis);
             }
-            i32 min_of = HIGHEST(i32);
-            for (ix axis_2 = 0; axis_2 < g->host_2; axis_2++) {
-                const ix value = pick_S(g, axis_2);
-                const ix mod_of = MOD(ix, FLOORDIV(ix, s, pick_table(g, axis_2)), value);
-                min_of = MIN(i32, min_of, 0 <= mod_of && mod_of < value ? 1 : 0);
-            }
-            const T_t x_read_2 = test_2 && 0 < min_of ? ELEMENT(T_t, x, AT(g->x_at) + m * g->x_per_m + sum_of_3) : (T_t)0;
+            const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + m * g->x_per_m + sum_of_3) : (T_t)0;
             CLIMB(T_wide_t, sum_of_2_so_far, WIDEN(T_t, x_read_2, 1.0f, 0) - origin);
         }
         T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
@@ -511,20 +450,14 @@ INLINE void group_norm_1_general_at(
     LADDER(T_wide_t, sum_of_4_so_far);
     for (ix m2 = 0; m2 < g->M; m2++) {
         const ix sum_2 = product + m2;
-        const truth test_3 = 0 <= sum_2 && sum_2 < g->C;
+        const truth test_3 = 0 <= sum_2 && sum_2 < g->C && g->host_3 != 0;
         LADDER(T_wide_t, sum_of_5_so_far);
         for (ix s2 = 0; s2 < g->size_of_S; s2++) {
             ix sum_of_6 = 0;
-            for (ix axis_3 = 0; axis_3 < g->host_2; axis_3++) {
-                sum_of_6 = sum_of_6 + MOD(ix, FLOORDIV(ix, s2, pick_table(g, axis_3)), pick_S(g, axis_3)) * pick_table_2(g, axis_3);
+            for (ix axis_2 = 0; axis_2 < g->host_2; axis_2++) {
+                sum_of_6 = sum_of_6 + MOD(ix, FLOORDIV(ix, s2, pick_table(g, axis_2)), pick_S(g, axis_2)) * pick_table_2(g, axis_2);
             }
-            i32 min_of_2 = HIGHEST(i32);
-            for (ix axis_4 = 0; axis_4 < g->host_2; axis_4++) {
-                const ix value_2 = pick_S(g, axis_4);
-                const ix mod_of_2 = MOD(ix, FLOORDIV(ix, s2, pick_table(g, axis_4)), value_2);
-                min_of_2 = MIN(i32, min_of_2, 0 <= mod_of_2 && mod_of_2 < value_2 ? 1 : 0);
-            }
-            const T_t x_read_3 = test_3 && 0 < min_of_2 ? ELEMENT(T_t, x, AT(g->x_at) + m2 * g->x_per_m + sum_of_6) : (T_t)0;
+            const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + m2 * g->x_per_m + sum_of_6) : (T_t)0;
             const T_wide_t difference = WIDEN(T_t, x_read_3, 1.0f, 0) - origin - centre;
             CLIMB(T_wide_t, sum_of_5_so_far, difference * difference);
         }
@@ -553,7 +486,7 @@ INLINE void group_norm_1_general_at(
     }
     REPORT(MAX(i32, max_of_3, MAX(i32, max_of_4, 0)));
     SET(T_wide_t, centres, AT(g->centres_at), centre);
-    SET(T_wide_t, factors, AT(g->factors_at), rsqrt(sum_of_4 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+    SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_4 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
 }
 #endif
 
@@ -590,8 +523,8 @@ typedef struct __attribute__((aligned(8))) {
     ix M, C, host, x_per_g, centres_per_g, groups, factors_per_g;
 } Geometry;
 
-#if BUILD_group_norm_2_transpose || BUILD_group_norm_2_map_masked
-INLINE T_t_v group_norm_2_map_masked_at(
+#if BUILD_group_norm_2_transpose
+INLINE T_t_v group_norm_2_transpose_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
@@ -607,7 +540,7 @@ INLINE T_t_v group_norm_2_map_masked_at(
         origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
     }
     if (ANY(!test_2)) origin = SELECT(T_wide_t_v, test_2, origin, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_3 = MASK(ix_v, my_g < g->groups);
+    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, my_g < g->groups);
     const truth_v test_4 = MASK(ix_v, 0 <= my_g) && test_3;
     const T_wide_t_v centres_read = GATHER(T_wide_t_v, centres, AT_LANES(g->centres_at) + my_g * g->centres_per_g, test_4);
     const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_4);
@@ -625,7 +558,7 @@ INLINE T_t_v group_norm_2_map_masked_at(
     } else {
         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
-    REPORT_LANES(MAX(i32_v, test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)));
+    REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)));
     return CONVERT(T_t_v, T_wide_t_v, (WIDEN(T_t_v, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0);
 }
 #endif
@@ -633,9 +566,14 @@ INLINE T_t_v group_norm_2_map_masked_at(
 #if BUILD_group_norm_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(group_norm_2_transpose)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -647,7 +585,7 @@ ENTRY(group_norm_2_transpose)(const Geometry geometry, __global const T_t *restr
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+        values[round].all = group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -660,124 +598,228 @@ ENTRY(group_norm_2_transpose)(const Geometry geometry, __global const T_t *restr
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_group_norm_2_map
+INLINE void group_norm_2_map_at(
+    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
+    Point p, const int live, const bool interior, const ix vectors_
+) {
+    const ix c = AT(g->c_at);
+    const ix my_g = QUOTIENT(ix, c, g->by_M);
+    const ix product = my_g * g->M;
+    const truth test = product < g->C;
+    const truth test_2 = interior || my_g < g->groups;
+    const truth test_3 = 0 <= my_g && test_2;
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
+        T_wide_t_v origin;
+        if (test && g->host != 0) {
+            const T_t_v x_read_2 = 0 <= product && test && g->host != 0 ? READ(T_t_v, x, AT(g->x_at_2) + my_g * g->x_per_g, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
+            origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+        } else {
+            origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        }
+        const T_wide_t_v centres_read = test_3 ? READ(T_wide_t_v, centres, AT(g->centres_at) + my_g * g->centres_per_g, STEP_OF(g->centres_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v factors_read = test_3 ? READ(T_wide_t_v, factors, AT(g->factors_at) + my_g * g->factors_per_g, STEP_OF(g->factors_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen;
+        if (OPT_has_weight) {
+            const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
+            chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
+        } else {
+            chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+        }
+        T_wide_t_v chosen_2;
+        if (OPT_has_bias) {
+            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+            chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+        } else {
+            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        }
+        REPORT(interior ? 0 : MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (WIDEN(T_t_v, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0));
+    }
+}
+#endif
+
+#if BUILD_group_norm_2_map
+// Vectors along one axis, whose lanes share their subscripts.
+ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
+                const int live = VEC;
+                group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false, 1);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
 #endif
 }
 #endif
 
 #if BUILD_group_norm_2_map_masked
-// Vectors along the innermost axis.
-ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
-}
-#endif
-
-#if BUILD_group_norm_2_map
-INLINE T_t_v group_norm_2_map_at(
+INLINE void group_norm_2_map_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
-    const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-    const ix c = AT(g->c_at);
-    const ix my_g = QUOTIENT(ix, c, g->by_M);
-    const ix product = my_g * g->M;
-    const truth test = product < g->C;
-    T_wide_t_v origin;
-    if (test && g->host != 0) {
-        const T_t_v x_read_2 = 0 <= product && test && g->host != 0 ? READ(T_t_v, x, AT(g->x_at_2) + my_g * g->x_per_g, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
-        origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
-    } else {
-        origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    const ix_v c = AT_LANES(g->c_at);
+    const ix_v my_g = QUOTIENT(ix_v, c, g->by_M);
+    const ix_v product = my_g * g->M;
+    const truth_v test = MASK(ix_v, product < g->C);
+    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, my_g < g->groups);
+    const truth_v test_3 = MASK(ix_v, 0 <= my_g) && test_2;
+    EACH_LAYER {
+        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
+        const truth_v test_4 = test && SPLAT(truth_v, g->host != 0);
+        T_wide_t_v origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(test_4)) {
+            const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + my_g * g->x_per_g, MASK(ix_v, 0 <= product) && test && SPLAT(truth_v, g->host != 0));
+            origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+        }
+        if (ANY(!test_4)) origin = SELECT(T_wide_t_v, test_4, origin, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        const T_wide_t_v centres_read = GATHER(T_wide_t_v, centres, AT_LANES(g->centres_at) + my_g * g->centres_per_g, test_3);
+        const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_3);
+        T_wide_t_v chosen;
+        if (OPT_has_weight) {
+            const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
+            chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
+        } else {
+            chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+        }
+        T_wide_t_v chosen_2;
+        if (OPT_has_bias) {
+            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+            chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+        } else {
+            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        }
+        REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (WIDEN(T_t_v, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0));
     }
-    const truth test_2 = my_g < g->groups;
-    const truth test_3 = 0 <= my_g && test_2;
-    const T_wide_t_v centres_read = test_3 ? READ(T_wide_t_v, centres, AT(g->centres_at) + my_g * g->centres_per_g, STEP_OF(g->centres_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    const T_wide_t_v factors_read = test_3 ? READ(T_wide_t_v, factors, AT(g->factors_at) + my_g * g->factors_per_g, STEP_OF(g->factors_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    T_wide_t_v chosen;
-    if (OPT_has_weight) {
-        const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
-        chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
-    } else {
-        chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
-    }
-    T_wide_t_v chosen_2;
-    if (OPT_has_bias) {
-        const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
-        chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
-    } else {
-        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    }
-    REPORT(MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2));
-    return CONVERT(T_t_v, T_wide_t_v, (WIDEN(T_t_v, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0);
 }
 #endif
 
-#if BUILD_group_norm_2_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
-ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+#if BUILD_group_norm_2_map_masked
+// Vectors along one axis.
+ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false));
+                group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -18,23 +18,23 @@ def plan(call: Call) -> None:
     weight = call.arguments["weight"] or planning.ABSENT
     bias = call.arguments["bias"] or planning.ABSENT
     eps = call.arguments["eps"]
-    if not (2 <= len(x.shape)):
-        call.refuse("x has shape {}, but must have at least 2 axes: [N, C, *S]".format(x.shape))
+    if len(x.shape) < 2:
+        call.refuse(planning.say("x has shape {}, but must have at least 2 axes: [N, C, *S]", x.shape))
     N = planning.at(x.shape, 0)
     C = planning.at(x.shape, 1)
     S = x.shape[2:len(x.shape)]
-    if not (len(S) + 2 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(S) + 2))
-    if not (not (weight is not planning.ABSENT) or weight.shape == (C,)):
-        call.refuse("weight has shape {}, but [C] must be {} to agree with x".format(weight.shape, (C,)))
-    if not (not (bias is not planning.ABSENT) or bias.shape == (C,)):
-        call.refuse("bias has shape {}, but [C] must be {} to agree with x".format(bias.shape, (C,)))
+    if len(S) + 2 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S) + 2))
+    if not (weight is planning.ABSENT or weight.shape == (C,)):
+        call.refuse(planning.say("weight has shape {}, but [C] must be {} to agree with x", weight.shape, (C,)))
+    if not (bias is planning.ABSENT or bias.shape == (C,)):
+        call.refuse(planning.say("bias has shape {}, but [C] must be {} to agree with x", bias.shape, (C,)))
     if eps is None:
         eps = 1e-05
-    if not (1 <= groups):
-        call.refuse("groups is {}, but must be at least 1".format(groups))
-    if not (0.0 <= eps):
-        call.refuse("eps is {}, but must be at least 0.0".format(eps))
+    if groups < 1:
+        call.refuse(planning.say("groups is {}, but must be at least 1", groups))
+    if not (eps >= 0.0):
+        call.refuse(planning.say("eps is {}, but must be at least 0.0", eps))
     if planning.mod(C, groups) != 0:
         call.refuse("groups must divide the number of channels")
     M = planning.floordiv(C, groups)
@@ -50,7 +50,7 @@ def plan(call: Call) -> None:
     centres = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 0))
     factors = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 1))
     call.reserve(planning.at(offsets, 2))
-    if 0 < N * groups:
+    if N * groups > 0:
 
         def stage_1() -> None:
             # Computes centres, factors.
@@ -66,115 +66,128 @@ def plan(call: Call) -> None:
             my_interior = planning.whole_box(extent)
             my_interior = planning.limit(my_interior, planning.form(min(0, M - 1), (0, M), start))
             my_interior = planning.limit(my_interior, planning.form(-1 + C + min(0, -1 * (M - 1)), (0, -1 * M), start))
+            my_interior = planning.limit(my_interior, planning.form(-1 + math.prod(S), start, start))
             my_interior = planning.limit(my_interior, planning.form(-1 + C, (0, -1 * M), start))
             for axis in range(len(S)):
                 my_interior = planning.limit(my_interior, planning.form(planning.dot(planning.mul((0,) * len(S), S), planning.embed((1,), axis, len(S))), start, start))
             for axis_2 in range(len(S)):
-                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 - planning.dot(planning.mul((0,) * len(S), S), planning.embed((1,), axis_2, len(S))), start, start))
+                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 + planning.dot(planning.mul((0,) * len(S), S), planning.neg(planning.embed((1,), axis_2, len(S)))), start, start))
             my_interior = planning.limit(my_interior, planning.form(0, (0, M), start))
-            axes = planning.collapse(extent, forms, my_interior)
+            box = planning.whole_box(extent)
+            box = planning.limit(box, planning.form(-1 + C, (0, -1 * M), start))
+            box_2 = planning.whole_box(extent)
+            box_2 = planning.limit(box_2, planning.form(0, (0, M), start))
+            boxes = (*my_interior, *box, *box_2)
+            axes = planning.collapse(extent, forms, boxes)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach(extent, centres.strides, centres.offset), *planning.reach(extent, factors.strides, factors.offset))
-            if not (len(planning.row_major(S)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(S)))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(S))
-            values = (*planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), math.prod(S), M, planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2]), C, len(S), planning.inside(planning.mul((0,) * len(S), S), S))
-            part_2 = planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, math.prod(S) + 1048576, *forms, *reaches, *values, *start, *planning.span_add(part_2, (0, M - 1)), 0, len(S) - 1, *planning.span_mod(planning.span_div((0, math.prod(S) - 1), planning.span((0, *planning.row_major(S)))), planning.span((0, *S))), *planning.span((0, *S)), 0, M - 1, 0, math.prod(S) - 1, *part_2))
+            values = (math.prod(S), M, planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2]), C, math.prod(S) > 0, planning.inside(planning.mul((0,) * len(S), S), S))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, math.prod(S) + 1048576, *forms, *reaches, *values, *start, *planning.span_add(planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M)), (0, M - 1)), 0, M - 1, 0, math.prod(S) - 1))
             fields = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values)
             length = math.prod(S)
             widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"group_norm_1_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else 1) if target.gpu else 16 if 8 < length else 8)
+            vec = call.knob(f"group_norm_1_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else 1) if target.gpu else 16 if length > 8 else 8)
             dense = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec))
             step = call.knob(f"group_norm_1_row_{form_name}", "STEP", 1 if dense else 0)
-            group = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 4096 else 1024, target.largest_group)) if target.gpu else 1)
-            share = call.knob(f"group_norm_1_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team = min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group)
+            group = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"group_norm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
             index = call.knob(f"group_norm_1_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"group_norm_1_row_{form_name}",
                 legal=(
                     (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
+                    (team <= group, "the pinned TEAM is larger than the work-group"),
                 ),
                 profitable=(
                     (abs(planning.flat_step(S, x.strides[2:len(S) + 2])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or length >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                stream = call.knob(f"group_norm_1_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                 choice.launch(
                     f"group_norm_1_row_{form_name}",
                     "row",
-                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
+                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                     faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            vec_2 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_2 = call.knob(f"group_norm_1_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
+            vec_2 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_2 = call.knob(f"group_norm_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_2 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_2) and planning.aligned(axes, x_at_2, 1, (), vec_2) and planning.aligned(axes, centres_at, 1, (), vec_2) and planning.aligned(axes, factors_at, 1, (), vec_2)))
             step_2 = call.knob(f"group_norm_1_column_{form_name}", "STEP", 1 if dense_2 else 0)
-            team_2 = min(min(planning.power_of_two(2 * planning.ceildiv(length, 8) - 1), max(group_2 * vec_2 // 32, 1)), group_2)
+            team_2 = call.knob(f"group_norm_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
             index_2 = call.knob(f"group_norm_1_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"group_norm_1_column_{form_name}",
                 legal=(
                     (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
-                    (planning.step(axes, g_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (planning.is_steady(axes, extent, g_at, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
                 run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                stream = call.knob(f"group_norm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_2) and planning.aligned(axes, factors_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 choice.launch(
                     f"group_norm_1_column_{form_name}",
                     "column",
-                    {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2},
+                    {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                     faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            vec_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
+            vec_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_3 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_3) and planning.aligned(axes, x_at_2, 1, (), vec_3) and planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3)))
             step_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = min(min(planning.power_of_two(2 * planning.ceildiv(length, 8) - 1), max(group_3 * vec_3 // 32, 1)), group_3)
+            team_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"group_norm_1_column_masked_{form_name}",
                 legal=(
                     (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
                 run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                stream = call.knob(f"group_norm_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 choice.launch(
                     f"group_norm_1_column_masked_{form_name}",
                     "column",
-                    {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3},
+                    {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                     faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -184,17 +197,17 @@ def plan(call: Call) -> None:
             axes_2 = planning.collapse(extent, forms, ())
             if len(axes_2) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            if not (len(planning.row_major(S)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(S)))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(S))
-            if not (len(x.strides[2:len(S) + 2]) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(x.strides[2:len(S) + 2]))
-            values_2 = (*planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), *planning.padded(x.strides[2:len(S) + 2], 8), M, length, len(S), planning.at(x.strides, 1), C, planning.inside(planning.mul((0,) * len(S), S), S))
-            part_3 = (0, len(S) - 1)
-            part_4 = planning.span_mod(planning.span_div((0, length - 1), planning.span((0, *planning.row_major(S)))), planning.span((0, *S)))
-            part_5 = planning.span_mul(part_4, planning.span((0, *x.strides[2:len(S) + 2])))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values_2, *part_3, *part_5, *start, *planning.span_add(part_2, (0, M - 1)), *part_4, *planning.span((0, *S)), 0, M - 1, *planning.span_mul(part_5, planning.span_add(part_3, (-1, 1))), *part_2, 0, length - 1))
+            if len(planning.row_major(S)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(S)))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", S))
+            if len(x.strides[2:len(S) + 2]) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", x.strides[2:len(S) + 2]))
+            values_2 = (*planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), *planning.padded(x.strides[2:len(S) + 2], 8), M, length, len(S), planning.at(x.strides, 1), C, length > 0, planning.inside(planning.mul((0,) * len(S), S), S))
+            part_2 = (0, len(S) - 1)
+            part_3 = planning.span_mul(planning.span_mod(planning.span_div((0, length - 1), planning.span((0, *planning.row_major(S)))), planning.span((0, *S))), planning.span((0, *x.strides[2:len(S) + 2])))
+            part_4 = planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M))
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values_2, *part_2, *part_3, *start, *planning.span_add(part_4, (0, M - 1)), 0, M - 1, *planning.span_mul(part_3, planning.span_add(part_2, (-1, 1))), *part_4, 0, length - 1))
             fields_2 = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values_2)
             index_4 = call.knob("group_norm_1_general", "INDEX", 32) if narrow_2 else 64
             group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -212,7 +225,7 @@ def plan(call: Call) -> None:
             )
 
         stage_1()
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_2() -> None:
             # Computes y.
@@ -230,7 +243,8 @@ def plan(call: Call) -> None:
             for axis in range(len(S)):
                 my_interior = planning.limit(my_interior, planning.form(planning.dot(planning.mul((0,) * len(S), S), planning.embed((1,), axis, len(S))), (0, 0, *((0,) * len(S))), window_start))
             for axis_2 in range(len(S)):
-                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 - planning.dot(planning.mul((0,) * len(S), S), planning.embed((1,), axis_2, len(S))), planning.neg((0, 0, *((0,) * len(S)))), window_start))
+                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 + planning.dot(planning.mul((0,) * len(S), S), planning.neg(planning.embed((1,), axis_2, len(S)))), (0, 0, *((0,) * len(S))), window_start))
+            my_interior = planning.limit(my_interior, planning.form(groups - planning.at(planning.span_div(planning.reach((N, C, *S), (0, 1, *((0,) * len(S))), 0), (M, M)), 1) - 1, (0, 0, *((0,) * len(S))), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach((N, groups), centres.strides, centres.offset), *planning.reach((N, groups), factors.strides, factors.offset), *planning.reach((C,), weight.strides, weight.offset), *planning.reach((C,), bias.strides, bias.offset), *planning.reach((N, C, *S), y.strides, y.offset))
             values = (M, C, planning.inside(planning.mul((0,) * len(S), S), S), planning.at(x.strides, 1) * M, planning.at(centres.strides, 1), groups, planning.at(factors.strides, 1))
@@ -239,70 +253,96 @@ def plan(call: Call) -> None:
             fields = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach((N, groups), centres.strides, centres.offset), *planning.reach((N, groups), factors.strides, factors.offset), *planning.reach((C,), weight.strides, weight.offset), *planning.reach((C,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values)
             read_axis = planning.unit_axis(axes, window_extent, (*x_at, *weight_at, *bias_at))
             axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, x_at, 0) == 1 and (not (weight is not planning.ABSENT) or planning.step(axes_2, weight_at, 0) == 1) and (not (bias is not planning.ABSENT) or planning.step(axes_2, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, x_at, 1, (), 4) and (not (weight is not planning.ABSENT) or planning.aligned(axes_2, weight_at, 1, (), 4)) and (not (bias is not planning.ABSENT) or planning.aligned(axes_2, bias_at, 1, (), 4)))
-            vec = call.knob(f"group_norm_2_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            unit_steps = planning.step(axes_2, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_2, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_2, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"group_norm_2_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, x_at, 1, (), widest) and (weight is planning.ABSENT or planning.aligned(axes_2, weight_at, 1, (), widest)) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), widest))) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, x_at, 1, (), 4) and (weight is planning.ABSENT or planning.aligned(axes_2, weight_at, 1, (), 4)) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), 4))) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, x_at, 1, (), vec) and (weight is planning.ABSENT or planning.aligned(axes_2, weight_at, 1, (), vec)) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), vec)))))
             step = call.knob(f"group_norm_2_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"group_norm_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"group_norm_2_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"group_norm_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"group_norm_2_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"group_norm_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"group_norm_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_group_norm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_group_norm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                     faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
-            vec_2 = call.knob(f"group_norm_2_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and abs(planning.step(axes, x_at_2, 0)) <= 1 and abs(planning.step(axes, centres_at, 0)) <= 1 and abs(planning.step(axes, factors_at, 0)) <= 1 and (not (weight is not planning.ABSENT) or abs(planning.step(axes, weight_at, 0)) <= 1) and (not (bias is not planning.ABSENT) or abs(planning.step(axes, bias_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (not (weight is not planning.ABSENT) or planning.step(axes, weight_at, 0) == 1) and (not (bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1) * M,), vec_2) and planning.aligned(axes, centres_at, 1, (planning.at(centres.strides, 1),), vec_2) and planning.aligned(axes, factors_at, 1, (planning.at(factors.strides, 1),), vec_2) and (not (weight is not planning.ABSENT) or planning.aligned(axes, weight_at, 1, (), vec_2)) and (not (bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
+            part_3 = planning.step(axes, x_at, 0) == 0
+            part_4 = planning.step(axes, x_at_2, 0) == 0
+            part_5 = planning.step(axes, centres_at, 0) == 0
+            part_6 = planning.step(axes, factors_at, 0) == 0
+            part_7 = planning.step(axes, weight_at, 0) == 0
+            part_8 = planning.step(axes, bias_at, 0) == 0
+            part_9 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, c_at, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (part_4 or planning.step(axes, x_at_2, 0) == 1) and (part_5 or planning.step(axes, centres_at, 0) == 1) and (part_6 or planning.step(axes, factors_at, 0) == 1) and (weight is planning.ABSENT or (part_7 or planning.step(axes, weight_at, 0) == 1)) and (bias is planning.ABSENT or (part_8 or planning.step(axes, bias_at, 0) == 1)) and (part_9 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1) * M,), widest_2)) and (part_5 or planning.aligned(axes, centres_at, 1, (planning.at(centres.strides, 1),), widest_2)) and (part_6 or planning.aligned(axes, factors_at, 1, (planning.at(factors.strides, 1),), widest_2)) and (weight is planning.ABSENT or (part_7 or planning.aligned(axes, weight_at, 1, (), widest_2))) and (bias is planning.ABSENT or (part_8 or planning.aligned(axes, bias_at, 1, (), widest_2))) and (part_9 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, c_at)
+            across = call.knob(f"group_norm_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"group_norm_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, x_at, 0) == 1 and planning.step(axes_3, x_at_2, 0) == 1 and planning.step(axes_3, centres_at, 0) == 1 and planning.step(axes_3, factors_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_3, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_3, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, x_at_2, 1, (planning.at(x.strides, 1) * M,), vec_2) and planning.aligned(axes_3, centres_at, 1, (planning.at(centres.strides, 1),), vec_2) and planning.aligned(axes_3, factors_at, 1, (planning.at(factors.strides, 1),), vec_2) and (weight is planning.ABSENT or planning.aligned(axes_3, weight_at, 1, (), vec_2)) and (bias is planning.ABSENT or planning.aligned(axes_3, bias_at, 1, (), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"group_norm_2_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"group_norm_2_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"group_norm_2_map_{form_name}",
                 legal=(
-                    (planning.step(axes, c_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_3, window_extent, c_at, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"group_norm_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_4, window_extent, c_at, 3)
+                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"group_norm_2_map_{form_name}",
                     "map",
-                    {"BUILD_group_norm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_group_norm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                     faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_3 = call.knob(f"group_norm_2_map_masked_{form_name}", "VEC", (widest_2 if abs(planning.step(axes, x_at, 0)) <= 1 and (not (weight is not planning.ABSENT) or abs(planning.step(axes, weight_at, 0)) <= 1) and (not (bias is not planning.ABSENT) or abs(planning.step(axes, bias_at, 0)) <= 1) and widest_2 <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and (not (weight is not planning.ABSENT) or planning.step(axes, weight_at, 0) == 1) and (not (bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_3) and (not (weight is not planning.ABSENT) or planning.aligned(axes, weight_at, 1, (), vec_3)) and (not (bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (), vec_3)) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            widest_3 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (weight is planning.ABSENT or (part_7 or planning.step(axes, weight_at, 0) == 1)) and (bias is planning.ABSENT or (part_8 or planning.step(axes, bias_at, 0) == 1)) and (part_9 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_3)) and (weight is planning.ABSENT or (part_7 or planning.aligned(axes, weight_at, 1, (), widest_3))) and (bias is planning.ABSENT or (part_8 or planning.aligned(axes, bias_at, 1, (), widest_3))) and (part_9 or planning.aligned(axes, y_at, 1, (), widest_3)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"group_norm_2_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_3 = call.knob(f"group_norm_2_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_3 = planning.step(axes_5, y_at, 0) == 1 and (planning.step(axes_5, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_5, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_5, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_5, x_at, 1, (), vec_3) and (weight is planning.ABSENT or planning.aligned(axes_5, weight_at, 1, (), vec_3)) and (bias is planning.ABSENT or planning.aligned(axes_5, bias_at, 1, (), vec_3)) and planning.aligned(axes_5, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"group_norm_2_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
             index_3 = call.knob(f"group_norm_2_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -313,32 +353,37 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                stream = call.knob(f"group_norm_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_6, window_extent, c_at, 3)
+                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"group_norm_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_group_norm_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_group_norm_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                     faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            axes_3 = planning.collapse(window_extent, forms, ())
+            axes_7 = planning.collapse(window_extent, forms, ())
             index_4 = call.knob("group_norm_2_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_7, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "group_norm_2_general",
                 "general",
                 {"BUILD_group_norm_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, window_extent, forms), *planning.place_boxes(axes_7, window_extent, ()), *fields)),
                 buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                 faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
                 may_fault=True,

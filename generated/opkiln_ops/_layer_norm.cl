@@ -47,10 +47,10 @@ INLINE void layer_norm_row_at(
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N2, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            CLIMB(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
@@ -60,21 +60,24 @@ INLINE void layer_norm_row_at(
     LADDER(T_wide_t_v, sum_of_2_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N2, {
+            FETCH_NEXT_ROW(x, g->x_at, n);
+            FETCH_NEXT_ROW(weight, g->weight_at, n);
+            FETCH_NEXT_ROW(bias, g->bias_at, n);
             T_wide_t_v difference_2;
             if (HELD_READS) {
                 difference_2 = RECALL(difference_held);
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 difference_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin;
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
             if (HELD) KEEP(difference_3_held, difference_3);
-            CLIMB(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_3 * difference_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_3 * difference_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of_2 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_2_so_far));
     COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
-    const T_wide_t factor = rsqrt(sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t factor = RSQRT(T_wide_t, sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
     // The results.
     if (RUNS(2)) {
         EACH_VECTOR(n, g->N2, {
@@ -82,24 +85,24 @@ INLINE void layer_norm_row_at(
             if (HELD) {
                 difference_4 = RECALL(difference_3_held);
             } else {
-                const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 difference_4 = WIDEN(T_t_v, x_read_4, 1.0f, 0) - origin - centre;
             }
             T_wide_t_v chosen;
             if (OPT_has_weight) {
-                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, g->weight_per_n) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n)) : SPLAT(T_t_v, (T_t)0);
                 chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
                 chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
             }
             T_wide_t_v chosen_2;
             if (OPT_has_bias) {
-                const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + n * g->bias_per_n, g->bias_per_n) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + n * STRIDE(g->bias_per_n), STRIDE(g->bias_per_n)) : SPLAT(T_t_v, (T_t)0);
                 chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
             } else {
                 chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, g->y_per_n, CONVERT(T_t_v, T_wide_t_v, difference_4 * factor * chosen + chosen_2, 1.0f, 0));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, difference_4 * factor * chosen + chosen_2, 1.0f, 0));
         })
     }
 }
@@ -108,17 +111,21 @@ INLINE void layer_norm_row_at(
 #if BUILD_layer_norm_split_row
 // Few long rows, each cut into parts.
 ENTRY(layer_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_row_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
 #else
@@ -128,6 +135,7 @@ ENTRY(layer_norm_split_row)(const Geometry geometry, __global const T_t *restric
         const int live = VEC;
         layer_norm_row_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -135,16 +143,20 @@ ENTRY(layer_norm_split_row)(const Geometry geometry, __global const T_t *restric
 #if BUILD_layer_norm_row
 // A team for each row, with vectors along it.
 ENTRY(layer_norm_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_row_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
@@ -154,6 +166,7 @@ ENTRY(layer_norm_row)(const Geometry geometry, __global const T_t *restrict x, _
         const int live = VEC;
         layer_norm_row_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, 1), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -180,7 +193,7 @@ INLINE void layer_norm_column_at(
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            if (due) CLIMB(T_wide_t_v, sum_of_so_far, difference);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, difference);
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -199,12 +212,12 @@ INLINE void layer_norm_column_at(
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
             if (HELD) KEEP(difference_3_held, difference_3);
-            if (due) CLIMB(T_wide_t_v, sum_of_2_so_far, difference_3 * difference_3);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, difference_3 * difference_3);
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
-    const T_wide_t_v factor = rsqrt(sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t_v factor = RSQRT(T_wide_t_v, sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
     // The results.
     if (RUNS(2)) {
         EACH_STEP(n, g->N2, {
@@ -238,17 +251,21 @@ INLINE void layer_norm_column_at(
 #if BUILD_layer_norm_split_column
 // Few long columns, each cut into parts.
 ENTRY(layer_norm_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_column_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
 #else
@@ -258,6 +275,7 @@ ENTRY(layer_norm_split_column)(const Geometry geometry, __global const T_t *rest
         const int live = min((ix)VEC, stop - p.at[0]);
         layer_norm_column_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -265,16 +283,20 @@ ENTRY(layer_norm_split_column)(const Geometry geometry, __global const T_t *rest
 #if BUILD_layer_norm_column
 // A team for each few columns, with vectors across them.
 ENTRY(layer_norm_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_column_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
@@ -284,6 +306,7 @@ ENTRY(layer_norm_column)(const Geometry geometry, __global const T_t *restrict x
         const int live = min((ix)VEC, stop - p.at[0]);
         layer_norm_column_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, live), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -332,7 +355,7 @@ INLINE void layer_norm_general_at(
         CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
-    const T_wide_t factor = rsqrt(sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t factor = RSQRT(T_wide_t, sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
     for (ix n = 0; n < g->window_extent_element; n++) {
         const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         T_wide_t chosen;

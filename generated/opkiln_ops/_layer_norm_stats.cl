@@ -44,10 +44,10 @@ INLINE void layer_norm_stats_row_at(
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N2, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, g->x_per_k);
+            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            CLIMB(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
@@ -61,18 +61,18 @@ INLINE void layer_norm_stats_row_at(
             if (HELD_READS) {
                 difference_2 = RECALL(difference_held);
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, g->x_per_k);
+                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
                 difference_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin;
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
-            CLIMB(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_3 * difference_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_3 * difference_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of_2 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_2_so_far));
     COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
     if (RUNS(2) && LEADS) {
         SET(T_t, average, AT(g->average_at), CONVERT(T_t, T_wide_t, origin + centre, 1.0f, 0));
-        SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, rsqrt(sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps)), 1.0f, 0));
+        SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps)), 1.0f, 0));
     }
 }
 #endif
@@ -80,17 +80,21 @@ INLINE void layer_norm_stats_row_at(
 #if BUILD_layer_norm_stats_split_row
 // Few long rows, each cut into parts.
 ENTRY(layer_norm_stats_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_stats_row_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
 #else
@@ -100,6 +104,7 @@ ENTRY(layer_norm_stats_split_row)(const Geometry geometry, __global const T_t *r
         const int live = VEC;
         layer_norm_stats_row_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -107,16 +112,20 @@ ENTRY(layer_norm_stats_split_row)(const Geometry geometry, __global const T_t *r
 #if BUILD_layer_norm_stats_row
 // A team for each row, with vectors along it.
 ENTRY(layer_norm_stats_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_stats_row_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
@@ -126,6 +135,7 @@ ENTRY(layer_norm_stats_row)(const Geometry geometry, __global const T_t *restric
         const int live = VEC;
         layer_norm_stats_row_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, 1), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -151,7 +161,7 @@ INLINE void layer_norm_stats_column_at(
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            if (due) CLIMB(T_wide_t_v, sum_of_so_far, difference);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, difference);
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -169,14 +179,14 @@ INLINE void layer_norm_stats_column_at(
                 difference_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin;
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
-            if (due) CLIMB(T_wide_t_v, sum_of_2_so_far, difference_3 * difference_3);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, difference_3 * difference_3);
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
     if (RUNS(2) && LEADS) {
         WRITE(T_t_v, average, AT(g->average_at), STEP_OF(g->average_at), CONVERT(T_t_v, T_wide_t_v, origin + centre, 1.0f, 0));
-        WRITE(T_t_v, inv_std, AT(g->inv_std_at), STEP_OF(g->inv_std_at), CONVERT(T_t_v, T_wide_t_v, rsqrt(sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps)), 1.0f, 0));
+        WRITE(T_t_v, inv_std, AT(g->inv_std_at), STEP_OF(g->inv_std_at), CONVERT(T_t_v, T_wide_t_v, RSQRT(T_wide_t_v, sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps)), 1.0f, 0));
     }
 }
 #endif
@@ -184,17 +194,21 @@ INLINE void layer_norm_stats_column_at(
 #if BUILD_layer_norm_stats_split_column
 // Few long columns, each cut into parts.
 ENTRY(layer_norm_stats_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_stats_column_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
 #else
@@ -204,6 +218,7 @@ ENTRY(layer_norm_stats_split_column)(const Geometry geometry, __global const T_t
         const int live = min((ix)VEC, stop - p.at[0]);
         layer_norm_stats_column_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -211,16 +226,20 @@ ENTRY(layer_norm_stats_split_column)(const Geometry geometry, __global const T_t
 #if BUILD_layer_norm_stats_column
 // A team for each few columns, with vectors across them.
 ENTRY(layer_norm_stats_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     layer_norm_stats_column_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
@@ -230,6 +249,7 @@ ENTRY(layer_norm_stats_column)(const Geometry geometry, __global const T_t *rest
         const int live = min((ix)VEC, stop - p.at[0]);
         layer_norm_stats_column_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, live), team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -279,7 +299,7 @@ INLINE void layer_norm_stats_general_at(
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
     SET(T_t, average, AT(g->average_at), CONVERT(T_t, T_wide_t, origin + centre, 1.0f, 0));
-    SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, rsqrt(sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps)), 1.0f, 0));
+    SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps)), 1.0f, 0));
 }
 #endif
 

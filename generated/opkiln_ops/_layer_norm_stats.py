@@ -15,16 +15,16 @@ def plan(call: Call) -> None:
     """Validates a call and infers its outputs. Given a target, it also picks kernels and lays out their work."""
     x = call.arguments["x"]
     eps = call.arguments["eps"]
-    if not (1 <= len(x.shape)):
-        call.refuse("x has shape {}, but must have at least 1 axis: [*R, N]".format(x.shape))
+    if len(x.shape) < 1:
+        call.refuse(planning.say("x has shape {}, but must have at least 1 axis: [*R, N]", x.shape))
     R = x.shape[:len(x.shape) - 1]
     N = planning.at(x.shape, len(x.shape) - 1)
-    if not (len(R) + 1 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(R) + 1))
+    if len(R) + 1 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(R) + 1))
     if eps is None:
         eps = 1e-05
-    if not (0.0 <= eps):
-        call.refuse("eps is {}, but must be at least 0.0".format(eps))
+    if not (eps >= 0.0):
+        call.refuse(planning.say("eps is {}, but must be at least 0.0", eps))
     average = call.output("average", call.types["T"], R)
     inv_std = call.output("inv_std", call.types["T"], R)
     target = call.target
@@ -33,11 +33,12 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(R)[0]
     window_extent = call.window(R)[1]
-    few_and_long = (32768 <= N and math.prod(R) < target.compute_units * 2) or (1024 <= N and target.gpu and 262144 <= math.prod(R) * N and math.prod(R) < 16384 and math.prod(R) * 4 < N)
-    most_parts = max(min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(R), 1))), 1024), 3) if call.wants(f"layer_norm_stats_split_row_{form_name}", few_and_long) or call.wants(f"layer_norm_stats_split_column_{form_name}", few_and_long) else 0
+    few_rows = N >= 32768 and 2 * target.compute_units > math.prod(R)
+    few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*R, N)), len(R))) > 1 and (math.prod(R) * N >= 262144 and 256 * target.compute_units > math.prod(R) if target.gpu else math.prod(R) >= 1024))
+    most_parts = max(min(N // 32, 64) if not target.gpu and math.prod(R) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(R), 1))), 1024), 3) if call.wants(f"layer_norm_stats_split_row_{form_name}", few_rows) or call.wants(f"layer_norm_stats_split_column_{form_name}", few_columns) else 0
     offsets = planning.pack_temps((most_parts * math.prod(R) * 16,), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes average, inv_std.
@@ -50,16 +51,15 @@ def plan(call: Call) -> None:
             my_interior = planning.limit(my_interior, planning.form(-1 + N, (0,) * len(R), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach((*R, N), x.strides, x.offset), *planning.reach(R, average.strides, average.offset), *planning.reach(R, inv_std.strides, inv_std.offset))
-            values = (0 < N, N, planning.at(x.strides, len(R)))
+            values = (N > 0, N, planning.at(x.strides, len(R)))
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, N - 1))
             fields = (*planning.reach((*R, N), x.strides, x.offset), 1, 0, 1, 0, *values)
             widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"layer_norm_stats_split_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(R)) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if 8 < N else 8)
+            vec = call.knob(f"layer_norm_stats_split_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(R)) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if N > 8 else 8)
             dense = planning.at(x.strides, len(R)) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec))
             step = call.knob(f"layer_norm_stats_split_row_{form_name}", "STEP", 1 if dense else 0)
             group = call.knob(f"layer_norm_stats_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            share = call.knob(f"layer_norm_stats_split_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team = min(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), group)
+            team = call.knob(f"layer_norm_stats_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
             index = call.knob(f"layer_norm_stats_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"layer_norm_stats_split_row_{form_name}",
@@ -67,21 +67,23 @@ def plan(call: Call) -> None:
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
                     (abs(planning.at(x.strides, len(R))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (few_and_long, "its loops are short or many"),
-                    (not target.gpu or (math.prod(window_extent) < target.compute_units * 2 and 32768 <= N), "rows fill the device"),
+                    (target.gpu or N >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (few_rows, "its loops are short, or enough to fill the device"),
                 ),
             ):
                 parts = min(most_parts, max(N // 4096, 3))
+                stream = call.knob(f"layer_norm_stats_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(3):
                     choice.launch(
                         f"layer_norm_stats_split_row_{form_name}",
                         "split",
-                        {"BUILD_layer_norm_stats_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "SPLIT": 1},
+                        {"BUILD_layer_norm_stats_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 2 else 1),
                         group_size=group,
                         geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -89,14 +91,15 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_2 = call.knob(f"layer_norm_stats_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(R)) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if 8 < N else 8)
+            vec_2 = call.knob(f"layer_norm_stats_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(R)) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if N > 8 else 8)
             dense_2 = planning.at(x.strides, len(R)) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec_2))
             step_2 = call.knob(f"layer_norm_stats_row_{form_name}", "STEP", 1 if dense_2 else 0)
-            group_2 = call.knob(f"layer_norm_stats_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 4096 else 1024, target.largest_group)) if target.gpu else 1)
-            share_2 = call.knob(f"layer_norm_stats_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team_2 = min(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), group_2)
+            group_2 = call.knob(f"layer_norm_stats_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"layer_norm_stats_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 2 if N <= 16 else 16 if vec_2 == 1 else 32) - 1), group_2), group_2) if target.gpu else 1)
             vectors = planning.ceildiv(N, team_2 * vec_2)
-            held = call.knob(f"layer_norm_stats_row_{form_name}", "HELD", (max(planning.power_of_two(2 * vectors - 1), 2) if vectors <= planning.floordiv(64, vec_2) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+            power = planning.power_of_two(2 * vectors - 1)
+            slots = 0 if vectors > 32 or N <= 0 else power // 4 * 3 if vectors <= power // 4 * 3 else power
+            held = call.knob(f"layer_norm_stats_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and widest <= 4 and vectors > 32 and N > 0 and vectors <= 50 else slots if vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
             index_2 = call.knob(f"layer_norm_stats_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"layer_norm_stats_row_{form_name}",
@@ -104,18 +107,21 @@ def plan(call: Call) -> None:
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(N, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
-                    (held == 0 or vectors <= held, "a row is too long to hold"),
+                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (held == 0 or (vectors <= held and (N > 0 or not target.gpu)), "a row is too long to hold"),
                 ),
                 profitable=(
                     (abs(planning.at(x.strides, len(R))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or N >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
+                stream = call.knob(f"layer_norm_stats_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 choice.launch(
                     f"layer_norm_stats_row_{form_name}",
                     "row",
-                    {"BUILD_layer_norm_stats_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "HELD": held},
+                    {"BUILD_layer_norm_stats_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": held, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -123,11 +129,11 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_3 = call.knob(f"layer_norm_stats_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, average_at, 0) == 1 and planning.step(axes, inv_std_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (), 4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and planning.aligned(axes, average_at, 1, (), 4) and planning.aligned(axes, inv_std_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_3 = call.knob(f"layer_norm_stats_split_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
+            vec_3 = call.knob(f"layer_norm_stats_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, average_at, 0) == 1 and planning.step(axes, inv_std_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (), 4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and planning.aligned(axes, average_at, 1, (), 4) and planning.aligned(axes, inv_std_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_3 = call.knob(f"layer_norm_stats_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_3 = planning.step(axes, average_at, 0) == 1 and planning.step(axes, inv_std_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_3) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_3) and planning.aligned(axes, average_at, 1, (), vec_3) and planning.aligned(axes, inv_std_at, 1, (), vec_3)))
             step_3 = call.knob(f"layer_norm_stats_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = min(min(planning.power_of_two(2 * planning.ceildiv(N, 8) - 1), max(group_3 * vec_3 // 32, 1)), group_3)
+            team_3 = call.knob(f"layer_norm_stats_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"layer_norm_stats_split_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"layer_norm_stats_split_column_{form_name}",
@@ -135,33 +141,38 @@ def plan(call: Call) -> None:
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (few_and_long, "its loops are short or many"),
+                    (few_columns, "its loops are short, or enough to fill the device"),
                 ),
             ):
-                parts = min(most_parts, 32 * team_3)
-                groups = planning.ceildiv(planning.tile_count(axes, vec_3, 1), planning.floordiv(group_3, team_3))
+                parts = min(most_parts, 32 * team_3 if target.gpu else 64)
+                run = vec_3 if target.gpu else 64 * vec_3
+                stream = call.knob(f"layer_norm_stats_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[call.types["T"]] >= 4 and (planning.aligned(axes, average_at, 1, (), vec_3) and planning.aligned(axes, inv_std_at, 1, (), vec_3))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(3):
                     choice.launch(
                         f"layer_norm_stats_split_column_{form_name}",
                         "split",
-                        {"BUILD_layer_norm_stats_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "SPLIT": 1},
+                        {"BUILD_layer_norm_stats_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 2 else 1),
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, vec_3, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                         buffers=("x", "average", "inv_std", "$workspace"),
                     )
                 return
 
-            vec_4 = call.knob(f"layer_norm_stats_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, average_at, 0) == 1 and planning.step(axes, inv_std_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (), 4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and planning.aligned(axes, average_at, 1, (), 4) and planning.aligned(axes, inv_std_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_4 = call.knob(f"layer_norm_stats_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
+            vec_4 = call.knob(f"layer_norm_stats_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, average_at, 0) == 1 and planning.step(axes, inv_std_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (), 4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and planning.aligned(axes, average_at, 1, (), 4) and planning.aligned(axes, inv_std_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_4 = call.knob(f"layer_norm_stats_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_4 = planning.step(axes, average_at, 0) == 1 and planning.step(axes, inv_std_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_4) and planning.aligned(axes, average_at, 1, (), vec_4) and planning.aligned(axes, inv_std_at, 1, (), vec_4)))
             step_4 = call.knob(f"layer_norm_stats_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = min(min(planning.power_of_two(2 * planning.ceildiv(N, 8) - 1), max(group_4 * vec_4 // 32, 1)), group_4)
+            team_4 = call.knob(f"layer_norm_stats_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 16) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             vectors_2 = planning.ceildiv(N, team_4)
-            held_2 = call.knob(f"layer_norm_stats_column_{form_name}", "HELD", (8 if vectors_2 <= 8 else 0) if target.gpu else 4096 if vectors_2 <= 4096 else 0)
+            power_2 = planning.power_of_two(2 * vectors_2 - 1)
+            slots_2 = 0 if vectors_2 > 32 or N <= 0 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
+            held_2 = call.knob(f"layer_norm_stats_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_4 <= 64 else 0) if target.gpu else 4096 if vectors_2 <= 4096 else 0)
             index_4 = call.knob(f"layer_norm_stats_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"layer_norm_stats_column_{form_name}",
@@ -169,15 +180,17 @@ def plan(call: Call) -> None:
                     (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
-                    (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
+                    (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
+                    (held_2 == 0 or (vectors_2 <= held_2 and (N > 0 or not target.gpu)), "a column is too long to hold"),
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
+                stream = call.knob(f"layer_norm_stats_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.BYTES[call.types["T"]] >= 4 and (planning.aligned(axes, average_at, 1, (), vec_4) and planning.aligned(axes, inv_std_at, 1, (), vec_4))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 choice.launch(
                     f"layer_norm_stats_column_{form_name}",
                     "column",
-                    {"BUILD_layer_norm_stats_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "HELD": held_2},
+                    {"BUILD_layer_norm_stats_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),

@@ -38,7 +38,7 @@ INLINE void log_softmax_row_at(
     T_wide_t_v top_so_far = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
             top_so_far = MAX(T_wide_t_v, top_so_far, SELECT(T_wide_t_v, DUE_LANES, x_value, SPLAT(T_wide_t_v, LOWEST(T_wide_t))));
@@ -51,17 +51,18 @@ INLINE void log_softmax_row_at(
     LADDER(T_wide_t_v, ties_so_far);
     if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) && RUNS(1)) {
         EACH_VECTOR(n, g->N, {
+            FETCH_NEXT_ROW(x, g->x_at, n);
             T_wide_t_v x_value_2;
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
             } else {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
             const T_wide_t_v difference = x_value_2 - top;
             const truth_v test = MASK(T_wide_t_v, x_value_2 == top);
-            CLIMB(T_wide_t_v, others_so_far, SELECT(T_wide_t_v, DUE_LANES, SELECT(T_wide_t_v, test, difference, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * difference)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
-            CLIMB(T_wide_t_v, ties_so_far, SELECT(T_wide_t_v, DUE_LANES, CONVERT(T_wide_t_v, truth_v, test, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, others_so_far, SELECT(T_wide_t_v, DUE_LANES, SELECT(T_wide_t_v, test, difference, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * difference)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, ties_so_far, SELECT(T_wide_t_v, DUE_LANES, CONVERT(T_wide_t_v, truth_v, test, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t others = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, others_so_far));
@@ -76,15 +77,15 @@ INLINE void log_softmax_row_at(
             if (HELD_READS) {
                 x_value_3 = RECALL(x_value_held);
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB(T_wide_t_v, total_so_far, SELECT(T_wide_t_v, DUE_LANES, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_3 - top)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, total_so_far, SELECT(T_wide_t_v, DUE_LANES, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_3 - top)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t total = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, total_so_far));
     COMBINE(T_wide_t, ADD, total, 2, 3);
-    const T_wide_t offset = (IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? log1p(others + (ties - (T_wide_t)1.0f)) : log(total);
+    const T_wide_t offset = (IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t, total);
     // The results.
     if (RUNS(3)) {
         EACH_VECTOR(n, g->N, {
@@ -92,11 +93,11 @@ INLINE void log_softmax_row_at(
             if (HELD_READS) {
                 x_value_4 = RECALL(x_value_held);
             } else {
-                const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
             const T_t_v value = CONVERT(T_t_v, T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_4 - top) - offset, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, g->y_per_n, value);
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), value);
         })
     }
 }
@@ -105,17 +106,21 @@ INLINE void log_softmax_row_at(
 #if BUILD_log_softmax_split_row
 // Few long rows, each cut into parts.
 ENTRY(log_softmax_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     log_softmax_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -125,6 +130,7 @@ ENTRY(log_softmax_split_row)(const Geometry geometry, __global const T_t *restri
         const int live = VEC;
         log_softmax_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -132,16 +138,20 @@ ENTRY(log_softmax_split_row)(const Geometry geometry, __global const T_t *restri
 #if BUILD_log_softmax_row
 // A team for each row, with vectors along it.
 ENTRY(log_softmax_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     log_softmax_row_at(g, x, y, p, VEC, true, team);
 #else
@@ -151,6 +161,7 @@ ENTRY(log_softmax_row)(const Geometry geometry, __global const T_t *restrict x, 
         const int live = VEC;
         log_softmax_row_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -187,8 +198,8 @@ INLINE void log_softmax_column_at(
             }
             const T_wide_t_v difference = x_value_2 - top;
             const truth_v test = MASK(T_wide_t_v, x_value_2 == top);
-            if (due) CLIMB(T_wide_t_v, others_so_far, SELECT(T_wide_t_v, test, difference, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * difference)));
-            if (due) CLIMB(T_wide_t_v, ties_so_far, CONVERT(T_wide_t_v, truth_v, test, 1.0f, 0));
+            if (due) CLIMB_SHARED(T_wide_t_v, others_so_far, SELECT(T_wide_t_v, test, difference, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * difference)));
+            if (due) CLIMB_SHARED(T_wide_t_v, ties_so_far, CONVERT(T_wide_t_v, truth_v, test, 1.0f, 0));
         })
     }
     T_wide_t_v others = TOTAL(T_wide_t_v, others_so_far);
@@ -206,12 +217,12 @@ INLINE void log_softmax_column_at(
                 const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
                 x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            if (due) CLIMB(T_wide_t_v, total_so_far, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_3 - top)));
+            if (due) CLIMB_SHARED(T_wide_t_v, total_so_far, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_3 - top)));
         })
     }
     T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
     COMBINE(T_wide_t_v, ADD, total, 2, 3);
-    const T_wide_t_v offset = (IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? log1p(others + (ties - (T_wide_t)1.0f)) : log(total);
+    const T_wide_t_v offset = (IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? LOG1P(T_wide_t_v, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t_v, total);
     // The results.
     if (RUNS(3)) {
         EACH_STEP(n, g->N, {
@@ -232,17 +243,21 @@ INLINE void log_softmax_column_at(
 #if BUILD_log_softmax_split_column
 // Few long columns, each cut into parts.
 ENTRY(log_softmax_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     log_softmax_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -252,6 +267,7 @@ ENTRY(log_softmax_split_column)(const Geometry geometry, __global const T_t *res
         const int live = min((ix)VEC, stop - p.at[0]);
         log_softmax_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -259,16 +275,20 @@ ENTRY(log_softmax_split_column)(const Geometry geometry, __global const T_t *res
 #if BUILD_log_softmax_column
 // A team for each few columns, with vectors across them.
 ENTRY(log_softmax_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     log_softmax_column_at(g, x, y, p, VEC, true, team);
 #else
@@ -278,6 +298,7 @@ ENTRY(log_softmax_column)(const Geometry geometry, __global const T_t *restrict 
         const int live = min((ix)VEC, stop - p.at[0]);
         log_softmax_column_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -326,7 +347,7 @@ INLINE void log_softmax_general_at(
             CLIMB(T_wide_t, ties_so_far, CONVERT(T_wide_t, truth, WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) == top, 1.0f, 0));
         }
         T_wide_t ties = TOTAL(T_wide_t, ties_so_far);
-        offset = log1p(others + (ties - (T_wide_t)1.0f));
+        offset = LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f));
     } else {
         LADDER(T_wide_t, total_so_far);
         for (ix k4 = 0; k4 < g->N; k4++) {
@@ -335,7 +356,7 @@ INLINE void log_softmax_general_at(
             CLIMB(T_wide_t, total_so_far, exp_of);
         }
         T_wide_t total = TOTAL(T_wide_t, total_so_far);
-        offset = log(total);
+        offset = LOG(T_wide_t, total);
     }
     for (ix n = 0; n < g->window_extent_element; n++) {
         const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);

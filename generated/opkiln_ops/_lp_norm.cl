@@ -33,19 +33,22 @@ INLINE void lp_norm_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    HOLD(T_wide_t_v, x_value_held);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
-    if (((ix)OPT_p == 1 || (!((ix)OPT_p == 1) && !((ix)OPT_p == 2)) || (!((ix)OPT_p == 1) && (ix)OPT_p == 2)) && RUNS(0)) {
+    if (RUNS(0)) {
         EACH_VECTOR(n, g->N, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+            FETCH_NEXT_ROW(x, g->x_at, n);
+            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
+            if (HELD_READS) KEEP(x_value_held, x_value);
             const T_wide_t_v abs_of = ABS(T_wide_t_v, x_value);
-            CLIMB(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? sqrt(sum_of) : POW(T_wide_t, sum_of, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
+    const T_wide_t norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of) : POW(T_wide_t, sum_of, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
     const T_wide_t max_of = MAX(T_wide_t, norm, SCALAR(T_wide_t, g->eps));
     const T_wide_t abs_of_2 = ABS(T_wide_t, max_of);
     const T_wide_t chosen = (T_wide_t)1.2676506e+30f < abs_of_2 ? (T_wide_t)5.421011e-20f : abs_of_2 < (T_wide_t)7.888609e-31f ? (T_wide_t)1.8446744e+19f : (T_wide_t)1.0f;
@@ -53,8 +56,14 @@ INLINE void lp_norm_row_at(
     // The results.
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, g->y_per_n, CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0) * chosen * ratio, 1.0f, 0));
+            T_wide_t_v x_value_2;
+            if (HELD_READS) {
+                x_value_2 = RECALL(x_value_held);
+            } else {
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
+                x_value_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+            }
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, x_value_2 * chosen * ratio, 1.0f, 0));
         })
     }
 }
@@ -63,17 +72,21 @@ INLINE void lp_norm_row_at(
 #if BUILD_lp_norm_split_row
 // Few long rows, each cut into parts.
 ENTRY(lp_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     lp_norm_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -83,6 +96,7 @@ ENTRY(lp_norm_split_row)(const Geometry geometry, __global const T_t *restrict x
         const int live = VEC;
         lp_norm_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -90,16 +104,20 @@ ENTRY(lp_norm_split_row)(const Geometry geometry, __global const T_t *restrict x
 #if BUILD_lp_norm_row
 // A team for each row, with vectors along it.
 ENTRY(lp_norm_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     lp_norm_row_at(g, x, y, p, VEC, true, team);
 #else
@@ -109,6 +127,7 @@ ENTRY(lp_norm_row)(const Geometry geometry, __global const T_t *restrict x, __gl
         const int live = VEC;
         lp_norm_row_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -119,19 +138,21 @@ INLINE void lp_norm_column_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    HOLD(T_wide_t_v, x_value_held);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
-    if (((ix)OPT_p == 1 || (!((ix)OPT_p == 1) && !((ix)OPT_p == 2)) || (!((ix)OPT_p == 1) && (ix)OPT_p == 2)) && RUNS(0)) {
+    if (RUNS(0)) {
         EACH_STEP(n, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
+            if (HELD_READS) KEEP(x_value_held, x_value);
             const T_wide_t_v abs_of = ABS(T_wide_t_v, x_value);
-            if (due) CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? sqrt(sum_of) : POW(T_wide_t_v, sum_of, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)));
+    const T_wide_t_v norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, sum_of) : POW(T_wide_t_v, sum_of, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)));
     const T_wide_t_v max_of = MAX(T_wide_t_v, norm, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->eps)));
     const T_wide_t_v abs_of_2 = ABS(T_wide_t_v, max_of);
     const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, (T_wide_t)1.2676506e+30f < abs_of_2), SPLAT(T_wide_t_v, (T_wide_t)5.421011e-20f), SELECT(T_wide_t_v, MASK(T_wide_t_v, abs_of_2 < (T_wide_t)7.888609e-31f), SPLAT(T_wide_t_v, (T_wide_t)1.8446744e+19f), SPLAT(T_wide_t_v, (T_wide_t)1.0f)));
@@ -139,8 +160,14 @@ INLINE void lp_norm_column_at(
     // The results.
     if (RUNS(1)) {
         EACH_STEP(n, g->N, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0) * chosen * ratio, 1.0f, 0));
+            T_wide_t_v x_value_2;
+            if (HELD_READS) {
+                x_value_2 = RECALL(x_value_held);
+            } else {
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
+                x_value_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+            }
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, x_value_2 * chosen * ratio, 1.0f, 0));
         })
     }
 }
@@ -149,17 +176,21 @@ INLINE void lp_norm_column_at(
 #if BUILD_lp_norm_split_column
 // Few long columns, each cut into parts.
 ENTRY(lp_norm_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     lp_norm_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -169,6 +200,7 @@ ENTRY(lp_norm_split_column)(const Geometry geometry, __global const T_t *restric
         const int live = min((ix)VEC, stop - p.at[0]);
         lp_norm_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -176,16 +208,20 @@ ENTRY(lp_norm_split_column)(const Geometry geometry, __global const T_t *restric
 #if BUILD_lp_norm_column
 // A team for each few columns, with vectors across them.
 ENTRY(lp_norm_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     lp_norm_column_at(g, x, y, p, VEC, true, team);
 #else
@@ -195,6 +231,7 @@ ENTRY(lp_norm_column)(const Geometry geometry, __global const T_t *restrict x, _
         const int live = min((ix)VEC, stop - p.at[0]);
         lp_norm_column_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -230,7 +267,7 @@ INLINE void lp_norm_general_at(
         CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p)));
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? sqrt(sum_of) : POW(T_wide_t, sum_of, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
+    const T_wide_t norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of) : POW(T_wide_t, sum_of, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
     const T_wide_t max_of = MAX(T_wide_t, norm, SCALAR(T_wide_t, g->eps));
     for (ix n = 0; n < g->window_extent_element; n++) {
         const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);

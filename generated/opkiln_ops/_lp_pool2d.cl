@@ -39,117 +39,167 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_lp_pool2d_stencil
 INLINE void lp_pool2d_stencil_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    LADDER(T_wide_t_v, total_so_far);
-    UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-        const ix sum = top + u * (ix)OPT_dilation_0;
-        const truth test = (interior || 0 <= sum) && (interior || sum < g->H);
-        LADDER(T_wide_t_v, sum_of_so_far);
-        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-            const ix sum_2 = left + v * (ix)OPT_dilation_1;
-            const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
-            T_wide_t_v chosen;
-            if (test_2) {
-                const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen = WIDEN(T_t_v, x_read, 1.0f, 0);
-            } else {
-                chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(T_wide_t_v, total_so_far);
+        UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+            const ix sum = top + u * (ix)OPT_dilation_0;
+            const truth test = (interior || 0 <= sum) && (interior || sum < g->H);
+            LADDER(T_wide_t_v, sum_of_so_far);
+            UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                const ix sum_2 = left + v * (ix)OPT_dilation_1;
+                const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
+                T_wide_t_v chosen;
+                if (test_2) {
+                    const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    chosen = WIDEN(T_t_v, x_read, 1.0f, 0);
+                } else {
+                    chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                }
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen);
+                CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
             }
-            const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen);
-            CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+            T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
+            CLIMB(T_wide_t_v, total_so_far, sum_of);
         }
-        T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-        CLIMB(T_wide_t_v, total_so_far, sum_of);
+        T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, total) : POW(T_wide_t_v, total, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p))), 1.0f, 0));
     }
-    T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? sqrt(total) : POW(T_wide_t_v, total, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p))), 1.0f, 0));
 }
 #endif
 
 #if BUILD_lp_pool2d_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(lp_pool2d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        lp_pool2d_stencil_at(g, x, y, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        lp_pool2d_stencil_at(g, x, y, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                lp_pool2d_stencil_at(g, x, y, p, live, true);
+                lp_pool2d_stencil_at(g, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                lp_pool2d_stencil_at(g, x, y, p, live, false);
+                lp_pool2d_stencil_at(g, x, y, p, live, false, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_lp_pool2d_stencil_masked
 INLINE void lp_pool2d_stencil_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
-    LADDER(T_wide_t_v, total_so_far);
-    UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-        const ix_v sum = top + u * (ix)OPT_dilation_0;
-        const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->H));
-        LADDER(T_wide_t_v, sum_of_so_far);
-        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-            const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
-            const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W)));
-            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-            const T_wide_t_v chosen = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen);
-            CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+    EACH_LAYER {
+        LADDER(T_wide_t_v, total_so_far);
+        UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+            const ix_v sum = top + u * (ix)OPT_dilation_0;
+            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->H));
+            LADDER(T_wide_t_v, sum_of_so_far);
+            UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
+                const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W)));
+                const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
+                const T_wide_t_v chosen = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen);
+                CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+            }
+            T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
+            CLIMB(T_wide_t_v, total_so_far, sum_of);
         }
-        T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-        CLIMB(T_wide_t_v, total_so_far, sum_of);
+        T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, total) : POW(T_wide_t_v, total, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p))), 1.0f, 0));
     }
-    T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? sqrt(total) : POW(T_wide_t_v, total, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p))), 1.0f, 0));
 }
 #endif
 
 #if BUILD_lp_pool2d_stencil_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(lp_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        lp_pool2d_stencil_masked_at(g, x, y, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        lp_pool2d_stencil_masked_at(g, x, y, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                lp_pool2d_stencil_masked_at(g, x, y, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lp_pool2d_stencil_masked_at(g, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 lp_pool2d_stencil_masked_at(g, x, y, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -201,7 +251,7 @@ INLINE void lp_pool2d_general_at(
         CLIMB(T_wide_t, total_so_far, sum_of);
     }
     T_wide_t total = TOTAL(T_wide_t, total_so_far);
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? sqrt(total) : POW(T_wide_t, total, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)), 1.0f, 0));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? SQRT(T_wide_t, total) : POW(T_wide_t, total, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)), 1.0f, 0));
 }
 #endif
 

@@ -25,24 +25,24 @@ def plan(call: Call) -> None:
     if layout is None:
         layout = "NCHW"
     H_axis = len(x.shape) + (-3 if layout == "NHWC" else -2)
-    if not (0 <= H_axis):
-        call.refuse("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]".format(x.shape))
+    if H_axis < 0:
+        call.refuse(planning.say("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]", x.shape))
     A = x.shape[:H_axis]
     H = planning.at(x.shape, H_axis)
     W = planning.at(x.shape, H_axis + 1)
     B = x.shape[H_axis + 2:len(x.shape)]
-    if not (len(A) + len(B) + 2 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 2))
+    if len(A) + len(B) + 2 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 2))
     if len(kernel) != 2:
-        call.refuse("kernel is {}, but must have length 2".format(kernel))
+        call.refuse(planning.say("kernel is {}, but must have length 2", kernel))
     if stride is None:
         stride = kernel
     if len(stride) != 2:
-        call.refuse("stride is {}, but must have length 2".format(stride))
+        call.refuse(planning.say("stride is {}, but must have length 2", stride))
     if pad is None:
         pad = (0, 0, 0, 0)
     if len(pad) != 4:
-        call.refuse("pad is {}, but must have length 4".format(pad))
+        call.refuse(planning.say("pad is {}, but must have length 4", pad))
     if ceil_mode is None:
         ceil_mode = False
     if p is None:
@@ -50,41 +50,41 @@ def plan(call: Call) -> None:
     if dilation is None:
         dilation = (1, 1)
     if len(dilation) != 2:
-        call.refuse("dilation is {}, but must have length 2".format(dilation))
-    if not (1 <= planning.at(kernel, 0) and 1 <= planning.at(kernel, 1)):
-        call.refuse("kernel is {}, but each element must be at least 1".format(kernel))
-    if not (1 <= planning.at(stride, 0) and 1 <= planning.at(stride, 1)):
-        call.refuse("stride is {}, but each element must be at least 1".format(stride))
-    if not (0 <= planning.at(pad, 0) and 0 <= planning.at(pad, 1) and 0 <= planning.at(pad, 2) and 0 <= planning.at(pad, 3)):
-        call.refuse("pad is {}, but each element must be at least 0".format(pad))
-    if not (1 <= p):
-        call.refuse("p is {}, but must be at least 1".format(p))
-    if not (1 <= planning.at(dilation, 0) and 1 <= planning.at(dilation, 1)):
-        call.refuse("dilation is {}, but each element must be at least 1".format(dilation))
-    if not (0 < H):
+        call.refuse(planning.say("dilation is {}, but must have length 2", dilation))
+    if not (planning.at(kernel, 0) >= 1 and planning.at(kernel, 1) >= 1):
+        call.refuse(planning.say("kernel is {}, but each element must be at least 1", kernel))
+    if not (planning.at(stride, 0) >= 1 and planning.at(stride, 1) >= 1):
+        call.refuse(planning.say("stride is {}, but each element must be at least 1", stride))
+    if not (planning.at(pad, 0) >= 0 and planning.at(pad, 1) >= 0 and planning.at(pad, 2) >= 0 and planning.at(pad, 3) >= 0):
+        call.refuse(planning.say("pad is {}, but each element must be at least 0", pad))
+    if p < 1:
+        call.refuse(planning.say("p is {}, but must be at least 1", p))
+    if not (planning.at(dilation, 0) >= 1 and planning.at(dilation, 1) >= 1):
+        call.refuse(planning.say("dilation is {}, but each element must be at least 1", dilation))
+    if H <= 0:
         call.refuse("the image is empty")
     reach = (planning.at(kernel, 0) - 1) * planning.at(dilation, 0) + 1
-    if not (max(planning.at(pad, 0), planning.at(pad, 2)) < reach):
+    if max(planning.at(pad, 0), planning.at(pad, 2)) >= reach:
         call.refuse("pad must be smaller than kernel")
-    if not (reach <= H + planning.at(pad, 0) + planning.at(pad, 2)):
+    if reach > H + planning.at(pad, 0) + planning.at(pad, 2):
         call.refuse("kernel exceeds the padded image")
     span = H + planning.at(pad, 0) + planning.at(pad, 2) - reach
     count = (-planning.floordiv(-span, planning.at(stride, 0)) if ceil_mode else planning.floordiv(span, planning.at(stride, 0))) + 1
     OH = count - 1 if H + planning.at(pad, 0) <= (count - 1) * planning.at(stride, 0) else count
-    if not (0 < W):
+    if W <= 0:
         call.refuse("the image is empty")
     reach_2 = (planning.at(kernel, 1) - 1) * planning.at(dilation, 1) + 1
-    if not (max(planning.at(pad, 1), planning.at(pad, 3)) < reach_2):
+    if max(planning.at(pad, 1), planning.at(pad, 3)) >= reach_2:
         call.refuse("pad must be smaller than kernel")
-    if not (reach_2 <= W + planning.at(pad, 1) + planning.at(pad, 3)):
+    if reach_2 > W + planning.at(pad, 1) + planning.at(pad, 3):
         call.refuse("kernel exceeds the padded image")
     span_2 = W + planning.at(pad, 1) + planning.at(pad, 3) - reach_2
     count_2 = (-planning.floordiv(-span_2, planning.at(stride, 1)) if ceil_mode else planning.floordiv(span_2, planning.at(stride, 1))) + 1
     OW = count_2 - 1 if W + planning.at(pad, 1) <= (count_2 - 1) * planning.at(stride, 1) else count_2
-    if not (0 <= OH):
-        call.refuse("OH would be {}, but a size cannot be negative".format(OH))
-    if not (0 <= OW):
-        call.refuse("OW would be {}, but a size cannot be negative".format(OW))
+    if OH < 0:
+        call.refuse(planning.say("OH would be {}, but a size cannot be negative", OH))
+    if OW < 0:
+        call.refuse(planning.say("OW would be {}, but a size cannot be negative", OW))
     y = call.output("y", call.types["T"], (*A, OH, OW, *B))
     target = call.target
     if target is None:
@@ -92,7 +92,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, OH, OW, *B))[0]
     window_extent = call.window((*A, OH, OW, *B))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -113,39 +113,52 @@ def plan(call: Call) -> None:
             values = (planning.at(pad, 0), H, planning.at(pad, 1), W, planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1))
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, p, p, 1, 1, planning.at(kernel, 0), planning.at(kernel, 0), planning.at(kernel, 1), planning.at(kernel, 1), 0, 0, *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (*((0,) * len(A)), 1, 0, *((0,) * len(B))), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, planning.at(kernel, 0) - 1), (planning.at(dilation, 0), planning.at(dilation, 0)))), *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (*((0,) * len(A)), 0, 1, *((0,) * len(B))), 0), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, planning.at(kernel, 1) - 1), (planning.at(dilation, 1), planning.at(dilation, 1)))), 0, planning.at(kernel, 0) - 1, 0, planning.at(kernel, 1) - 1, 2, 2))
             fields = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *values)
+            steady = (*i_at, *j_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_2 = p == 1 or (not (p == 1) and not (p == 2)) or (not (p == 1) and p == 2)
-            part_3 = part_2 and not (p == 1)
-            vec = call.knob(f"lp_pool2d_stencil_{form_name}", "VEC", (widest if (not ((part_3 and p == 2) or ((part_2 and p == 1) or (part_3 and not (p == 2)))) or abs(planning.step(axes, x_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            part_4 = not ((part_3 and p == 2) or ((part_2 and p == 1) or (part_3 and not (p == 2))))
-            dense = planning.step(axes, y_at, 0) == 1 and (part_4 or planning.step(axes, x_at, 0) == 1) and (not target.gpu or ((part_4 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec)) and planning.aligned(axes, y_at, 1, (), vec)))
+            part_2 = planning.step(axes, x_at, 0) == 0
+            part_3 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_2 or planning.step(axes, x_at, 0) == 1) and (part_3 or planning.step(axes, y_at, 0) == 1)) and ((part_2 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), widest)) and (part_3 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"lp_pool2d_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"lp_pool2d_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"lp_pool2d_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"lp_pool2d_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"lp_pool2d_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, i_at, 0) == 0 and planning.step(axes, j_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"lp_pool2d_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"lp_pool2d_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_lp_pool2d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "OPT_kernel_0": planning.at(kernel, 0), "OPT_kernel_1": planning.at(kernel, 1), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_lp_pool2d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "OPT_kernel_0": planning.at(kernel, 0), "OPT_kernel_1": planning.at(kernel, 1), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            vec_2 = call.knob(f"lp_pool2d_stencil_masked_{form_name}", "VEC", (widest if (part_4 or abs(planning.step(axes, x_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (part_4 or planning.step(axes, x_at, 0) == 1) and (not target.gpu or ((part_4 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            halves = not target.gpu and planning.step(axes, y_at, 0) == 1 and (part_4 or planning.step(axes, x_at, 0) == 2)
+            in_words_2 = widest <= planning.at(axes, 0) and ((part_2 or planning.step(axes, x_at, 0) == 1) and (part_3 or planning.step(axes, y_at, 0) == 1)) and ((part_2 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), widest)) and (part_3 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"lp_pool2d_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"lp_pool2d_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec_2) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 2
             step_2 = call.knob(f"lp_pool2d_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"lp_pool2d_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -156,30 +169,35 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                stream = call.knob(f"lp_pool2d_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_5, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"lp_pool2d_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_lp_pool2d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "OPT_kernel_0": planning.at(kernel, 0), "OPT_kernel_1": planning.at(kernel, 1), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_lp_pool2d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "OPT_kernel_0": planning.at(kernel, 0), "OPT_kernel_1": planning.at(kernel, 1), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            axes_2 = planning.collapse(window_extent, forms, ())
+            axes_6 = planning.collapse(window_extent, forms, ())
             index_3 = call.knob("lp_pool2d_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "lp_pool2d_general",
                 "general",
                 {"BUILD_lp_pool2d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "OPT_kernel_0": planning.at(kernel, 0), "OPT_kernel_1": planning.at(kernel, 1), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("x", "y"),
             )
 

@@ -39,9 +39,8 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_lrn_stencil
 INLINE void lrn_stencil_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
-    const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
     const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
     const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1 : (ix)OPT_size;
@@ -52,70 +51,96 @@ INLINE void lrn_stencil_at(
     const ix floordiv_of_2 = FLOORDIV(ix, window_2 - 1, 2);
     const ix r = AT(g->r_at);
     const ix floordiv_of_3 = FLOORDIV(ix, window_3 - 1, 2);
-    LADDER(T_wide_t_v, squares_so_far);
-    UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
-        const ix difference = my_p + my_t - floordiv_of;
-        const truth test = (interior || 0 <= difference) && (interior || difference < g->P);
-        LADDER(T_wide_t_v, sum_of_so_far);
-        UNROLL_SOME for (ix u = 0; u < window_2; u++) {
-            const ix difference_2 = q + u - floordiv_of_2;
-            const truth test_2 = test && ((interior || 0 <= difference_2) && (interior || difference_2 < g->Q));
-            LADDER(T_wide_t_v, sum_of_2_so_far);
-            UNROLL_SOME for (ix v = 0; v < window_3; v++) {
-                const ix difference_3 = r + v - floordiv_of_3;
-                const truth test_3 = test_2 && ((interior || 0 <= difference_3) && (interior || difference_3 < g->R));
-                T_wide_t_v chosen;
-                if (test_3) {
-                    const T_t_v x_read_2 = test_3 ? READ(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
-                    chosen = WIDEN(T_t_v, x_read_2, 1.0f, 0);
-                } else {
-                    chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
+        LADDER(T_wide_t_v, squares_so_far);
+        UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
+            const ix difference = my_p + my_t - floordiv_of;
+            const truth test = (interior || 0 <= difference) && (interior || difference < g->P);
+            LADDER(T_wide_t_v, sum_of_so_far);
+            UNROLL_SOME for (ix u = 0; u < window_2; u++) {
+                const ix difference_2 = q + u - floordiv_of_2;
+                const truth test_2 = test && ((interior || 0 <= difference_2) && (interior || difference_2 < g->Q));
+                LADDER(T_wide_t_v, sum_of_2_so_far);
+                UNROLL_SOME for (ix v = 0; v < window_3; v++) {
+                    const ix difference_3 = r + v - floordiv_of_3;
+                    const truth test_3 = test_2 && ((interior || 0 <= difference_3) && (interior || difference_3 < g->R));
+                    T_wide_t_v chosen;
+                    if (test_3) {
+                        const T_t_v x_read_2 = test_3 ? READ(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
+                        chosen = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+                    } else {
+                        chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    }
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
                 }
-                CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
+                T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+                CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
             }
-            T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
+            T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
+            CLIMB(T_wide_t_v, squares_so_far, sum_of);
         }
-        T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-        CLIMB(T_wide_t_v, squares_so_far, sum_of);
+        T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0) / POW(T_wide_t_v, SCALAR(T_wide_t, g->kappa) + c * squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta))), 1.0f, 0));
     }
-    T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0) / POW(T_wide_t_v, SCALAR(T_wide_t, g->kappa) + c * squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta))), 1.0f, 0));
 }
 #endif
 
 #if BUILD_lrn_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(lrn_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        lrn_stencil_at(g, x, y, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        lrn_stencil_at(g, x, y, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                lrn_stencil_at(g, x, y, p, live, true);
+                lrn_stencil_at(g, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                lrn_stencil_at(g, x, y, p, live, false);
+                lrn_stencil_at(g, x, y, p, live, false, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_lrn_stencil_masked
 INLINE void lrn_stencil_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
-    const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
     const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
     const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1 : (ix)OPT_size;
@@ -126,56 +151,81 @@ INLINE void lrn_stencil_masked_at(
     const ix floordiv_of_2 = FLOORDIV(ix, window_2 - 1, 2);
     const ix_v r = AT_LANES(g->r_at);
     const ix floordiv_of_3 = FLOORDIV(ix, window_3 - 1, 2);
-    LADDER(T_wide_t_v, squares_so_far);
-    UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
-        const ix_v difference = my_p + my_t - floordiv_of;
-        const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->P));
-        LADDER(T_wide_t_v, sum_of_so_far);
-        UNROLL_SOME for (ix u = 0; u < window_2; u++) {
-            const ix_v difference_2 = q + u - floordiv_of_2;
-            const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference_2 < g->Q)));
-            LADDER(T_wide_t_v, sum_of_2_so_far);
-            UNROLL_SOME for (ix v = 0; v < window_3; v++) {
-                const ix_v difference_3 = r + v - floordiv_of_3;
-                const truth_v test_3 = test_2 && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference_3 < g->R)));
-                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2), test_3);
-                const T_wide_t_v chosen = SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-                CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
+    EACH_LAYER {
+        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
+        LADDER(T_wide_t_v, squares_so_far);
+        UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
+            const ix_v difference = my_p + my_t - floordiv_of;
+            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->P));
+            LADDER(T_wide_t_v, sum_of_so_far);
+            UNROLL_SOME for (ix u = 0; u < window_2; u++) {
+                const ix_v difference_2 = q + u - floordiv_of_2;
+                const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference_2 < g->Q)));
+                LADDER(T_wide_t_v, sum_of_2_so_far);
+                UNROLL_SOME for (ix v = 0; v < window_3; v++) {
+                    const ix_v difference_3 = r + v - floordiv_of_3;
+                    const truth_v test_3 = test_2 && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference_3 < g->R)));
+                    const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2), test_3);
+                    const T_wide_t_v chosen = SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
+                }
+                T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+                CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
             }
-            T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
+            T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
+            CLIMB(T_wide_t_v, squares_so_far, sum_of);
         }
-        T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-        CLIMB(T_wide_t_v, squares_so_far, sum_of);
+        T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0) / POW(T_wide_t_v, SCALAR(T_wide_t, g->kappa) + c * squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta))), 1.0f, 0));
     }
-    T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0) / POW(T_wide_t_v, SCALAR(T_wide_t, g->kappa) + c * squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta))), 1.0f, 0));
 }
 #endif
 
 #if BUILD_lrn_stencil_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(lrn_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        lrn_stencil_masked_at(g, x, y, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        lrn_stencil_masked_at(g, x, y, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                lrn_stencil_masked_at(g, x, y, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lrn_stencil_masked_at(g, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 lrn_stencil_masked_at(g, x, y, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -21,14 +21,14 @@ def plan(call: Call) -> None:
     region = call.arguments["region"]
     scaled = call.arguments["scaled"]
     layout = call.arguments["layout"]
-    if not (3 <= len(x.shape)):
-        call.refuse("x has shape {}, but must have at least 3 axes: [*A, P, Q, R]".format(x.shape))
+    if len(x.shape) < 3:
+        call.refuse(planning.say("x has shape {}, but must have at least 3 axes: [*A, P, Q, R]", x.shape))
     A = x.shape[:len(x.shape) - 3]
     P = planning.at(x.shape, len(x.shape) - 3)
     Q = planning.at(x.shape, len(x.shape) - 2)
     R = planning.at(x.shape, len(x.shape) - 1)
-    if not (len(A) + 3 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + 3))
+    if len(A) + 3 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + 3))
     if alpha is None:
         alpha = 0.0001
     if beta is None:
@@ -41,12 +41,12 @@ def plan(call: Call) -> None:
         scaled = True
     if layout is None:
         layout = "NCHW"
-    if not (1 <= size):
-        call.refuse("size is {}, but must be at least 1".format(size))
-    if not (0.0 <= alpha):
-        call.refuse("alpha is {}, but must be at least 0.0".format(alpha))
-    if not (0.0 <= kappa):
-        call.refuse("kappa is {}, but must be at least 0.0".format(kappa))
+    if size < 1:
+        call.refuse(planning.say("size is {}, but must be at least 1", size))
+    if not (alpha >= 0.0):
+        call.refuse(planning.say("alpha is {}, but must be at least 0.0", alpha))
+    if not (kappa >= 0.0):
+        call.refuse(planning.say("kappa is {}, but must be at least 0.0", kappa))
     y = call.output("y", call.types["T"], (*A, P, Q, R))
     target = call.target
     if target is None:
@@ -54,7 +54,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, P, Q, R))[0]
     window_extent = call.window((*A, P, Q, R))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -87,36 +87,53 @@ def plan(call: Call) -> None:
             values = (P, Q, R, planning.at(x.strides, len(A)), part, part_2)
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, window * window_2 * window_3, window * window_2 * window_3, window, window, window_2, window_2, window_3, window_3, 0, 0, *planning.span_sub(planning.span_add(planning.reach(window_extent, (*((0,) * len(A)), 1, 0, 0), 0), (0, window - 1)), ((window - 1) // 2, (window - 1) // 2)), *planning.span_sub(planning.span_add(planning.reach(window_extent, (*((0,) * len(A)), 0, 1, 0), 0), (0, window_2 - 1)), ((window_2 - 1) // 2, (window_2 - 1) // 2)), *planning.span_sub(planning.span_add(planning.reach(window_extent, (*((0,) * len(A)), 0, 0, 1), 0), (0, window_3 - 1)), ((window_3 - 1) // 2, (window_3 - 1) // 2)), 0, window - 1, 0, window_2 - 1, 0, window_3 - 1))
             fields = (*planning.reach(part_3, x.strides, x.offset), 1, 0, *values)
+            steady = (*p_at, *q_at, *r_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"lrn_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and abs(planning.step(axes, x_at_2, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec) and planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), vec) and planning.aligned(axes, y_at, 1, (), vec)))
+            part_4 = planning.step(axes, x_at, 0) == 0
+            part_5 = planning.step(axes, x_at_2, 0) == 0
+            part_6 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_4 or planning.step(axes, x_at, 0) == 1) and (part_5 or planning.step(axes, x_at_2, 0) == 1) and (part_6 or planning.step(axes, y_at, 0) == 1)) and ((part_4 or planning.aligned(axes, x_at, 1, (), widest)) and (part_5 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), widest)) and (part_6 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"lrn_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"lrn_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and (planning.step(axes_2, x_at, 0) == 1 and planning.step(axes_2, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (), vec) and planning.aligned(axes_2, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"lrn_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"lrn_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"lrn_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, p_at, 0) == 0 and planning.step(axes, q_at, 0) == 0 and planning.step(axes, r_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows_2 = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"lrn_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows_2 = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"lrn_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_lrn_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows_2), group),
+                    {"BUILD_lrn_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows_2), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, rows_2, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows_2, (1, depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            vec_2 = call.knob(f"lrn_stencil_masked_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and abs(planning.step(axes, x_at_2, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            halves = not target.gpu and planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 2 and planning.step(axes, x_at_2, 0) == 2)
+            in_words_2 = widest <= planning.at(axes, 0) and ((part_4 or planning.step(axes, x_at, 0) == 1) and (part_5 or planning.step(axes, x_at_2, 0) == 1) and (part_6 or planning.step(axes, y_at, 0) == 1)) and ((part_4 or planning.aligned(axes, x_at, 1, (), widest)) and (part_5 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), widest)) and (part_6 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"lrn_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"lrn_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (planning.step(axes_4, x_at, 0) == 1 and planning.step(axes_4, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (), vec_2) and planning.aligned(axes_4, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), vec_2) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (planning.step(axes_4, x_at, 0) == 2 and planning.step(axes_4, x_at_2, 0) == 2)
             step_2 = call.knob(f"lrn_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"lrn_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -127,30 +144,35 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec_2) * vec_2
-                rows_2 = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                stream = call.knob(f"lrn_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_5, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
+                rows_2 = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"lrn_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_lrn_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows_2), group),
+                    {"BUILD_lrn_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows_2), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, rows_2, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows_2, (1, depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            axes_2 = planning.collapse(window_extent, forms, ())
+            axes_6 = planning.collapse(window_extent, forms, ())
             index_3 = call.knob("lrn_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "lrn_general",
                 "general",
                 {"BUILD_lrn_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("x", "y"),
             )
 

@@ -59,7 +59,7 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_max_pool2d_stencil
 INLINE void max_pool2d_stencil_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
@@ -71,66 +71,92 @@ INLINE void max_pool2d_stencil_at(
         if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
             chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
         } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, ix, (ix)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, ix, (ix)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, ix, -32768, 1.0f, 0) : CONVERT(T_derived2_t, ix, -128, 1.0f, 0);
+            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
             chosen_2 = chosen;
         }
         chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
     } else {
         chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
     }
-    T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-    UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-        const ix sum = top + u * (ix)OPT_dilation_0;
-        const truth test = (interior || 0 <= sum) && (interior || sum < g->H);
-        T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-            const ix sum_2 = left + v * (ix)OPT_dilation_1;
-            const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
-            T_wide_t_v chosen_4;
-            if (test_2) {
-                const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen_4 = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            } else {
-                chosen_4 = SPLAT(T_wide_t_v, chosen_3);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+        UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+            const ix sum = top + u * (ix)OPT_dilation_0;
+            const truth test = (interior || 0 <= sum) && (interior || sum < g->H);
+            T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                const ix sum_2 = left + v * (ix)OPT_dilation_1;
+                const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
+                T_wide_t_v chosen_4;
+                if (test_2) {
+                    const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    chosen_4 = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                } else {
+                    chosen_4 = SPLAT(T_wide_t_v, chosen_3);
+                }
+                max_of_2 = MAX(T_wide_t_v, max_of_2, chosen_4);
             }
-            max_of_2 = MAX(T_wide_t_v, max_of_2, chosen_4);
+            max_of = MAX(T_wide_t_v, max_of, max_of_2);
         }
-        max_of = MAX(T_wide_t_v, max_of, max_of_2);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 
 #if BUILD_max_pool2d_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(max_pool2d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        max_pool2d_stencil_at(g, x, y, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        max_pool2d_stencil_at(g, x, y, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                max_pool2d_stencil_at(g, x, y, p, live, true);
+                max_pool2d_stencil_at(g, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                max_pool2d_stencil_at(g, x, y, p, live, false);
+                max_pool2d_stencil_at(g, x, y, p, live, false, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_max_pool2d_stencil_masked
 INLINE void max_pool2d_stencil_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
@@ -142,53 +168,77 @@ INLINE void max_pool2d_stencil_masked_at(
         if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
             chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
         } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, ix, (ix)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, ix, (ix)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, ix, -32768, 1.0f, 0) : CONVERT(T_derived2_t, ix, -128, 1.0f, 0);
+            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
             chosen_2 = chosen;
         }
         chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
     } else {
         chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
     }
-    T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-    UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-        const ix_v sum = top + u * (ix)OPT_dilation_0;
-        const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->H));
-        T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-            const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
-            const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W)));
-            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-            max_of_2 = MAX(T_wide_t_v, max_of_2, SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+    EACH_LAYER {
+        T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+        UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+            const ix_v sum = top + u * (ix)OPT_dilation_0;
+            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->H));
+            T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
+                const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W)));
+                const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
+                max_of_2 = MAX(T_wide_t_v, max_of_2, SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+            }
+            max_of = MAX(T_wide_t_v, max_of, max_of_2);
         }
-        max_of = MAX(T_wide_t_v, max_of, max_of_2);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 
 #if BUILD_max_pool2d_stencil_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(max_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        max_pool2d_stencil_masked_at(g, x, y, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        max_pool2d_stencil_masked_at(g, x, y, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                max_pool2d_stencil_masked_at(g, x, y, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) max_pool2d_stencil_masked_at(g, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 max_pool2d_stencil_masked_at(g, x, y, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -245,7 +295,7 @@ INLINE void max_pool2d_general_at(
         if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
             chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
         } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, ix, (ix)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, ix, (ix)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, ix, -32768, 1.0f, 0) : CONVERT(T_derived2_t, ix, -128, 1.0f, 0);
+            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
             chosen_2 = chosen;
         }
         chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);

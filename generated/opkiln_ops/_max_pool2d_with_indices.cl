@@ -58,7 +58,7 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_max_pool2d_with_indices_stencil
 INLINE void max_pool2d_with_indices_stencil_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
@@ -99,7 +99,7 @@ INLINE void max_pool2d_with_indices_stencil_at(
             if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
                 chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
             } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, ix, (ix)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, ix, (ix)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, ix, -32768, 1.0f, 0) : CONVERT(T_derived2_t, ix, -128, 1.0f, 0);
+                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
                 chosen_3 = chosen_2;
             }
             chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
@@ -108,41 +108,66 @@ INLINE void max_pool2d_with_indices_stencil_at(
         }
         chosen_5 = CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SPLAT(T_t_v, chosen_5));
-    WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), SPLAT(i64_v, CAST(i64, test_3 ? row * g->W + column : -1)));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SPLAT(T_t_v, chosen_5));
+        WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), SPLAT(i64_v, CAST(i64, test_3 ? row * g->W + column : -1)));
+    }
 }
 #endif
 
 #if BUILD_max_pool2d_with_indices_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(max_pool2d_with_indices_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true);
+                max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true);
+                max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_max_pool2d_with_indices_stencil_masked
 INLINE void max_pool2d_with_indices_stencil_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
@@ -185,7 +210,7 @@ INLINE void max_pool2d_with_indices_stencil_masked_at(
             if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
                 chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
             } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, ix, (ix)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, ix, (ix)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, ix, -32768, 1.0f, 0) : CONVERT(T_derived2_t, ix, -128, 1.0f, 0);
+                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
                 chosen_3 = chosen_2;
             }
             chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
@@ -194,34 +219,57 @@ INLINE void max_pool2d_with_indices_stencil_masked_at(
         }
         chosen_5 = SELECT(T_t_v, test_6, chosen_5, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
-    WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), CAST(i64_v, SELECT(ix_v, test_3, row * g->W + column, SPLAT(ix_v, -1))));
+    EACH_LAYER {
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
+        WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), CAST(i64_v, SELECT(ix_v, test_3, row * g->W + column, SPLAT(ix_v, -1))));
+    }
 }
 #endif
 
 #if BUILD_max_pool2d_with_indices_stencil_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(max_pool2d_with_indices_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        max_pool2d_with_indices_stencil_masked_at(g, x, y, indices, p, live, true);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        max_pool2d_with_indices_stencil_masked_at(g, x, y, indices, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                max_pool2d_with_indices_stencil_masked_at(g, x, y, indices, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) max_pool2d_with_indices_stencil_masked_at(g, x, y, indices, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 max_pool2d_with_indices_stencil_masked_at(g, x, y, indices, p, live, true);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -307,7 +355,7 @@ INLINE void max_pool2d_with_indices_general_at(
             if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
                 chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
             } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, ix, (ix)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, ix, (ix)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, ix, -32768, 1.0f, 0) : CONVERT(T_derived2_t, ix, -128, 1.0f, 0);
+                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
                 chosen_3 = chosen_2;
             }
             chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);

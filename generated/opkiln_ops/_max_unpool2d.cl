@@ -35,28 +35,48 @@ INLINE void max_unpool2d_1_map_at(
 #endif
 
 #if BUILD_max_unpool2d_1_map
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(max_unpool2d_1_map)(const Geometry geometry, __global i32 *restrict found) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        max_unpool2d_1_map_at(g, found, p, live, true);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        max_unpool2d_1_map_at(g, found, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                max_unpool2d_1_map_at(g, found, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) max_unpool2d_1_map_at(g, found, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 max_unpool2d_1_map_at(g, found, p, live, true);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -164,8 +184,8 @@ typedef struct __attribute__((aligned(8))) {
     ix H, host, W, x_per_step, x_per_step_2;
 } Geometry;
 
-#if BUILD_max_unpool2d_3_transpose || BUILD_max_unpool2d_3_map_masked
-INLINE T_t_v max_unpool2d_3_map_masked_at(
+#if BUILD_max_unpool2d_3_transpose
+INLINE T_t_v max_unpool2d_3_transpose_at(
     const Geometry *g, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
@@ -196,9 +216,14 @@ INLINE T_t_v max_unpool2d_3_map_masked_at(
 #if BUILD_max_unpool2d_3_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(max_unpool2d_3_transpose)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -210,7 +235,7 @@ ENTRY(max_unpool2d_3_transpose)(const Geometry geometry, __global const i32 *res
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true);
+        values[round].all = max_unpool2d_3_transpose_at(g, found, x, y, p, live, true);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -223,113 +248,204 @@ ENTRY(max_unpool2d_3_transpose)(const Geometry geometry, __global const i32 *res
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = max_unpool2d_3_transpose_at(g, found, x, y, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = max_unpool2d_3_transpose_at(g, found, x, y, p, live, true);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? max_unpool2d_3_transpose_at(g, found, x, y, p, live, true) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_max_unpool2d_3_map
+INLINE void max_unpool2d_3_map_at(
+    const Geometry *g, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y,
+    Point p, const int live, const bool interior, const ix vectors_
+) {
+    const i32 found_read = ELEMENT(i32, found, AT(g->found_at));
+    const ix source = found_read != (i32)(-2147483648L) ? CAST(ix, found_read) : (ix)(-9223372036854775807L - 1);
+    const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        T_t_v chosen_3;
+        if (0 <= source) {
+            const ix value_2 = QUOTIENT(ix, source, g->by_W);
+            const truth test = 0 <= value_2 && value_2 < g->H;
+            const ix chosen = g->host != 0 ? 0 : source - value_2 * g->W;
+            const truth test_2 = chosen < g->W;
+            T_t_v chosen_2;
+            if (test && test_2) {
+                const T_t_v x_read = test && (0 <= chosen && test_2) ? READ(T_t_v, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            } else {
+                chosen_2 = SPLAT(T_t_v, value);
+            }
+            chosen_3 = chosen_2;
+        } else {
+            chosen_3 = SPLAT(T_t_v, value);
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
+    }
+}
+#endif
+
+#if BUILD_max_unpool2d_3_map
+// Vectors along one axis, whose lanes share their subscripts.
+ENTRY(max_unpool2d_3_map)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        max_unpool2d_3_map_at(g, found, x, y, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        max_unpool2d_3_map_at(g, found, x, y, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
+                const int live = VEC;
+                max_unpool2d_3_map_at(g, found, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                max_unpool2d_3_map_at(g, found, x, y, p, live, true, 1);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
 #endif
 }
 #endif
 
 #if BUILD_max_unpool2d_3_map_masked
-// Vectors along the innermost axis.
-ENTRY(max_unpool2d_3_map_masked)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
-}
-#endif
-
-#if BUILD_max_unpool2d_3_map
-INLINE T_t_v max_unpool2d_3_map_at(
+INLINE void max_unpool2d_3_map_masked_at(
     const Geometry *g, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
-    const i32 found_read = ELEMENT(i32, found, AT(g->found_at));
-    const ix source = found_read != (i32)(-2147483648L) ? CAST(ix, found_read) : (ix)(-9223372036854775807L - 1);
+    const i32_v found_read = READ(i32_v, found, AT(g->found_at), STEP_OF(g->found_at));
+    const ix_v source = SELECT(ix_v, found_read != (i32)(-2147483648L), CAST(ix_v, found_read), SPLAT(ix_v, (ix)(-9223372036854775807L - 1)));
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    T_t_v chosen_3;
-    if (0 <= source) {
-        const ix value_2 = QUOTIENT(ix, source, g->by_W);
-        const truth test = 0 <= value_2 && value_2 < g->H;
-        const ix chosen = g->host != 0 ? 0 : source - value_2 * g->W;
-        const truth test_2 = chosen < g->W;
-        T_t_v chosen_2;
-        if (test && test_2) {
-            const T_t_v x_read = test && (0 <= chosen && test_2) ? READ(T_t_v, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        } else {
-            chosen_2 = SPLAT(T_t_v, value);
+    EACH_LAYER {
+        const truth_v test_4 = MASK(ix_v, 0 <= source);
+        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+        if (ANY(test_4)) {
+            const ix_v value_2 = QUOTIENT(ix_v, source, g->by_W);
+            const truth_v test = MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->H);
+            const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : source - value_2 * g->W;
+            const truth_v test_2 = MASK(ix_v, chosen < g->W);
+            const truth_v test_3 = test && test_2;
+            T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+            if (ANY(test_3)) {
+                const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test && (MASK(ix_v, 0 <= chosen) && test_2));
+                chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            }
+            if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));
+            chosen_3 = chosen_2;
         }
-        chosen_3 = chosen_2;
-    } else {
-        chosen_3 = SPLAT(T_t_v, value);
+        if (ANY(!test_4)) chosen_3 = SELECT(T_t_v, test_4, chosen_3, SPLAT(T_t_v, value));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
     }
-    return chosen_3;
 }
 #endif
 
-#if BUILD_max_unpool2d_3_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
-ENTRY(max_unpool2d_3_map)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+#if BUILD_max_unpool2d_3_map_masked
+// Vectors along one axis.
+ENTRY(max_unpool2d_3_map_masked)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), max_unpool2d_3_map_at(g, found, x, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), max_unpool2d_3_map_at(g, found, x, y, p, live, true));
+                max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -24,46 +24,46 @@ def plan(call: Call) -> None:
     if layout is None:
         layout = "NCHW"
     H_axis = len(x.shape) + (-3 if layout == "NHWC" else -2)
-    if not (0 <= H_axis):
-        call.refuse("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]".format(x.shape))
+    if H_axis < 0:
+        call.refuse(planning.say("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]", x.shape))
     A = x.shape[:H_axis]
     H = planning.at(x.shape, H_axis)
     W = planning.at(x.shape, H_axis + 1)
     B = x.shape[H_axis + 2:len(x.shape)]
-    if not (len(A) + len(B) + 2 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 2))
+    if len(A) + len(B) + 2 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 2))
     H_axis_2 = len(indices.shape) + (-3 if layout == "NHWC" else -2)
-    if len(A) != H_axis_2:
-        call.refuse("indices has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]".format(indices.shape))
+    if H_axis_2 != len(A):
+        call.refuse(planning.say("indices has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]", indices.shape))
     if indices.shape != (*A, H, W, *B):
-        call.refuse("indices has shape {}, but [*A, H @ rows_axis(layout), W, *B] must be {} to agree with x".format(indices.shape, (*A, H, W, *B)))
+        call.refuse(planning.say("indices has shape {}, but [*A, H @ rows_axis(layout), W, *B] must be {} to agree with x", indices.shape, (*A, H, W, *B)))
     if len(kernel) != 2:
-        call.refuse("kernel is {}, but must have length 2".format(kernel))
+        call.refuse(planning.say("kernel is {}, but must have length 2", kernel))
     if stride is None:
         stride = kernel
     if len(stride) != 2:
-        call.refuse("stride is {}, but must have length 2".format(stride))
+        call.refuse(planning.say("stride is {}, but must have length 2", stride))
     if pad is None:
         pad = (0, 0, 0, 0)
     if len(pad) != 4:
-        call.refuse("pad is {}, but must have length 4".format(pad))
+        call.refuse(planning.say("pad is {}, but must have length 4", pad))
     if size is None:
         size = ((H - 1) * planning.at(stride, 0) + planning.at(kernel, 0) - planning.at(pad, 0) - planning.at(pad, 2), (W - 1) * planning.at(stride, 1) + planning.at(kernel, 1) - planning.at(pad, 1) - planning.at(pad, 3))
     if len(size) != 2:
-        call.refuse("size is {}, but must have length 2".format(size))
-    if not (1 <= planning.at(kernel, 0) and 1 <= planning.at(kernel, 1)):
-        call.refuse("kernel is {}, but each element must be at least 1".format(kernel))
-    if not (1 <= planning.at(stride, 0) and 1 <= planning.at(stride, 1)):
-        call.refuse("stride is {}, but each element must be at least 1".format(stride))
-    if not (0 <= planning.at(pad, 0) and 0 <= planning.at(pad, 1) and 0 <= planning.at(pad, 2) and 0 <= planning.at(pad, 3)):
-        call.refuse("pad is {}, but each element must be at least 0".format(pad))
-    if not (0 <= planning.at(size, 0) and 0 <= planning.at(size, 1)):
-        call.refuse("size is {}, but each element must be at least 0".format(size))
+        call.refuse(planning.say("size is {}, but must have length 2", size))
+    if not (planning.at(kernel, 0) >= 1 and planning.at(kernel, 1) >= 1):
+        call.refuse(planning.say("kernel is {}, but each element must be at least 1", kernel))
+    if not (planning.at(stride, 0) >= 1 and planning.at(stride, 1) >= 1):
+        call.refuse(planning.say("stride is {}, but each element must be at least 1", stride))
+    if not (planning.at(pad, 0) >= 0 and planning.at(pad, 1) >= 0 and planning.at(pad, 2) >= 0 and planning.at(pad, 3) >= 0):
+        call.refuse(planning.say("pad is {}, but each element must be at least 0", pad))
+    if not (planning.at(size, 0) >= 0 and planning.at(size, 1) >= 0):
+        call.refuse(planning.say("size is {}, but each element must be at least 0", size))
     OH = planning.at(size, 0)
     OW = planning.at(size, 1)
     y = call.output("y", call.types["T"], (*A, OH, OW, *B), x.scale, x.zero_point)
-    if not (H * W <= 2147483647):
-        call.refuse("a search among {} candidates exceeds the limit of 2147483647".format(H * W))
+    if H * W > 2147483647:
+        call.refuse(planning.say("a search among {} candidates exceeds the limit of 2147483647", H * W))
     target = call.target
     if target is None:
         return
@@ -73,7 +73,7 @@ def plan(call: Call) -> None:
     offsets = planning.pack_temps((max(math.prod(A) * math.prod(B) * (OH * OW), 0) * 4,), (0,), (2,))
     found = planning.temp("i32", (*A, *B, OH * OW), planning.at(offsets, 0))
     call.reserve(planning.at(offsets, 1))
-    if 0 < math.prod(A) * math.prod(B) * (OH * OW):
+    if math.prod(A) * math.prod(B) * (OH * OW) > 0:
 
         def stage_1() -> None:
             # Computes found.
@@ -87,8 +87,13 @@ def plan(call: Call) -> None:
             reaches = planning.reach(extent, found.strides, found.offset)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *found_at, *reaches))
             fields = (1, 0)
-            vec = call.knob(f"max_unpool2d_1_map_{form_name}", "VEC", (4 if 4 <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, found_at, 0) == 1 and (not target.gpu or planning.aligned(axes, found_at, 1, (), vec))
+            part = planning.step(axes, found_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and (part or planning.step(axes, found_at, 0) == 1) and (part or planning.aligned(axes, found_at, 1, (), 4))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across = call.knob(f"max_unpool2d_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"max_unpool2d_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, found_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, found_at, 1, (), vec))
             step = call.knob(f"max_unpool2d_1_map_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"max_unpool2d_1_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -99,15 +104,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"max_unpool2d_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, found_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"max_unpool2d_1_map_{form_name}",
                     "map",
-                    {"BUILD_max_unpool2d_1_map": 1, "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_max_unpool2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, found_at), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, found_at), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -128,7 +134,7 @@ def plan(call: Call) -> None:
             )
 
         stage_1()
-    if 0 < math.prod(A) * math.prod(B) * (H * W):
+    if math.prod(A) * math.prod(B) * (H * W) > 0:
 
         def stage_2() -> None:
             # Computes found.
@@ -139,33 +145,37 @@ def plan(call: Call) -> None:
             k_at = planning.form(0, (*((0,) * len(A)), *((0,) * len(B)), 1), start)
             indices_at = planning.form(indices.offset, (*indices.strides[:len(A)], *indices.strides[len(A) + 2:len(B) + (len(A) + 2)], 0), start)
             forms = (*found_at, *k_at, *indices_at)
-            axes = planning.collapse(extent, forms, ())
+            my_interior = planning.whole_box(extent)
+            my_interior = planning.limit(my_interior, planning.form(H - planning.at(planning.span_div(planning.reach(extent, (*((0,) * len(A)), *((0,) * len(B)), 1), 0), (W, W)), 1) - 1, start, start))
+            part = planning.reach(extent, (*((0,) * len(A)), *((0,) * len(B)), 1), 0)
+            my_interior = planning.limit(my_interior, planning.form(W - planning.at(planning.span_join((0, 0), planning.span_sub(part, planning.span_mul(planning.span_div(part, (W, W)), (W, W)))), 1) - 1, start, start))
+            axes = planning.collapse(extent, forms, my_interior)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach((*A, H, W, *B), indices.strides, indices.offset), *planning.reach((*A, *B, OH * OW), found.strides, found.offset))
             values = (W == 0, W, planning.at(indices.strides, len(A)), planning.at(indices.strides, len(A) + 1), H, planning.at(found.strides, len(B) + len(A)), OH * OW)
-            part = planning.reach(extent, (*((0,) * len(A)), *((0,) * len(B)), 1), 0)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, W, *part, 0, 0, *planning.span_div(part, (W, W)), *planning.span_join((0, 0), planning.span_sub(part, planning.span_mul(planning.span_div(part, (W, W)), (W, W)))), *((-2147483648, 2147483647) if planning.WIDE[call.types["I"]] in ("i32",) else planning.unbounded())))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, W, *part, 0, 0, *planning.span_div(part, (W, W)), *planning.span_join((0, 0), planning.span_sub(part, planning.span_mul(planning.span_div(part, (W, W)), (W, W)))), *((-2147483648, 2147483647) if planning.WIDE[call.types["I"]] == "i32" else planning.unbounded())))
             fields = (*planning.reach((*A, H, W, *B), indices.strides, indices.offset), 1, 0, *planning.divisor(W), *values)
-            if len(axes) != 24:
+            axes_2 = planning.collapse(extent, forms, ())
+            if len(axes_2) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             index = call.knob("max_unpool2d_2_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "max_unpool2d_2_general",
                 "general",
                 {"BUILD_max_unpool2d_2_general": 1, "TYPE_I": planning.type_option(call.types["I"]), "INDEX": index, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                 buffers=("indices", "$workspace"),
                 faults=("pooling.op:174: an index is outside the image", "pooling.op:192: indices[*a, k // W, k % W, *b] is outside indices"),
                 may_fault=True,
             )
 
         stage_2()
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_3() -> None:
             # Computes y.
@@ -184,65 +194,88 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, window_extent, found_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, found_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, found_at, 1, (), 4)
-            vec = call.knob(f"max_unpool2d_3_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(4, planning.BYTES[call.types["T"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            item = max(4, planning.BYTES[call.types["T"]])
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"max_unpool2d_3_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, found_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, found_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, found_at, 1, (), vec)))
             step = call.knob(f"max_unpool2d_3_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(4, planning.BYTES[call.types["T"]]) <= target.local_bytes // 2
+            roomy = 4160 * item <= target.local_bytes // 2
             tile = call.knob(f"max_unpool2d_3_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"max_unpool2d_3_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"max_unpool2d_3_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"max_unpool2d_3_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"max_unpool2d_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"max_unpool2d_3_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_max_unpool2d_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_max_unpool2d_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("$workspace", "x", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"max_unpool2d_3_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part_3 = planning.step(axes, x_at, 0) == 0
+            part_4 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, found_at, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (part_4 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), widest_2)) and (part_4 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, found_at)
+            across = call.knob(f"max_unpool2d_3_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"max_unpool2d_3_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and planning.step(axes_3, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"max_unpool2d_3_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"max_unpool2d_3_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"max_unpool2d_3_map_{form_name}",
                 legal=(
-                    (planning.step(axes, found_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_3, window_extent, found_at, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"max_unpool2d_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_4, window_extent, found_at, 3)
+                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"max_unpool2d_3_map_{form_name}",
                     "map",
-                    {"BUILD_max_unpool2d_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_max_unpool2d_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, ()), *fields)),
                     buffers=("$workspace", "x", "y"),
                 )
                 return
 
-            widest_2 = planning.floordiv(16, max(max(4, planning.BYTES[call.types["T"]]), 1))
-            vec_3 = call.knob(f"max_unpool2d_3_map_masked_{form_name}", "VEC", (widest_2 if abs(planning.step(axes, found_at, 0)) <= 1 and widest_2 <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, found_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, found_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            widest_3 = planning.floordiv(16, max(item, 1))
+            part_5 = planning.step(axes, found_at, 0) == 0
+            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_5 or planning.step(axes, found_at, 0) == 1) and (part_4 or planning.step(axes, y_at, 0) == 1)) and ((part_5 or planning.aligned(axes, found_at, 1, (), widest_3)) and (part_4 or planning.aligned(axes, y_at, 1, (), widest_3)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"max_unpool2d_3_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_3 = call.knob(f"max_unpool2d_3_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_3 = planning.step(axes_5, y_at, 0) == 1 and planning.step(axes_5, found_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_5, found_at, 1, (), vec_3) and planning.aligned(axes_5, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"max_unpool2d_3_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
             index_3 = call.knob(f"max_unpool2d_3_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -253,15 +286,20 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                stream = call.knob(f"max_unpool2d_3_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_6, window_extent, found_at, 3)
+                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"max_unpool2d_3_map_masked_{form_name}",
                     "map",
-                    {"BUILD_max_unpool2d_3_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_max_unpool2d_3_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                     buffers=("$workspace", "x", "y"),
                 )
                 return

@@ -122,12 +122,12 @@ INLINE T_t_v minimum_map_at(
             } else {
                 T_derived4_t_v chosen_15;
                 if (OPT_activation == is_elu) {
-                    chosen_15 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * expm1(value_3), value_3);
+                    chosen_15 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_3), value_3);
                 } else {
                     const T_wide_t_v abs_of = ABS(T_wide_t_v, min_of);
                     T_derived4_t_v chosen_14;
                     if (OPT_activation == is_softplus) {
-                        chosen_14 = value_2 + log1p(EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, abs_of))));
+                        chosen_14 = value_2 + LOG1P(T_derived4_t_v, EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, abs_of))));
                     } else {
                         T_derived4_t_v chosen_13;
                         if (OPT_activation == is_clip) {
@@ -140,7 +140,7 @@ INLINE T_t_v minimum_map_at(
                             } else {
                                 T_derived4_t_v chosen_11;
                                 if (OPT_activation == is_tanh) {
-                                    chosen_11 = tanh(value_3);
+                                    chosen_11 = TANH(T_derived4_t_v, value_3);
                                 } else {
                                     T_derived4_t_v chosen_10;
                                     if (OPT_activation == is_silu) {
@@ -148,7 +148,7 @@ INLINE T_t_v minimum_map_at(
                                     } else {
                                         T_derived4_t_v chosen_9;
                                         if (OPT_activation == is_gelu) {
-                                            chosen_9 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + erf(REAL(T_derived4_t, 0.7071067811865476) * value_3));
+                                            chosen_9 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_3));
                                         } else {
                                             T_derived4_t_v chosen_8;
                                             if (OPT_activation == is_gelu_5f_tanh) {
@@ -168,9 +168,9 @@ INLINE T_t_v minimum_map_at(
                                                         } else {
                                                             T_derived4_t_v chosen_4;
                                                             if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = sqrt(value_3);
+                                                                chosen_4 = SQRT(T_derived4_t_v, value_3);
                                                             } else {
-                                                                const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? log(value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
+                                                                const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
                                                                 chosen_4 = chosen_3;
                                                             }
                                                             chosen_5 = chosen_4;
@@ -208,9 +208,14 @@ INLINE T_t_v minimum_map_at(
 #if BUILD_minimum_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(minimum_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -235,58 +240,90 @@ ENTRY(minimum_transpose)(const Geometry geometry, __global const T_t *restrict a
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = minimum_map_at(g, a, b, y, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? minimum_map_at(g, a, b, y, p, live, true) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = minimum_map_at(g, a, b, y, p, live, true);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? minimum_map_at(g, a, b, y, p, live, true) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
 }
 #endif
 
 #if BUILD_minimum_map
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(minimum_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), minimum_map_at(g, a, b, y, p, live, true));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), minimum_map_at(g, a, b, y, p, live, true));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), minimum_map_at(g, a, b, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), minimum_map_at(g, a, b, y, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
                 WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), minimum_map_at(g, a, b, y, p, live, true));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -401,12 +438,12 @@ INLINE void minimum_general_at(
             } else {
                 T_derived4_t chosen_15;
                 if (OPT_activation == is_elu) {
-                    chosen_15 = test ? SCALAR(T_derived4_t, g->alpha) * expm1(value_3) : value_3;
+                    chosen_15 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_3) : value_3;
                 } else {
                     const T_wide_t abs_of = ABS(T_wide_t, min_of);
                     T_derived4_t chosen_14;
                     if (OPT_activation == is_softplus) {
-                        chosen_14 = value_2 + log1p(EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, abs_of))));
+                        chosen_14 = value_2 + LOG1P(T_derived4_t, EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, abs_of))));
                     } else {
                         T_derived4_t chosen_13;
                         if (OPT_activation == is_clip) {
@@ -419,7 +456,7 @@ INLINE void minimum_general_at(
                             } else {
                                 T_derived4_t chosen_11;
                                 if (OPT_activation == is_tanh) {
-                                    chosen_11 = tanh(value_3);
+                                    chosen_11 = TANH(T_derived4_t, value_3);
                                 } else {
                                     T_derived4_t chosen_10;
                                     if (OPT_activation == is_silu) {
@@ -427,7 +464,7 @@ INLINE void minimum_general_at(
                                     } else {
                                         T_derived4_t chosen_9;
                                         if (OPT_activation == is_gelu) {
-                                            chosen_9 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + erf(REAL(T_derived4_t, 0.7071067811865476) * value_3));
+                                            chosen_9 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_3));
                                         } else {
                                             T_derived4_t chosen_8;
                                             if (OPT_activation == is_gelu_5f_tanh) {
@@ -447,9 +484,9 @@ INLINE void minimum_general_at(
                                                         } else {
                                                             T_derived4_t chosen_4;
                                                             if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = sqrt(value_3);
+                                                                chosen_4 = SQRT(T_derived4_t, value_3);
                                                             } else {
-                                                                const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? log(value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
+                                                                const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
                                                                 chosen_4 = chosen_3;
                                                             }
                                                             chosen_5 = chosen_4;

@@ -26,996 +26,6 @@ enum { is_wrap, is_saturate, is_zero, is_half_5f_up, is_half_5f_even, is_identit
 #define T_t_v LANES(T_t)
 #define U_t TYPE_U
 #define U_t_v LANES(U_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_U, f64)
-#define U_derived4_t f64
-#else
-#define U_derived4_t f32
-#endif
-#define U_derived4_t_v LANES(U_derived4_t)
-#if IS(TYPE_U, i8)
-#define U_derived5_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived5_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived5_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived5_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived5_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived5_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived5_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived5_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived5_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived5_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived5_t f64
-#else
-#define U_derived5_t f32
-#endif
-#define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, i8)
-#define U_derived6_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived6_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived6_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived6_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived6_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived6_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived6_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived6_t u64
-#elif IS(TYPE_U, f64)
-#define U_derived6_t f64
-#else
-#define U_derived6_t f32
-#endif
-#define U_derived6_t_v LANES(U_derived6_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-} Geometry;
-
-#if BUILD_mul_1_transpose || BUILD_mul_1_map
-INLINE U_t_v mul_1_map_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    const T_t_v a_read = READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at));
-    const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
-    const U_wide_t_v product = MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0));
-    const U_derived4_t_v product_2 = CAST(U_derived4_t_v, product) * SCALAR(U_derived4_t, g->scale);
-    U_wide_t_v chosen_18;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
-        const U_wide_t_v value = WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, U_derived4_t_v, product_2, 1.0f, 0), 1.0f, 0);
-        U_wide_t_v chosen_2;
-        if (OPT_activation == is_relu) {
-            chosen_2 = MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, (U_wide_t)0));
-        } else {
-            U_wide_t_v chosen;
-            if (OPT_activation == is_clip) {
-                const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived4_t, SCALAR(U_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived4_t, SCALAR(U_derived4_t, g->beta), 1.0f, 0), 1.0f, 0)));
-                chosen = clipped;
-            } else {
-                chosen = value;
-            }
-            chosen_2 = chosen;
-        }
-        chosen_18 = chosen_2;
-    } else {
-        const U_derived4_t_v max_of = MAX(U_derived4_t_v, product_2, SPLAT(U_derived4_t_v, (U_derived4_t)0.0f));
-        U_derived4_t_v chosen_17;
-        if (OPT_activation == is_relu) {
-            chosen_17 = max_of;
-        } else {
-            const truth_v test = MASK(U_derived4_t_v, product_2 < (U_derived4_t)0.0f);
-            const U_derived4_t_v product_3 = SCALAR(U_derived4_t, g->alpha) * product_2;
-            U_derived4_t_v chosen_16;
-            if (OPT_activation == is_leaky_5f_relu) {
-                chosen_16 = SELECT(U_derived4_t_v, test, product_3, product_2);
-            } else {
-                U_derived4_t_v chosen_15;
-                if (OPT_activation == is_elu) {
-                    chosen_15 = SELECT(U_derived4_t_v, test, SCALAR(U_derived4_t, g->alpha) * expm1(product_2), product_2);
-                } else {
-                    const U_derived4_t_v abs_of = ABS(U_derived4_t_v, product_2);
-                    U_derived4_t_v chosen_14;
-                    if (OPT_activation == is_softplus) {
-                        chosen_14 = max_of + log1p(EXP(U_derived4_t_v, -abs_of));
-                    } else {
-                        U_derived4_t_v chosen_13;
-                        if (OPT_activation == is_clip) {
-                            chosen_13 = MIN(U_derived4_t_v, MAX(U_derived4_t_v, product_2, SPLAT(U_derived4_t_v, SCALAR(U_derived4_t, g->alpha))), SPLAT(U_derived4_t_v, SCALAR(U_derived4_t, g->beta)));
-                        } else {
-                            const U_derived4_t_v ratio = (U_derived4_t)1.0f / ((U_derived4_t)1.0f + EXP(U_derived4_t_v, -product_2));
-                            U_derived4_t_v chosen_12;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_12 = ratio;
-                            } else {
-                                U_derived4_t_v chosen_11;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_11 = tanh(product_2);
-                                } else {
-                                    U_derived4_t_v chosen_10;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_10 = product_2 * ratio;
-                                    } else {
-                                        U_derived4_t_v chosen_9;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_9 = (U_derived4_t)0.5f * product_2 * ((U_derived4_t)1.0f + erf(REAL(U_derived4_t, 0.7071067811865476) * product_2));
-                                        } else {
-                                            U_derived4_t_v chosen_8;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_8 = product_2 * ((U_derived4_t)1.0f / ((U_derived4_t)1.0f + EXP(U_derived4_t_v, -(REAL(U_derived4_t, 1.5957691216057308) * (product_2 + REAL(U_derived4_t, 0.044715) * product_2 * product_2 * product_2)))));
-                                            } else {
-                                                U_derived4_t_v chosen_7;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_7 = product_2 * (MIN(U_derived4_t_v, MAX(U_derived4_t_v, product_2 + (U_derived4_t)3.0f, SPLAT(U_derived4_t_v, (U_derived4_t)0.0f)), SPLAT(U_derived4_t_v, (U_derived4_t)6.0f)) * REAL(U_derived4_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived4_t_v chosen_6;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_6 = abs_of;
-                                                    } else {
-                                                        U_derived4_t_v chosen_5;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_5 = product_2 * product_2;
-                                                        } else {
-                                                            U_derived4_t_v chosen_4;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = sqrt(product_2);
-                                                            } else {
-                                                                const U_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(U_derived4_t_v, product_2) : OPT_activation == is_log ? log(product_2) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived4_t, g->beta) : product_2;
-                                                                chosen_4 = chosen_3;
-                                                            }
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
-                }
-                chosen_16 = chosen_15;
-            }
-            chosen_17 = chosen_16;
-        }
-        chosen_18 = CONVERT(U_wide_t_v, U_derived4_t_v, chosen_17, 1.0f, 0);
-    }
-    return CONVERT(U_t_v, U_wide_t_v, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-}
-#endif
-
-#if BUILD_mul_1_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(mul_1_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(U_t_v) tile[TILE][TILE + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(U_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = mul_1_map_at(g, a, b, y, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            U_t_v block[VEC], next[VEC];
-            p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? mul_1_map_at(g, a, b, y, p, live, true) : (U_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (U_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (U_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-#endif
-}
-#endif
-
-#if BUILD_mul_1_map
-// Vectors along the innermost axis.
-ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
-}
-#endif
-
-#endif
-
-// ======== Stage 1: y, by the general kernel ========
-#if BUILD_mul_1_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define U_t TYPE_U
-#define U_t_v LANES(U_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_U, f64)
-#define U_derived4_t f64
-#else
-#define U_derived4_t f32
-#endif
-#define U_derived4_t_v LANES(U_derived4_t)
-#if IS(TYPE_U, i8)
-#define U_derived5_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived5_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived5_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived5_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived5_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived5_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived5_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived5_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived5_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived5_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived5_t f64
-#else
-#define U_derived5_t f32
-#endif
-#define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, i8)
-#define U_derived6_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived6_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived6_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived6_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived6_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived6_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived6_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived6_t u64
-#elif IS(TYPE_U, f64)
-#define U_derived6_t f64
-#else
-#define U_derived6_t f32
-#endif
-#define U_derived6_t_v LANES(U_derived6_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-} Geometry;
-
-#if BUILD_mul_1_general
-INLINE void mul_1_general_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
-    const Point p
-) {
-    const T_t a_read = ELEMENT(T_t, a, AT(g->a_at));
-    const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
-    const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0));
-    const U_derived4_t product_2 = CAST(U_derived4_t, product) * SCALAR(U_derived4_t, g->scale);
-    U_wide_t chosen_18;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
-        const U_wide_t value = WIDEN(U_derived5_t, CONVERT(U_derived5_t, U_derived4_t, product_2, 1.0f, 0), 1.0f, 0);
-        U_wide_t chosen_2;
-        if (OPT_activation == is_relu) {
-            chosen_2 = MAX(U_wide_t, value, (U_wide_t)0);
-        } else {
-            U_wide_t chosen;
-            if (OPT_activation == is_clip) {
-                const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived4_t, SCALAR(U_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived4_t, SCALAR(U_derived4_t, g->beta), 1.0f, 0), 1.0f, 0));
-                chosen = clipped;
-            } else {
-                chosen = value;
-            }
-            chosen_2 = chosen;
-        }
-        chosen_18 = chosen_2;
-    } else {
-        const U_derived4_t max_of = MAX(U_derived4_t, product_2, (U_derived4_t)0.0f);
-        U_derived4_t chosen_17;
-        if (OPT_activation == is_relu) {
-            chosen_17 = max_of;
-        } else {
-            const truth test = product_2 < (U_derived4_t)0.0f;
-            const U_derived4_t product_3 = SCALAR(U_derived4_t, g->alpha) * product_2;
-            U_derived4_t chosen_16;
-            if (OPT_activation == is_leaky_5f_relu) {
-                chosen_16 = test ? product_3 : product_2;
-            } else {
-                U_derived4_t chosen_15;
-                if (OPT_activation == is_elu) {
-                    chosen_15 = test ? SCALAR(U_derived4_t, g->alpha) * expm1(product_2) : product_2;
-                } else {
-                    const U_derived4_t abs_of = ABS(U_derived4_t, product_2);
-                    U_derived4_t chosen_14;
-                    if (OPT_activation == is_softplus) {
-                        chosen_14 = max_of + log1p(EXP(U_derived4_t, -abs_of));
-                    } else {
-                        U_derived4_t chosen_13;
-                        if (OPT_activation == is_clip) {
-                            chosen_13 = MIN(U_derived4_t, MAX(U_derived4_t, product_2, SCALAR(U_derived4_t, g->alpha)), SCALAR(U_derived4_t, g->beta));
-                        } else {
-                            const U_derived4_t ratio = (U_derived4_t)1.0f / ((U_derived4_t)1.0f + EXP(U_derived4_t, -product_2));
-                            U_derived4_t chosen_12;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_12 = ratio;
-                            } else {
-                                U_derived4_t chosen_11;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_11 = tanh(product_2);
-                                } else {
-                                    U_derived4_t chosen_10;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_10 = product_2 * ratio;
-                                    } else {
-                                        U_derived4_t chosen_9;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_9 = (U_derived4_t)0.5f * product_2 * ((U_derived4_t)1.0f + erf(REAL(U_derived4_t, 0.7071067811865476) * product_2));
-                                        } else {
-                                            U_derived4_t chosen_8;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_8 = product_2 * ((U_derived4_t)1.0f / ((U_derived4_t)1.0f + EXP(U_derived4_t, -(REAL(U_derived4_t, 1.5957691216057308) * (product_2 + REAL(U_derived4_t, 0.044715) * product_2 * product_2 * product_2)))));
-                                            } else {
-                                                U_derived4_t chosen_7;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_7 = product_2 * (MIN(U_derived4_t, MAX(U_derived4_t, product_2 + (U_derived4_t)3.0f, (U_derived4_t)0.0f), (U_derived4_t)6.0f) * REAL(U_derived4_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived4_t chosen_6;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_6 = abs_of;
-                                                    } else {
-                                                        U_derived4_t chosen_5;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_5 = product_2 * product_2;
-                                                        } else {
-                                                            U_derived4_t chosen_4;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = sqrt(product_2);
-                                                            } else {
-                                                                const U_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(U_derived4_t, product_2) : OPT_activation == is_log ? log(product_2) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived4_t, g->beta) : product_2;
-                                                                chosen_4 = chosen_3;
-                                                            }
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
-                }
-                chosen_16 = chosen_15;
-            }
-            chosen_17 = chosen_16;
-        }
-        chosen_18 = CONVERT(U_wide_t, U_derived4_t, chosen_17, 1.0f, 0);
-    }
-    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-}
-#endif
-
-#if BUILD_mul_1_general
-// Any strides, one element at a time.
-__kernel void mul_1_general(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        mul_1_general_at(g, a, b, y, p);
-        p.at[0]++;
-    }
-}
-#endif
-
-#endif
-
-// ======== Stage 2: y, by the fast kernels ========
-#if BUILD_mul_2_transpose || BUILD_mul_2_map
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define U_t TYPE_U
-#define U_t_v LANES(U_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#if IS(TYPE_U, i8)
-#define U_derived3_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived3_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived3_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived3_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived3_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived3_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived3_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived3_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived3_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived3_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived3_t f64
-#else
-#define U_derived3_t f32
-#endif
-#define U_derived3_t_v LANES(U_derived3_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_U, i8)
-#define U_derived5_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived5_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived5_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived5_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived5_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived5_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived5_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived5_t u64
-#elif IS(TYPE_U, f64)
-#define U_derived5_t f64
-#else
-#define U_derived5_t f32
-#endif
-#define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, f64)
-#define U_derived6_t f64
-#else
-#define U_derived6_t f32
-#endif
-#define U_derived6_t_v LANES(U_derived6_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot a_scale, a_zero_point, b_scale, b_zero_point, alpha, beta, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-} Geometry;
-
-#if BUILD_mul_2_transpose || BUILD_mul_2_map
-INLINE U_t_v mul_2_map_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    const T_t_v a_read = READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at));
-    const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
-    const U_wide_t_v product = MUL(U_wide_t_v, WIDEN(U_derived3_t_v, CONVERT(U_derived3_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0), WIDEN(U_derived3_t_v, CONVERT(U_derived3_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0));
-    U_wide_t_v chosen_18;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
-        const U_wide_t_v value = WIDEN(U_derived3_t_v, CONVERT(U_derived3_t_v, U_wide_t_v, product, 1.0f, 0), 1.0f, 0);
-        U_wide_t_v chosen_2;
-        if (OPT_activation == is_relu) {
-            chosen_2 = MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, (U_wide_t)0));
-        } else {
-            U_wide_t_v chosen;
-            if (OPT_activation == is_clip) {
-                const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, WIDEN(U_derived5_t, SATURATE(U_derived5_t, U_derived6_t, SCALAR(U_derived6_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived5_t, SATURATE(U_derived5_t, U_derived6_t, SCALAR(U_derived6_t, g->beta), 1.0f, 0), 1.0f, 0)));
-                chosen = clipped;
-            } else {
-                chosen = value;
-            }
-            chosen_2 = chosen;
-        }
-        chosen_18 = chosen_2;
-    } else {
-        const U_derived6_t_v value_2 = CAST(U_derived6_t_v, MAX(U_wide_t_v, product, SPLAT(U_wide_t_v, (U_wide_t)0)));
-        U_derived6_t_v chosen_17;
-        if (OPT_activation == is_relu) {
-            chosen_17 = value_2;
-        } else {
-            const truth_v test = MASK(U_wide_t_v, product < (U_wide_t)0);
-            const U_derived6_t_v value_3 = CAST(U_derived6_t_v, product);
-            const U_derived6_t_v product_2 = SCALAR(U_derived6_t, g->alpha) * value_3;
-            U_derived6_t_v chosen_16;
-            if (OPT_activation == is_leaky_5f_relu) {
-                chosen_16 = SELECT(U_derived6_t_v, test, product_2, value_3);
-            } else {
-                U_derived6_t_v chosen_15;
-                if (OPT_activation == is_elu) {
-                    chosen_15 = SELECT(U_derived6_t_v, test, SCALAR(U_derived6_t, g->alpha) * expm1(value_3), value_3);
-                } else {
-                    const U_wide_t_v abs_of = ABS(U_wide_t_v, product);
-                    U_derived6_t_v chosen_14;
-                    if (OPT_activation == is_softplus) {
-                        chosen_14 = value_2 + log1p(EXP(U_derived6_t_v, CAST(U_derived6_t_v, NEG(U_wide_t_v, abs_of))));
-                    } else {
-                        U_derived6_t_v chosen_13;
-                        if (OPT_activation == is_clip) {
-                            chosen_13 = MIN(U_derived6_t_v, MAX(U_derived6_t_v, value_3, SPLAT(U_derived6_t_v, SCALAR(U_derived6_t, g->alpha))), SPLAT(U_derived6_t_v, SCALAR(U_derived6_t, g->beta)));
-                        } else {
-                            const U_derived6_t_v ratio = (U_derived6_t)1.0f / ((U_derived6_t)1.0f + EXP(U_derived6_t_v, CAST(U_derived6_t_v, NEG(U_wide_t_v, product))));
-                            U_derived6_t_v chosen_12;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_12 = ratio;
-                            } else {
-                                U_derived6_t_v chosen_11;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_11 = tanh(value_3);
-                                } else {
-                                    U_derived6_t_v chosen_10;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_10 = value_3 * ratio;
-                                    } else {
-                                        U_derived6_t_v chosen_9;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_9 = (U_derived6_t)0.5f * value_3 * ((U_derived6_t)1.0f + erf(REAL(U_derived6_t, 0.7071067811865476) * value_3));
-                                        } else {
-                                            U_derived6_t_v chosen_8;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_8 = value_3 * ((U_derived6_t)1.0f / ((U_derived6_t)1.0f + EXP(U_derived6_t_v, -(REAL(U_derived6_t, 1.5957691216057308) * (value_3 + REAL(U_derived6_t, 0.044715) * value_3 * value_3 * value_3)))));
-                                            } else {
-                                                U_derived6_t_v chosen_7;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_7 = value_3 * (CAST(U_derived6_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, product, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived6_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived6_t_v chosen_6;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_6 = CAST(U_derived6_t_v, abs_of);
-                                                    } else {
-                                                        U_derived6_t_v chosen_5;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_5 = CAST(U_derived6_t_v, MUL(U_wide_t_v, product, product));
-                                                        } else {
-                                                            U_derived6_t_v chosen_4;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = sqrt(value_3);
-                                                            } else {
-                                                                const U_derived6_t_v chosen_3 = OPT_activation == is_exp ? EXP(U_derived6_t_v, value_3) : OPT_activation == is_log ? log(value_3) : OPT_activation == is_linear ? product_2 + SCALAR(U_derived6_t, g->beta) : value_3;
-                                                                chosen_4 = chosen_3;
-                                                            }
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
-                }
-                chosen_16 = chosen_15;
-            }
-            chosen_17 = chosen_16;
-        }
-        chosen_18 = CONVERT(U_wide_t_v, U_derived6_t_v, chosen_17, 1.0f, 0);
-    }
-    return CONVERT(U_t_v, U_wide_t_v, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-}
-#endif
-
-#if BUILD_mul_2_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(mul_2_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(U_t_v) tile[TILE][TILE + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(U_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = mul_2_map_at(g, a, b, y, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            U_t_v block[VEC], next[VEC];
-            p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? mul_2_map_at(g, a, b, y, p, live, true) : (U_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (U_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (U_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-#endif
-}
-#endif
-
-#if BUILD_mul_2_map
-// Vectors along the innermost axis.
-ENTRY(mul_2_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
-}
-#endif
-
-#endif
-
-// ======== Stage 2: y, by the general kernel ========
-#if BUILD_mul_2_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define U_t TYPE_U
-#define U_t_v LANES(U_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#if IS(TYPE_U, i8)
-#define U_derived3_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived3_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived3_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived3_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived3_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived3_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived3_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived3_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived3_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived3_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived3_t f64
-#else
-#define U_derived3_t f32
-#endif
-#define U_derived3_t_v LANES(U_derived3_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_U, i8)
-#define U_derived5_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived5_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived5_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived5_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived5_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived5_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived5_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived5_t u64
-#elif IS(TYPE_U, f64)
-#define U_derived5_t f64
-#else
-#define U_derived5_t f32
-#endif
-#define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, f64)
-#define U_derived6_t f64
-#else
-#define U_derived6_t f32
-#endif
-#define U_derived6_t_v LANES(U_derived6_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot a_scale, a_zero_point, b_scale, b_zero_point, alpha, beta, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-} Geometry;
-
-#if BUILD_mul_2_general
-INLINE void mul_2_general_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
-    const Point p
-) {
-    const T_t a_read = ELEMENT(T_t, a, AT(g->a_at));
-    const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
-    const U_wide_t product = MUL(U_wide_t, WIDEN(U_derived3_t, CONVERT(U_derived3_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0), WIDEN(U_derived3_t, CONVERT(U_derived3_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0));
-    U_wide_t chosen_18;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
-        const U_wide_t value = WIDEN(U_derived3_t, CONVERT(U_derived3_t, U_wide_t, product, 1.0f, 0), 1.0f, 0);
-        U_wide_t chosen_2;
-        if (OPT_activation == is_relu) {
-            chosen_2 = MAX(U_wide_t, value, (U_wide_t)0);
-        } else {
-            U_wide_t chosen;
-            if (OPT_activation == is_clip) {
-                const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value, WIDEN(U_derived5_t, SATURATE(U_derived5_t, U_derived6_t, SCALAR(U_derived6_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived5_t, SATURATE(U_derived5_t, U_derived6_t, SCALAR(U_derived6_t, g->beta), 1.0f, 0), 1.0f, 0));
-                chosen = clipped;
-            } else {
-                chosen = value;
-            }
-            chosen_2 = chosen;
-        }
-        chosen_18 = chosen_2;
-    } else {
-        const U_derived6_t value_2 = CAST(U_derived6_t, MAX(U_wide_t, product, (U_wide_t)0));
-        U_derived6_t chosen_17;
-        if (OPT_activation == is_relu) {
-            chosen_17 = value_2;
-        } else {
-            const truth test = product < (U_wide_t)0;
-            const U_derived6_t value_3 = CAST(U_derived6_t, product);
-            const U_derived6_t product_2 = SCALAR(U_derived6_t, g->alpha) * value_3;
-            U_derived6_t chosen_16;
-            if (OPT_activation == is_leaky_5f_relu) {
-                chosen_16 = test ? product_2 : value_3;
-            } else {
-                U_derived6_t chosen_15;
-                if (OPT_activation == is_elu) {
-                    chosen_15 = test ? SCALAR(U_derived6_t, g->alpha) * expm1(value_3) : value_3;
-                } else {
-                    const U_wide_t abs_of = ABS(U_wide_t, product);
-                    U_derived6_t chosen_14;
-                    if (OPT_activation == is_softplus) {
-                        chosen_14 = value_2 + log1p(EXP(U_derived6_t, CAST(U_derived6_t, NEG(U_wide_t, abs_of))));
-                    } else {
-                        U_derived6_t chosen_13;
-                        if (OPT_activation == is_clip) {
-                            chosen_13 = MIN(U_derived6_t, MAX(U_derived6_t, value_3, SCALAR(U_derived6_t, g->alpha)), SCALAR(U_derived6_t, g->beta));
-                        } else {
-                            const U_derived6_t ratio = (U_derived6_t)1.0f / ((U_derived6_t)1.0f + EXP(U_derived6_t, CAST(U_derived6_t, NEG(U_wide_t, product))));
-                            U_derived6_t chosen_12;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_12 = ratio;
-                            } else {
-                                U_derived6_t chosen_11;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_11 = tanh(value_3);
-                                } else {
-                                    U_derived6_t chosen_10;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_10 = value_3 * ratio;
-                                    } else {
-                                        U_derived6_t chosen_9;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_9 = (U_derived6_t)0.5f * value_3 * ((U_derived6_t)1.0f + erf(REAL(U_derived6_t, 0.7071067811865476) * value_3));
-                                        } else {
-                                            U_derived6_t chosen_8;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_8 = value_3 * ((U_derived6_t)1.0f / ((U_derived6_t)1.0f + EXP(U_derived6_t, -(REAL(U_derived6_t, 1.5957691216057308) * (value_3 + REAL(U_derived6_t, 0.044715) * value_3 * value_3 * value_3)))));
-                                            } else {
-                                                U_derived6_t chosen_7;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_7 = value_3 * (CAST(U_derived6_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, product, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived6_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived6_t chosen_6;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_6 = CAST(U_derived6_t, abs_of);
-                                                    } else {
-                                                        U_derived6_t chosen_5;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_5 = CAST(U_derived6_t, MUL(U_wide_t, product, product));
-                                                        } else {
-                                                            U_derived6_t chosen_4;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = sqrt(value_3);
-                                                            } else {
-                                                                const U_derived6_t chosen_3 = OPT_activation == is_exp ? EXP(U_derived6_t, value_3) : OPT_activation == is_log ? log(value_3) : OPT_activation == is_linear ? product_2 + SCALAR(U_derived6_t, g->beta) : value_3;
-                                                                chosen_4 = chosen_3;
-                                                            }
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
-                }
-                chosen_16 = chosen_15;
-            }
-            chosen_17 = chosen_16;
-        }
-        chosen_18 = CONVERT(U_wide_t, U_derived6_t, chosen_17, 1.0f, 0);
-    }
-    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-}
-#endif
-
-#if BUILD_mul_2_general
-// Any strides, one element at a time.
-__kernel void mul_2_general(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        mul_2_general_at(g, a, b, y, p);
-        p.at[0]++;
-    }
-}
-#endif
-
-#endif
-
-// ======== Stage 3: y, by the fast kernels ========
-#if BUILD_mul_3_transpose || BUILD_mul_3_map
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define U_t TYPE_U
-#define U_t_v LANES(U_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, u32)
@@ -1118,8 +128,8 @@ typedef struct __attribute__((aligned(8))) {
     ix host, host_2, host_3, host_4;
 } Geometry;
 
-#if BUILD_mul_3_transpose || BUILD_mul_3_map
-INLINE U_t_v mul_3_map_at(
+#if BUILD_mul_1_transpose || BUILD_mul_1_map
+INLINE U_t_v mul_1_map_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
@@ -1209,12 +219,12 @@ INLINE U_t_v mul_3_map_at(
             } else {
                 U_derived10_t_v chosen_20;
                 if (OPT_activation == is_elu) {
-                    chosen_20 = SELECT(U_derived10_t_v, test_2, SCALAR(U_derived10_t, g->alpha) * expm1(value_7), value_7);
+                    chosen_20 = SELECT(U_derived10_t_v, test_2, SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t_v, value_7), value_7);
                 } else {
                     const U_wide_t_v abs_of = ABS(U_wide_t_v, chosen_7);
                     U_derived10_t_v chosen_19;
                     if (OPT_activation == is_softplus) {
-                        chosen_19 = value_6 + log1p(EXP(U_derived10_t_v, CAST(U_derived10_t_v, NEG(U_wide_t_v, abs_of))));
+                        chosen_19 = value_6 + LOG1P(U_derived10_t_v, EXP(U_derived10_t_v, CAST(U_derived10_t_v, NEG(U_wide_t_v, abs_of))));
                     } else {
                         U_derived10_t_v chosen_18;
                         if (OPT_activation == is_clip) {
@@ -1227,7 +237,7 @@ INLINE U_t_v mul_3_map_at(
                             } else {
                                 U_derived10_t_v chosen_16;
                                 if (OPT_activation == is_tanh) {
-                                    chosen_16 = tanh(value_7);
+                                    chosen_16 = TANH(U_derived10_t_v, value_7);
                                 } else {
                                     U_derived10_t_v chosen_15;
                                     if (OPT_activation == is_silu) {
@@ -1235,7 +245,7 @@ INLINE U_t_v mul_3_map_at(
                                     } else {
                                         U_derived10_t_v chosen_14;
                                         if (OPT_activation == is_gelu) {
-                                            chosen_14 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + erf(REAL(U_derived10_t, 0.7071067811865476) * value_7));
+                                            chosen_14 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t_v, REAL(U_derived10_t, 0.7071067811865476) * value_7));
                                         } else {
                                             U_derived10_t_v chosen_13;
                                             if (OPT_activation == is_gelu_5f_tanh) {
@@ -1255,9 +265,9 @@ INLINE U_t_v mul_3_map_at(
                                                         } else {
                                                             U_derived10_t_v chosen_9;
                                                             if (OPT_activation == is_sqrt) {
-                                                                chosen_9 = sqrt(value_7);
+                                                                chosen_9 = SQRT(U_derived10_t_v, value_7);
                                                             } else {
-                                                                const U_derived10_t_v chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t_v, value_7) : OPT_activation == is_log ? log(value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
+                                                                const U_derived10_t_v chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t_v, value_7) : OPT_activation == is_log ? LOG(U_derived10_t_v, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
                                                                 chosen_9 = chosen_8;
                                                             }
                                                             chosen_10 = chosen_9;
@@ -1292,12 +302,17 @@ INLINE U_t_v mul_3_map_at(
 }
 #endif
 
-#if BUILD_mul_3_transpose
+#if BUILD_mul_1_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(mul_3_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+ENTRY(mul_1_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -1309,7 +324,7 @@ ENTRY(mul_3_transpose)(const Geometry geometry, __global const T_t *restrict a, 
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = mul_3_map_at(g, a, b, y, p, live, true);
+        values[round].all = mul_1_map_at(g, a, b, y, p, live, true);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -1322,65 +337,99 @@ ENTRY(mul_3_transpose)(const Geometry geometry, __global const T_t *restrict a, 
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(U_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = mul_1_map_at(g, a, b, y, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(U_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            U_t_v block[VEC], next[VEC];
+            U_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? mul_3_map_at(g, a, b, y, p, live, true) : (U_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (U_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (U_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = mul_1_map_at(g, a, b, y, p, live, true);
+                TRANSPOSE(U_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? mul_1_map_at(g, a, b, y, p, live, true) : (U_t_v)0;
+                TRANSPOSE(U_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
 }
 #endif
 
-#if BUILD_mul_3_map
-// Vectors along the innermost axis.
-ENTRY(mul_3_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+#if BUILD_mul_1_map
+// Vectors along one axis.
+ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_3_map_at(g, a, b, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_3_map_at(g, a, b, y, p, live, true));
+                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #endif
 
-// ======== Stage 3: y, by the general kernel ========
-#if BUILD_mul_3_general
+// ======== Stage 1: y, by the general kernel ========
+#if BUILD_mul_1_general
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -1488,8 +537,8 @@ typedef struct __attribute__((aligned(8))) {
     ix host, host_2, host_3, host_4;
 } Geometry;
 
-#if BUILD_mul_3_general
-INLINE void mul_3_general_at(
+#if BUILD_mul_1_general
+INLINE void mul_1_general_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
     const Point p
 ) {
@@ -1589,12 +638,12 @@ INLINE void mul_3_general_at(
             } else {
                 U_derived10_t chosen_20;
                 if (OPT_activation == is_elu) {
-                    chosen_20 = test_2 ? SCALAR(U_derived10_t, g->alpha) * expm1(value_7) : value_7;
+                    chosen_20 = test_2 ? SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t, value_7) : value_7;
                 } else {
                     const U_wide_t abs_of = ABS(U_wide_t, chosen_7);
                     U_derived10_t chosen_19;
                     if (OPT_activation == is_softplus) {
-                        chosen_19 = value_6 + log1p(EXP(U_derived10_t, CAST(U_derived10_t, NEG(U_wide_t, abs_of))));
+                        chosen_19 = value_6 + LOG1P(U_derived10_t, EXP(U_derived10_t, CAST(U_derived10_t, NEG(U_wide_t, abs_of))));
                     } else {
                         U_derived10_t chosen_18;
                         if (OPT_activation == is_clip) {
@@ -1607,7 +656,7 @@ INLINE void mul_3_general_at(
                             } else {
                                 U_derived10_t chosen_16;
                                 if (OPT_activation == is_tanh) {
-                                    chosen_16 = tanh(value_7);
+                                    chosen_16 = TANH(U_derived10_t, value_7);
                                 } else {
                                     U_derived10_t chosen_15;
                                     if (OPT_activation == is_silu) {
@@ -1615,7 +664,7 @@ INLINE void mul_3_general_at(
                                     } else {
                                         U_derived10_t chosen_14;
                                         if (OPT_activation == is_gelu) {
-                                            chosen_14 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + erf(REAL(U_derived10_t, 0.7071067811865476) * value_7));
+                                            chosen_14 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t, REAL(U_derived10_t, 0.7071067811865476) * value_7));
                                         } else {
                                             U_derived10_t chosen_13;
                                             if (OPT_activation == is_gelu_5f_tanh) {
@@ -1635,9 +684,9 @@ INLINE void mul_3_general_at(
                                                         } else {
                                                             U_derived10_t chosen_9;
                                                             if (OPT_activation == is_sqrt) {
-                                                                chosen_9 = sqrt(value_7);
+                                                                chosen_9 = SQRT(U_derived10_t, value_7);
                                                             } else {
-                                                                const U_derived10_t chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t, value_7) : OPT_activation == is_log ? log(value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
+                                                                const U_derived10_t chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t, value_7) : OPT_activation == is_log ? LOG(U_derived10_t, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
                                                                 chosen_9 = chosen_8;
                                                             }
                                                             chosen_10 = chosen_9;
@@ -1672,15 +721,553 @@ INLINE void mul_3_general_at(
 }
 #endif
 
-#if BUILD_mul_3_general
+#if BUILD_mul_1_general
 // Any strides, one element at a time.
-__kernel void mul_3_general(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+__kernel void mul_1_general(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        mul_3_general_at(g, a, b, y, p);
+        mul_1_general_at(g, a, b, y, p);
+        p.at[0]++;
+    }
+}
+#endif
+
+#endif
+
+// ======== Stage 2: y, by the fast kernels ========
+#if BUILD_mul_2_transpose || BUILD_mul_2_map
+
+#define T_t TYPE_T
+#define T_t_v LANES(T_t)
+#define U_t TYPE_U
+#define U_t_v LANES(U_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
+#define U_wide_t WIDE(TYPE_U)
+#define U_wide_t_v LANES(U_wide_t)
+#if IS(TYPE_U, i8)
+#define U_derived4_t i8
+#elif IS(TYPE_U, i16)
+#define U_derived4_t i16
+#elif IS(TYPE_U, i32)
+#define U_derived4_t i32
+#elif IS(TYPE_U, i64)
+#define U_derived4_t i64
+#elif IS(TYPE_U, u8)
+#define U_derived4_t u8
+#elif IS(TYPE_U, u16)
+#define U_derived4_t u16
+#elif IS(TYPE_U, u32)
+#define U_derived4_t u32
+#elif IS(TYPE_U, u64)
+#define U_derived4_t u64
+#elif IS(TYPE_U, f16)
+#define U_derived4_t f16
+#elif IS(TYPE_U, bf16)
+#define U_derived4_t bf16
+#elif IS(TYPE_U, f64)
+#define U_derived4_t f64
+#else
+#define U_derived4_t f32
+#endif
+#define U_derived4_t_v LANES(U_derived4_t)
+#if IS(TYPE_U, f64)
+#define U_derived5_t f64
+#else
+#define U_derived5_t f32
+#endif
+#define U_derived5_t_v LANES(U_derived5_t)
+#if IS(TYPE_U, i8)
+#define U_derived6_t i8
+#elif IS(TYPE_U, i16)
+#define U_derived6_t i16
+#elif IS(TYPE_U, i32)
+#define U_derived6_t i32
+#elif IS(TYPE_U, i64)
+#define U_derived6_t i64
+#elif IS(TYPE_U, u8)
+#define U_derived6_t u8
+#elif IS(TYPE_U, u16)
+#define U_derived6_t u16
+#elif IS(TYPE_U, u32)
+#define U_derived6_t u32
+#elif IS(TYPE_U, u64)
+#define U_derived6_t u64
+#elif IS(TYPE_U, f64)
+#define U_derived6_t f64
+#else
+#define U_derived6_t f32
+#endif
+#define U_derived6_t_v LANES(U_derived6_t)
+
+typedef struct __attribute__((aligned(8))) {
+    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, y_scale, y_zero_point;
+    Nest nest;
+    Form y_at, a_at, b_at;
+    Reach a_reach, b_reach, y_reach;
+} Geometry;
+
+#if BUILD_mul_2_transpose || BUILD_mul_2_map
+INLINE U_t_v mul_2_map_at(
+    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
+    const Point p, const int live, const bool interior
+) {
+    const T_t_v a_read = READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at));
+    const T_wide_t_v a_value = WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point));
+    const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
+    const T_wide_t_v b_value = WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
+    const U_wide_t_v chosen = (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) ? MUL(U_wide_t_v, WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t_v, U_derived5_t_v, CAST(U_derived5_t_v, MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, a_value, 1.0f, 0), CONVERT(U_wide_t_v, T_wide_t_v, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
+    U_wide_t_v chosen_19;
+    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
+        const U_wide_t_v value = WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, U_wide_t_v, chosen, 1.0f, 0), 1.0f, 0);
+        U_wide_t_v chosen_3;
+        if (OPT_activation == is_relu) {
+            chosen_3 = MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, (U_wide_t)0));
+        } else {
+            U_wide_t_v chosen_2;
+            if (OPT_activation == is_clip) {
+                const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0)));
+                chosen_2 = clipped;
+            } else {
+                chosen_2 = value;
+            }
+            chosen_3 = chosen_2;
+        }
+        chosen_19 = chosen_3;
+    } else {
+        const U_derived5_t_v value_2 = CAST(U_derived5_t_v, MAX(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)0)));
+        U_derived5_t_v chosen_18;
+        if (OPT_activation == is_relu) {
+            chosen_18 = value_2;
+        } else {
+            const truth_v test = MASK(U_wide_t_v, chosen < (U_wide_t)0);
+            const U_derived5_t_v value_3 = CAST(U_derived5_t_v, chosen);
+            const U_derived5_t_v product = SCALAR(U_derived5_t, g->alpha) * value_3;
+            U_derived5_t_v chosen_17;
+            if (OPT_activation == is_leaky_5f_relu) {
+                chosen_17 = SELECT(U_derived5_t_v, test, product, value_3);
+            } else {
+                U_derived5_t_v chosen_16;
+                if (OPT_activation == is_elu) {
+                    chosen_16 = SELECT(U_derived5_t_v, test, SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t_v, value_3), value_3);
+                } else {
+                    const U_wide_t_v abs_of = ABS(U_wide_t_v, chosen);
+                    U_derived5_t_v chosen_15;
+                    if (OPT_activation == is_softplus) {
+                        chosen_15 = value_2 + LOG1P(U_derived5_t_v, EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, abs_of))));
+                    } else {
+                        U_derived5_t_v chosen_14;
+                        if (OPT_activation == is_clip) {
+                            chosen_14 = MIN(U_derived5_t_v, MAX(U_derived5_t_v, value_3, SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->alpha))), SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->beta)));
+                        } else {
+                            const U_derived5_t_v ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, chosen))));
+                            U_derived5_t_v chosen_13;
+                            if (OPT_activation == is_sigmoid) {
+                                chosen_13 = ratio;
+                            } else {
+                                U_derived5_t_v chosen_12;
+                                if (OPT_activation == is_tanh) {
+                                    chosen_12 = TANH(U_derived5_t_v, value_3);
+                                } else {
+                                    U_derived5_t_v chosen_11;
+                                    if (OPT_activation == is_silu) {
+                                        chosen_11 = value_3 * ratio;
+                                    } else {
+                                        U_derived5_t_v chosen_10;
+                                        if (OPT_activation == is_gelu) {
+                                            chosen_10 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t_v, REAL(U_derived5_t, 0.7071067811865476) * value_3));
+                                        } else {
+                                            U_derived5_t_v chosen_9;
+                                            if (OPT_activation == is_gelu_5f_tanh) {
+                                                chosen_9 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
+                                            } else {
+                                                U_derived5_t_v chosen_8;
+                                                if (OPT_activation == is_hard_5f_swish) {
+                                                    chosen_8 = value_3 * (CAST(U_derived5_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived5_t, 0.16666666666666666));
+                                                } else {
+                                                    U_derived5_t_v chosen_7;
+                                                    if (OPT_activation == is_abs) {
+                                                        chosen_7 = CAST(U_derived5_t_v, abs_of);
+                                                    } else {
+                                                        U_derived5_t_v chosen_6;
+                                                        if (OPT_activation == is_square) {
+                                                            chosen_6 = CAST(U_derived5_t_v, MUL(U_wide_t_v, chosen, chosen));
+                                                        } else {
+                                                            U_derived5_t_v chosen_5;
+                                                            if (OPT_activation == is_sqrt) {
+                                                                chosen_5 = SQRT(U_derived5_t_v, value_3);
+                                                            } else {
+                                                                const U_derived5_t_v chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t_v, value_3) : OPT_activation == is_log ? LOG(U_derived5_t_v, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
+                                                                chosen_5 = chosen_4;
+                                                            }
+                                                            chosen_6 = chosen_5;
+                                                        }
+                                                        chosen_7 = chosen_6;
+                                                    }
+                                                    chosen_8 = chosen_7;
+                                                }
+                                                chosen_9 = chosen_8;
+                                            }
+                                            chosen_10 = chosen_9;
+                                        }
+                                        chosen_11 = chosen_10;
+                                    }
+                                    chosen_12 = chosen_11;
+                                }
+                                chosen_13 = chosen_12;
+                            }
+                            chosen_14 = chosen_13;
+                        }
+                        chosen_15 = chosen_14;
+                    }
+                    chosen_16 = chosen_15;
+                }
+                chosen_17 = chosen_16;
+            }
+            chosen_18 = chosen_17;
+        }
+        chosen_19 = CONVERT(U_wide_t_v, U_derived5_t_v, chosen_18, 1.0f, 0);
+    }
+    return CONVERT(U_t_v, U_wide_t_v, chosen_19, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+}
+#endif
+
+#if BUILD_mul_2_transpose
+// Reads along one axis and writes along another, a square tile at a time.
+ENTRY(mul_2_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const Point corner = locate(&g->nest, get_group_id(0));
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    Point p = corner;
+#if GPU
+    // The odd row length puts a column's elements in different banks.
+    __local SCALAR_OF(U_t_v) tile[TILE][TILE + 1];
+    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
+    BY_LANE(SCALAR_OF(U_t_v)) values[TILE * TILE / VEC / GROUP];
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
+        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
+        p.at[0] = corner.at[0] + min(along, width - 1);
+        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        values[round].all = mul_2_map_at(g, a, b, y, p, live, true);
+    }
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
+        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
+        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        p.at[0] = corner.at[0] + column;
+        p.at[1] = corner.at[1] + along;
+        if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+    }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(U_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = mul_2_map_at(g, a, b, y, p, live, true);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(U_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
+#else
+    for (int left = 0; left < width; left += VEC) {
+        for (int top = 0; top < height; top += VEC) {
+            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
+            U_t_v block[VEC];
+            p.at[0] = corner.at[0] + left;
+            p.at[1] = corner.at[1] + top;
+            const ix at = AT(g->y_at);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = mul_2_map_at(g, a, b, y, p, live, true);
+                TRANSPOSE(U_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? mul_2_map_at(g, a, b, y, p, live, true) : (U_t_v)0;
+                TRANSPOSE(U_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_mul_2_map
+// Vectors along one axis.
+ENTRY(mul_2_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
+                const int live = VEC;
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
+#endif
+
+// ======== Stage 2: y, by the general kernel ========
+#if BUILD_mul_2_general
+
+#define T_t TYPE_T
+#define T_t_v LANES(T_t)
+#define U_t TYPE_U
+#define U_t_v LANES(U_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
+#define U_wide_t WIDE(TYPE_U)
+#define U_wide_t_v LANES(U_wide_t)
+#if IS(TYPE_U, i8)
+#define U_derived4_t i8
+#elif IS(TYPE_U, i16)
+#define U_derived4_t i16
+#elif IS(TYPE_U, i32)
+#define U_derived4_t i32
+#elif IS(TYPE_U, i64)
+#define U_derived4_t i64
+#elif IS(TYPE_U, u8)
+#define U_derived4_t u8
+#elif IS(TYPE_U, u16)
+#define U_derived4_t u16
+#elif IS(TYPE_U, u32)
+#define U_derived4_t u32
+#elif IS(TYPE_U, u64)
+#define U_derived4_t u64
+#elif IS(TYPE_U, f16)
+#define U_derived4_t f16
+#elif IS(TYPE_U, bf16)
+#define U_derived4_t bf16
+#elif IS(TYPE_U, f64)
+#define U_derived4_t f64
+#else
+#define U_derived4_t f32
+#endif
+#define U_derived4_t_v LANES(U_derived4_t)
+#if IS(TYPE_U, f64)
+#define U_derived5_t f64
+#else
+#define U_derived5_t f32
+#endif
+#define U_derived5_t_v LANES(U_derived5_t)
+#if IS(TYPE_U, i8)
+#define U_derived6_t i8
+#elif IS(TYPE_U, i16)
+#define U_derived6_t i16
+#elif IS(TYPE_U, i32)
+#define U_derived6_t i32
+#elif IS(TYPE_U, i64)
+#define U_derived6_t i64
+#elif IS(TYPE_U, u8)
+#define U_derived6_t u8
+#elif IS(TYPE_U, u16)
+#define U_derived6_t u16
+#elif IS(TYPE_U, u32)
+#define U_derived6_t u32
+#elif IS(TYPE_U, u64)
+#define U_derived6_t u64
+#elif IS(TYPE_U, f64)
+#define U_derived6_t f64
+#else
+#define U_derived6_t f32
+#endif
+#define U_derived6_t_v LANES(U_derived6_t)
+
+typedef struct __attribute__((aligned(8))) {
+    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, y_scale, y_zero_point;
+    Nest nest;
+    Form y_at, a_at, b_at;
+    Reach a_reach, b_reach, y_reach;
+} Geometry;
+
+#if BUILD_mul_2_general
+INLINE void mul_2_general_at(
+    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y,
+    const Point p
+) {
+    const T_t a_read = ELEMENT(T_t, a, AT(g->a_at));
+    const T_wide_t a_value = WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point));
+    const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
+    const T_wide_t b_value = WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
+    const U_wide_t chosen = (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) ? MUL(U_wide_t, WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t, U_derived5_t, CAST(U_derived5_t, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, a_value, 1.0f, 0), CONVERT(U_wide_t, T_wide_t, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
+    U_wide_t chosen_19;
+    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
+        const U_wide_t value = WIDEN(U_derived4_t, CONVERT(U_derived4_t, U_wide_t, chosen, 1.0f, 0), 1.0f, 0);
+        U_wide_t chosen_3;
+        if (OPT_activation == is_relu) {
+            chosen_3 = MAX(U_wide_t, value, (U_wide_t)0);
+        } else {
+            U_wide_t chosen_2;
+            if (OPT_activation == is_clip) {
+                const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0));
+                chosen_2 = clipped;
+            } else {
+                chosen_2 = value;
+            }
+            chosen_3 = chosen_2;
+        }
+        chosen_19 = chosen_3;
+    } else {
+        const U_derived5_t value_2 = CAST(U_derived5_t, MAX(U_wide_t, chosen, (U_wide_t)0));
+        U_derived5_t chosen_18;
+        if (OPT_activation == is_relu) {
+            chosen_18 = value_2;
+        } else {
+            const truth test = chosen < (U_wide_t)0;
+            const U_derived5_t value_3 = CAST(U_derived5_t, chosen);
+            const U_derived5_t product = SCALAR(U_derived5_t, g->alpha) * value_3;
+            U_derived5_t chosen_17;
+            if (OPT_activation == is_leaky_5f_relu) {
+                chosen_17 = test ? product : value_3;
+            } else {
+                U_derived5_t chosen_16;
+                if (OPT_activation == is_elu) {
+                    chosen_16 = test ? SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t, value_3) : value_3;
+                } else {
+                    const U_wide_t abs_of = ABS(U_wide_t, chosen);
+                    U_derived5_t chosen_15;
+                    if (OPT_activation == is_softplus) {
+                        chosen_15 = value_2 + LOG1P(U_derived5_t, EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, abs_of))));
+                    } else {
+                        U_derived5_t chosen_14;
+                        if (OPT_activation == is_clip) {
+                            chosen_14 = MIN(U_derived5_t, MAX(U_derived5_t, value_3, SCALAR(U_derived5_t, g->alpha)), SCALAR(U_derived5_t, g->beta));
+                        } else {
+                            const U_derived5_t ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, chosen))));
+                            U_derived5_t chosen_13;
+                            if (OPT_activation == is_sigmoid) {
+                                chosen_13 = ratio;
+                            } else {
+                                U_derived5_t chosen_12;
+                                if (OPT_activation == is_tanh) {
+                                    chosen_12 = TANH(U_derived5_t, value_3);
+                                } else {
+                                    U_derived5_t chosen_11;
+                                    if (OPT_activation == is_silu) {
+                                        chosen_11 = value_3 * ratio;
+                                    } else {
+                                        U_derived5_t chosen_10;
+                                        if (OPT_activation == is_gelu) {
+                                            chosen_10 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t, REAL(U_derived5_t, 0.7071067811865476) * value_3));
+                                        } else {
+                                            U_derived5_t chosen_9;
+                                            if (OPT_activation == is_gelu_5f_tanh) {
+                                                chosen_9 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
+                                            } else {
+                                                U_derived5_t chosen_8;
+                                                if (OPT_activation == is_hard_5f_swish) {
+                                                    chosen_8 = value_3 * (CAST(U_derived5_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived5_t, 0.16666666666666666));
+                                                } else {
+                                                    U_derived5_t chosen_7;
+                                                    if (OPT_activation == is_abs) {
+                                                        chosen_7 = CAST(U_derived5_t, abs_of);
+                                                    } else {
+                                                        U_derived5_t chosen_6;
+                                                        if (OPT_activation == is_square) {
+                                                            chosen_6 = CAST(U_derived5_t, MUL(U_wide_t, chosen, chosen));
+                                                        } else {
+                                                            U_derived5_t chosen_5;
+                                                            if (OPT_activation == is_sqrt) {
+                                                                chosen_5 = SQRT(U_derived5_t, value_3);
+                                                            } else {
+                                                                const U_derived5_t chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t, value_3) : OPT_activation == is_log ? LOG(U_derived5_t, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
+                                                                chosen_5 = chosen_4;
+                                                            }
+                                                            chosen_6 = chosen_5;
+                                                        }
+                                                        chosen_7 = chosen_6;
+                                                    }
+                                                    chosen_8 = chosen_7;
+                                                }
+                                                chosen_9 = chosen_8;
+                                            }
+                                            chosen_10 = chosen_9;
+                                        }
+                                        chosen_11 = chosen_10;
+                                    }
+                                    chosen_12 = chosen_11;
+                                }
+                                chosen_13 = chosen_12;
+                            }
+                            chosen_14 = chosen_13;
+                        }
+                        chosen_15 = chosen_14;
+                    }
+                    chosen_16 = chosen_15;
+                }
+                chosen_17 = chosen_16;
+            }
+            chosen_18 = chosen_17;
+        }
+        chosen_19 = CONVERT(U_wide_t, U_derived5_t, chosen_18, 1.0f, 0);
+    }
+    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_19, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+}
+#endif
+
+#if BUILD_mul_2_general
+// Any strides, one element at a time.
+__kernel void mul_2_general(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+    const Geometry *g = &geometry;
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
+        mul_2_general_at(g, a, b, y, p);
         p.at[0]++;
     }
 }

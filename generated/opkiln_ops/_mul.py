@@ -22,11 +22,11 @@ def plan(call: Call) -> None:
     alpha = call.arguments["alpha"]
     beta = call.arguments["beta"]
     A = a.shape
-    if not (len(A) <= 8):
-        call.refuse("a has {} axes, but at most 8 are supported".format(len(A)))
+    if len(A) > 8:
+        call.refuse(planning.say("a has {} axes, but at most 8 are supported", len(A)))
     B = b.shape
-    if not (len(B) <= 8):
-        call.refuse("b has {} axes, but at most 8 are supported".format(len(B)))
+    if len(B) > 8:
+        call.refuse(planning.say("b has {} axes, but at most 8 are supported", len(B)))
     if scale is None:
         scale = 1.0
     if overflow is None:
@@ -42,16 +42,14 @@ def plan(call: Call) -> None:
     if (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) != (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")):
         call.refuse("the result must be an integer exactly when the operands are")
     if not planning.broadcastable(A, B):
-        call.refuse("a has shape {} and b has shape {}: they do not broadcast".format(A, B))
-    known = activation == "identity" or activation == "relu" or activation == "clip"
-    if not (not ((not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"))) and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or known):
-        call.refuse("the activation of an integer result must be identity, relu or clip")
-    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and planning.convert(scale, "f32") == 1.0 and overflow == "wrap" and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or known):
-        call.refuse("the activation of an integer result must be identity, relu or clip")
+        call.refuse(planning.say("a has shape {} and b has shape {}: they do not broadcast", A, B))
     shift = planning.reduce("max", "int", (n if planning.compute("mul", "f32", planning.convert(scale, "f32"), planning.convert(planning.compute("shl", "int", 1, n), "f32")) == 1.0 else -1 for n in range(33)))
-    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and not (planning.convert(scale, "f32") == 1.0 and overflow == "wrap")) or (0 <= shift or planning.convert(scale, "f32") == 0.003921568859368563)):
+    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and (planning.convert(scale, "f32") != 1.0 or overflow == "saturate")) or (shift >= 0 or planning.convert(scale, "f32") == 0.003921568859368563)):
         call.refuse("scale must be 1/255, or 2^-n with n from 0 to 32, for integers")
-    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and not (planning.convert(scale, "f32") == 1.0 and overflow == "wrap") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or known):
+    known = activation == "identity" or activation == "relu" or activation == "clip"
+    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and (planning.convert(scale, "f32") != 1.0 or overflow == "saturate") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or known):
+        call.refuse("the activation of an integer result must be identity, relu or clip")
+    if not (not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and (planning.convert(scale, "f32") != 1.0 or overflow == "saturate")) and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or known):
         call.refuse("the activation of an integer result must be identity, relu or clip")
     y = call.output("y", call.types["U"], planning.broadcast(A, B), a.scale if call.types["T"] in ("qu8", "qi8", "qi16") else b.scale if call.types["T"] in ("qu8", "qi8", "qi16") else 0.0, a.zero_point if call.types["T"] in ("qu8", "qi8", "qi16") else b.zero_point if call.types["T"] in ("qu8", "qi8", "qi16") else 0)
     target = call.target
@@ -60,7 +58,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(planning.broadcast(A, B))[0]
     window_extent = call.window(planning.broadcast(A, B))[1]
-    if (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"))) and 0 < math.prod(window_extent):
+    if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and (planning.convert(scale, "f32") != 1.0 or overflow == "saturate") and math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -71,61 +69,68 @@ def plan(call: Call) -> None:
             forms = (*y_at, *a_at, *b_at)
             axes = planning.collapse(window_extent, forms, ())
             reaches = (*planning.reach(A, a.strides, a.offset), *planning.reach(B, b.strides, b.offset), *planning.reach(planning.broadcast(A, B), y.strides, y.offset))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches))
-            fields = (*planning.reach(A, a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0)
+            half = 127 if shift < 0 else planning.compute("shl", "int", 1, shift) // 2
+            values = ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64") == "u64" and half < 0, shift < 0, shift > 0, not ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64") == "u64" and half < 0))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values))
+            fields = (*planning.reach(A, a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0, *values)
             read_axis = planning.unit_axis(axes, window_extent, (*a_at, *b_at))
             axes_2 = planning.lead_with(axes, read_axis)
-            part = not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and not (activation == "relu")
-            part_2 = part and not (activation == "leaky_relu")
-            part_3 = part_2 and not (activation == "elu")
-            part_4 = part_3 and not (activation == "softplus")
-            part_5 = part_4 and not (activation == "clip")
-            part_6 = part_5 and not (activation == "sigmoid")
-            part_7 = part_6 and not (activation == "tanh")
-            part_8 = part_7 and not (activation == "silu")
-            part_9 = part_8 and not (activation == "gelu")
-            part_10 = part_9 and not (activation == "gelu_tanh")
-            part_11 = part_10 and not (activation == "hard_swish")
-            part_12 = part_11 and not (activation == "abs")
-            part_13 = part_12 and not (activation == "square")
-            part_14 = part_13 and not (activation == "sqrt")
-            part_15 = part_14 and not (activation == "exp")
-            part_16 = part_15 and not (activation == "log")
-            part_17 = call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and not (activation == "relu")
-            part_18 = not ((part_16 and not (activation == "linear")) or (part_15 and activation == "log") or (part_14 and activation == "exp") or (part_13 and activation == "sqrt") or (part_12 and activation == "square") or (part_10 and activation == "hard_swish") or (part_9 and activation == "gelu_tanh") or (part_8 and activation == "gelu") or (part_7 and activation == "silu") or (part_6 and activation == "tanh") or ((part_5 and activation == "sigmoid") or (part_7 and activation == "silu")) or (part_4 and activation == "clip") or ((part_11 and activation == "abs") or (part_3 and activation == "softplus")) or (part_2 and activation == "elu") or (part and activation == "leaky_relu") or ((part_16 and activation == "linear") or (part and activation == "leaky_relu")) or ((part_2 and activation == "elu") or (part and activation == "leaky_relu")) or ((not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and activation == "relu") or (part_3 and activation == "softplus")) or ((part_17 and not (activation == "clip")) or (part_17 and activation == "clip") or (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and activation == "relu")))
-            unit_steps = (part_18 or planning.step(axes_2, a_at, 0) == 1) and (part_18 or planning.step(axes_2, b_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and ((part_18 or planning.aligned(axes_2, a_at, 1, (), 4)) and (part_18 or planning.aligned(axes_2, b_at, 1, (), 4)))
-            vec = call.knob(f"mul_1_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            unit_steps = planning.step(axes_2, a_at, 0) == 1 and planning.step(axes_2, b_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
+            item = max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]])
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"mul_1_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, a_at, 1, (), widest) and planning.aligned(axes_2, b_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, a_at, 1, (), 4) and planning.aligned(axes_2, b_at, 1, (), 4)) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, a_at, 1, (), vec) and planning.aligned(axes_2, b_at, 1, (), vec))))
             step = call.knob(f"mul_1_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) <= target.local_bytes // 2
+            roomy = 4160 * item <= target.local_bytes // 2
             tile = call.knob(f"mul_1_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"mul_1_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"mul_1_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"mul_1_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"mul_1_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"mul_1_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_mul_1_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_mul_1_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(scale, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"), planning.convert(half, {"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"))), ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"), planning.convert(shift, {"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            vec_2 = call.knob(f"mul_1_map_{form_name}", "VEC", (widest if (part_18 or abs(planning.step(axes, a_at, 0)) <= 1) and (part_18 or abs(planning.step(axes, b_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and ((part_18 or planning.step(axes, a_at, 0) == 1) and (part_18 or planning.step(axes, b_at, 0) == 1)) and (not target.gpu or ((part_18 or planning.aligned(axes, a_at, 1, (), vec_2)) and (part_18 or planning.aligned(axes, b_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(item, 1))
+            part = planning.step(axes, a_at, 0) == 0
+            part_2 = planning.step(axes, b_at, 0) == 0
+            part_3 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, a_at, 0) == 1) and (part_2 or planning.step(axes, b_at, 0) == 1) and (part_3 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, a_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, b_at, 1, (), widest_2)) and (part_3 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"mul_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            part_4 = call.types["U"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and activation != "relu" and activation != "leaky_relu"
+            part_5 = part_4 and activation != "elu"
+            part_6 = part_5 and activation != "softplus" and activation != "clip"
+            part_7 = part_6 and activation != "sigmoid"
+            part_8 = part_7 and activation != "tanh"
+            part_9 = part_8 and activation != "silu"
+            part_10 = part_9 and activation != "gelu"
+            part_11 = part_10 and activation != "gelu_tanh" and activation != "hard_swish" and activation != "abs" and activation != "square"
+            part_12 = part_11 and activation != "sqrt"
+            vec_2 = call.knob(f"mul_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (16 if widest_2 == 8 and ((part_12 and activation != "exp" and activation == "log") or (part_12 and activation == "exp") or (part_11 and activation == "sqrt") or (part_10 and activation == "gelu_tanh") or (part_9 and activation == "gelu") or (part_7 and activation == "tanh") or ((part_6 and activation == "sigmoid") or (part_8 and activation == "silu")) or (part_5 and activation == "softplus") or (part_4 and activation == "elu")) and planning.at(axes, 0) % 16 == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, a_at, 0) == 1 and planning.step(axes_3, b_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_3, a_at, 1, (), vec_2) and planning.aligned(axes_3, b_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"mul_1_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"mul_1_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -136,15 +141,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"mul_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"mul_1_map_{form_name}",
                     "map",
-                    {"BUILD_mul_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_mul_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(scale, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"), planning.convert(half, {"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"))), ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"), planning.convert(shift, {"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return
@@ -155,15 +161,15 @@ def plan(call: Call) -> None:
             choice.launch(
                 "mul_1_general",
                 "general",
-                {"BUILD_mul_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "INDEX": index_3, "GROUP": group},
+                {"BUILD_mul_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "OPT_rounding": planning.option(rounding), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(scale, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"), planning.convert(half, {"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"))), ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"), planning.convert(shift, {"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("a", "b", "y"),
             )
 
         stage_1()
-    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"))) and (planning.convert(scale, "f32") == 1.0 and overflow == "wrap") and 0 < math.prod(window_extent):
+    if not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and (planning.convert(scale, "f32") != 1.0 or overflow == "saturate")) and math.prod(window_extent) > 0:
 
         def stage_2() -> None:
             # Computes y.
@@ -178,57 +184,62 @@ def plan(call: Call) -> None:
             fields = (*planning.reach(A, a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0)
             read_axis = planning.unit_axis(axes, window_extent, (*a_at, *b_at))
             axes_2 = planning.lead_with(axes, read_axis)
-            part = not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and not (activation == "relu")
-            part_2 = part and not (activation == "leaky_relu")
-            part_3 = part_2 and not (activation == "elu")
-            part_4 = part_3 and not (activation == "softplus")
-            part_5 = part_4 and not (activation == "clip")
-            part_6 = part_5 and not (activation == "sigmoid")
-            part_7 = part_6 and not (activation == "tanh")
-            part_8 = part_7 and not (activation == "silu")
-            part_9 = part_8 and not (activation == "gelu")
-            part_10 = part_9 and not (activation == "gelu_tanh")
-            part_11 = part_10 and not (activation == "hard_swish")
-            part_12 = part_11 and not (activation == "abs")
-            part_13 = part_12 and not (activation == "square")
-            part_14 = part_13 and not (activation == "sqrt")
-            part_15 = part_14 and not (activation == "exp")
-            part_16 = part_15 and not (activation == "log")
-            part_17 = call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and not (activation == "relu")
-            part_18 = not ((part_12 and activation == "square") or (part_10 and activation == "hard_swish") or ((part_5 and activation == "sigmoid") or (part_7 and activation == "silu")) or ((part_11 and activation == "abs") or (part_3 and activation == "softplus")) or ((part_16 and not (activation == "linear")) or (part_15 and activation == "log") or (part_14 and activation == "exp") or (part_13 and activation == "sqrt") or (part_10 and activation == "hard_swish") or (part_9 and activation == "gelu_tanh") or (part_8 and activation == "gelu") or (part_7 and activation == "silu") or (part_6 and activation == "tanh") or (part_4 and activation == "clip") or (part_2 and activation == "elu") or (part and activation == "leaky_relu") or ((part_16 and activation == "linear") or (part and activation == "leaky_relu"))) or ((part_2 and activation == "elu") or (part and activation == "leaky_relu")) or ((not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and activation == "relu") or (part_3 and activation == "softplus")) or ((part_17 and not (activation == "clip")) or (part_17 and activation == "clip") or (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and activation == "relu")))
-            unit_steps = (part_18 or planning.step(axes_2, a_at, 0) == 1) and (part_18 or planning.step(axes_2, b_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and ((part_18 or planning.aligned(axes_2, a_at, 1, (), 4)) and (part_18 or planning.aligned(axes_2, b_at, 1, (), 4)))
-            vec = call.knob(f"mul_2_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            unit_steps = planning.step(axes_2, a_at, 0) == 1 and planning.step(axes_2, b_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
+            item = max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]])
+            widest = max(planning.floordiv(16, item), 4)
+            vec = call.knob(f"mul_2_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, a_at, 1, (), widest) and planning.aligned(axes_2, b_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, a_at, 1, (), 4) and planning.aligned(axes_2, b_at, 1, (), 4)) else 1) if target.gpu else 16 if item <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, a_at, 1, (), vec) and planning.aligned(axes_2, b_at, 1, (), vec))))
             step = call.knob(f"mul_2_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) <= target.local_bytes // 2
+            roomy = 4160 * item <= target.local_bytes // 2
             tile = call.knob(f"mul_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"mul_2_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"mul_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"mul_2_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"mul_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"mul_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_mul_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_mul_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(scale, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            vec_2 = call.knob(f"mul_2_map_{form_name}", "VEC", (widest if (part_18 or abs(planning.step(axes, a_at, 0)) <= 1) and (part_18 or abs(planning.step(axes, b_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and ((part_18 or planning.step(axes, a_at, 0) == 1) and (part_18 or planning.step(axes, b_at, 0) == 1)) and (not target.gpu or ((part_18 or planning.aligned(axes, a_at, 1, (), vec_2)) and (part_18 or planning.aligned(axes, b_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(item, 1))
+            part = planning.step(axes, a_at, 0) == 0
+            part_2 = planning.step(axes, b_at, 0) == 0
+            part_3 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, a_at, 0) == 1) and (part_2 or planning.step(axes, b_at, 0) == 1) and (part_3 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, a_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, b_at, 1, (), widest_2)) and (part_3 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"mul_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            part_4 = call.types["U"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and activation != "relu" and activation != "leaky_relu"
+            part_5 = part_4 and activation != "elu"
+            part_6 = part_5 and activation != "softplus" and activation != "clip"
+            part_7 = part_6 and activation != "sigmoid"
+            part_8 = part_7 and activation != "tanh"
+            part_9 = part_8 and activation != "silu"
+            part_10 = part_9 and activation != "gelu"
+            part_11 = part_10 and activation != "gelu_tanh" and activation != "hard_swish" and activation != "abs" and activation != "square"
+            part_12 = part_11 and activation != "sqrt"
+            vec_2 = call.knob(f"mul_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (16 if widest_2 == 8 and ((part_12 and activation != "exp" and activation == "log") or (part_12 and activation == "exp") or (part_11 and activation == "sqrt") or (part_10 and activation == "gelu_tanh") or (part_9 and activation == "gelu") or (part_7 and activation == "tanh") or ((part_6 and activation == "sigmoid") or (part_8 and activation == "silu")) or (part_5 and activation == "softplus") or (part_4 and activation == "elu")) and planning.at(axes, 0) % 16 == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, a_at, 0) == 1 and planning.step(axes_3, b_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_3, a_at, 1, (), vec_2) and planning.aligned(axes_3, b_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"mul_2_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"mul_2_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -239,15 +250,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"mul_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"mul_2_map_{form_name}",
                     "map",
-                    {"BUILD_mul_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_mul_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(scale, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("a", "b", "y"),
                 )
                 return
@@ -261,135 +273,11 @@ def plan(call: Call) -> None:
                 {"BUILD_mul_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(scale, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("a", "b", "y"),
             )
 
         stage_2()
-    if not (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) or not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"))) and not (planning.convert(scale, "f32") == 1.0 and overflow == "wrap") and 0 < math.prod(window_extent):
-
-        def stage_3() -> None:
-            # Computes y.
-            choice = planning.Choice(call)
-            y_at = planning.form(y.offset, y.strides, window_start)
-            a_at = planning.form(a.offset, planning.unalign(a.strides, A, len(planning.broadcast(A, B))), window_start)
-            b_at = planning.form(b.offset, planning.unalign(b.strides, B, len(planning.broadcast(A, B))), window_start)
-            forms = (*y_at, *a_at, *b_at)
-            axes = planning.collapse(window_extent, forms, ())
-            reaches = (*planning.reach(A, a.strides, a.offset), *planning.reach(B, b.strides, b.offset), *planning.reach(planning.broadcast(A, B), y.strides, y.offset))
-            half = 127 if shift < 0 else planning.compute("shl", "int", 1, shift) // 2
-            values = ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64") in ("u64",) and half < 0, shift < 0, 0 < shift, not ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64") in ("u64",) and half < 0))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values))
-            fields = (*planning.reach(A, a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0, *values)
-            read_axis = planning.unit_axis(axes, window_extent, (*a_at, *b_at))
-            axes_2 = planning.lead_with(axes, read_axis)
-            part = call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and not (activation == "relu")
-            part_2 = (part and not (activation == "clip")) or (part and activation == "clip") or (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and activation == "relu")
-            part_3 = part_2 and not (overflow == "saturate")
-            part_4 = not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and not (activation == "relu")
-            part_5 = part_4 and not (activation == "leaky_relu")
-            part_6 = part_5 and not (activation == "elu")
-            part_7 = part_6 and not (activation == "softplus")
-            part_8 = part_7 and not (activation == "clip")
-            part_9 = part_8 and not (activation == "sigmoid")
-            part_10 = part_9 and not (activation == "tanh")
-            part_11 = part_10 and not (activation == "silu")
-            part_12 = part_11 and not (activation == "gelu")
-            part_13 = part_12 and not (activation == "gelu_tanh")
-            part_14 = part_13 and not (activation == "hard_swish")
-            part_15 = part_14 and not (activation == "abs")
-            part_16 = part_15 and not (activation == "square")
-            part_17 = part_16 and not (activation == "sqrt")
-            part_18 = part_17 and not (activation == "exp")
-            part_19 = part_18 and not (activation == "log")
-            part_20 = (part_15 and activation == "square") or (part_13 and activation == "hard_swish") or ((part_8 and activation == "sigmoid") or (part_10 and activation == "silu")) or ((part_14 and activation == "abs") or (part_6 and activation == "softplus")) or ((part_19 and not (activation == "linear")) or (part_18 and activation == "log") or (part_17 and activation == "exp") or (part_16 and activation == "sqrt") or (part_13 and activation == "hard_swish") or (part_12 and activation == "gelu_tanh") or (part_11 and activation == "gelu") or (part_10 and activation == "silu") or (part_9 and activation == "tanh") or (part_7 and activation == "clip") or (part_5 and activation == "elu") or (part_4 and activation == "leaky_relu") or ((part_19 and activation == "linear") or (part_4 and activation == "leaky_relu"))) or ((part_5 and activation == "elu") or (part_4 and activation == "leaky_relu")) or ((not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and activation == "relu") or (part_6 and activation == "softplus"))
-            part_21 = part_20 and not (overflow == "saturate")
-            part_22 = (part_20 and overflow == "saturate") or (part_2 and overflow == "saturate")
-            part_23 = part_3 or (part_21 or (part_21 or part_3)) or (part_22 and not (call.types["T"] in ("i8", "i16", "u8", "u16"))) or (part_22 and call.types["T"] in ("i8", "i16", "u8", "u16")) or part_22
-            part_24 = part_23 and rounding != "zero" and call.types["T"] in ("i64", "u64")
-            part_25 = part_23 or ((part_23 and rounding != "zero" and not (call.types["T"] in ("i64", "u64"))) or (part_24 and not (overflow == "saturate"))) or (part_24 and overflow == "saturate") or (part_23 and not (rounding == "half_up"))
-            part_26 = (part_25 and call.types["T"] in ("i64", "u64") and not (overflow == "saturate")) or (part_25 and call.types["T"] in ("i64", "u64") and overflow == "saturate")
-            part_27 = part_26 and not (overflow == "saturate")
-            part_28 = part_27 or (part_26 and overflow == "saturate")
-            part_29 = (part_25 and not (call.types["T"] in ("i64", "u64"))) or (part_23 and not (call.types["T"] in ("i64", "u64")))
-            part_30 = part_26 or (part_26 or (part_23 and call.types["T"] in ("i64", "u64")))
-            part_31 = part_28 or part_29 or part_30 or (part_28 or part_30)
-            part_32 = (part_31 and not (call.types["T"] in ("i8", "i16", "u8", "u16"))) or (part_31 and call.types["T"] in ("i8", "i16", "u8", "u16"))
-            part_33 = part_21 or part_3 or part_22 or (part_23 and rounding == "half_up")
-            part_34 = part_26 or part_27 or (part_26 and overflow == "saturate") or part_29 or (part_26 or (part_23 and call.types["T"] in ("i64", "u64"))) or part_30
-            part_35 = (part_34 and not (call.types["T"] in ("i8", "i16", "u8", "u16"))) or (part_34 and call.types["T"] in ("i8", "i16", "u8", "u16"))
-            unit_steps = (not ((part_32 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_32 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_32 and call.types["T"] in ("i8", "i16")) or part_33) or planning.step(axes_2, a_at, 0) == 1) and (not ((part_35 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_35 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_35 and call.types["T"] in ("i8", "i16")) or part_33) or planning.step(axes_2, b_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and ((not ((part_32 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_32 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_32 and call.types["T"] in ("i8", "i16")) or part_33) or planning.aligned(axes_2, a_at, 1, (), 4)) and (not ((part_35 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_35 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_35 and call.types["T"] in ("i8", "i16")) or part_33) or planning.aligned(axes_2, b_at, 1, (), 4)))
-            vec = call.knob(f"mul_3_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
-            step = call.knob(f"mul_3_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]) <= target.local_bytes // 2
-            tile = call.knob(f"mul_3_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
-            index = call.knob(f"mul_3_transpose_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"mul_3_transpose_{form_name}",
-                legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
-                ),
-                profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
-                ),
-            ):
-                choice.launch(
-                    f"mul_3_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_mul_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"), planning.convert(half, {"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"))), ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"), planning.convert(shift, {"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
-                    buffers=("a", "b", "y"),
-                )
-                return
-
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            vec_2 = call.knob(f"mul_3_map_{form_name}", "VEC", (widest if (not ((part_32 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_32 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_32 and call.types["T"] in ("i8", "i16")) or part_33) or abs(planning.step(axes, a_at, 0)) <= 1) and (not ((part_35 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_35 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_35 and call.types["T"] in ("i8", "i16")) or part_33) or abs(planning.step(axes, b_at, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            part_36 = not ((part_32 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_32 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_32 and call.types["T"] in ("i8", "i16")) or part_33)
-            part_37 = not ((part_35 and not (call.types["T"] in ("i8", "i16")) and not (call.types["T"] in ("i32", "i64"))) or (part_35 and not (call.types["T"] in ("i8", "i16")) and call.types["T"] in ("i32", "i64")) or (part_35 and call.types["T"] in ("i8", "i16")) or part_33)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and ((part_36 or planning.step(axes, a_at, 0) == 1) and (part_37 or planning.step(axes, b_at, 0) == 1)) and (not target.gpu or ((part_36 or planning.aligned(axes, a_at, 1, (), vec_2)) and (part_37 or planning.aligned(axes, b_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            step_2 = call.knob(f"mul_3_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"mul_3_map_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"mul_3_map_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                choice.launch(
-                    f"mul_3_map_{form_name}",
-                    "map",
-                    {"BUILD_mul_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"), planning.convert(half, {"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"))), ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"), planning.convert(shift, {"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
-                    buffers=("a", "b", "y"),
-                )
-                return
-
-            index_3 = call.knob("mul_3_general", "INDEX", 32) if narrow else 64
-            group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
-            choice.launch(
-                "mul_3_general",
-                "general",
-                {"BUILD_mul_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_activation": planning.option(activation), "OPT_overflow": planning.option(overflow), "OPT_rounding": planning.option(rounding), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
-                group_size=group,
-                geometry=planning.geometry(index_3, (("f32", a.scale), ("i32", a.zero_point), ("f32", b.scale), ("i32", b.zero_point), ({"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"), planning.convert(half, {"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(call.types["T"], "u64"))), ({"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"), planning.convert(shift, {"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(call.types["T"], "u64"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(alpha, {"f64": "f64"}.get(call.types["U"], "f32"))), ({"f64": "f64"}.get(call.types["U"], "f32"), planning.convert(beta, {"f64": "f64"}.get(call.types["U"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
-                buffers=("a", "b", "y"),
-            )
-
-        stage_3()
 
 
 class MulOp(Op):

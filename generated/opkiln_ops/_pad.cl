@@ -163,8 +163,8 @@ INLINE ix_v pick_table_8_v(const Geometry *g, ix_v position) {
     return found;
 }
 
-#if BUILD_pad_transpose || BUILD_pad_map_masked
-INLINE T_t_v pad_map_masked_at(
+#if BUILD_pad_transpose
+INLINE T_t_v pad_transpose_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
@@ -235,9 +235,14 @@ INLINE T_t_v pad_map_masked_at(
 #if BUILD_pad_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(pad_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -249,7 +254,7 @@ ENTRY(pad_transpose)(const Geometry geometry, __global const T_t *restrict x, __
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = pad_map_masked_at(g, x, y, p, live, false);
+        values[round].all = pad_transpose_at(g, x, y, p, live, false);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -262,63 +267,51 @@ ENTRY(pad_transpose)(const Geometry geometry, __global const T_t *restrict x, __
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = pad_transpose_at(g, x, y, p, live, false);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? pad_map_masked_at(g, x, y, p, live, false) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = pad_transpose_at(g, x, y, p, live, false);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? pad_transpose_at(g, x, y, p, live, false) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
-}
-#endif
-
-#if BUILD_pad_map_masked
-// Vectors along the innermost axis.
-ENTRY(pad_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), pad_map_masked_at(g, x, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), pad_map_masked_at(g, x, y, p, live, false));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
 }
 #endif
 
 #if BUILD_pad_map
-INLINE T_t_v pad_map_at(
+INLINE void pad_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
@@ -382,33 +375,170 @@ INLINE T_t_v pad_map_at(
         }
         chosen_5 = SELECT(T_t_v, test_3, chosen_5, chosen_4);
     }
-    return chosen_5;
+    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
 }
 #endif
 
 #if BUILD_pad_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(pad_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        pad_map_at(g, x, y, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        pad_map_at(g, x, y, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop && RUN_IN(g->my_interior, VEC)) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), pad_map_at(g, x, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) pad_map_at(g, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), pad_map_at(g, x, y, p, live, false));
+                pad_map_at(g, x, y, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_pad_map_masked
+INLINE void pad_map_masked_at(
+    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
+    const Point p, const int live, const bool interior
+) {
+    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->my_interior);
+    const truth_v test_4 = test;
+    T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
+    if (ANY(test_4)) {
+        const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
+        chosen_5 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    }
+    if (ANY(!test_4)) {
+        const T_t value = CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        T_t_v chosen_4;
+        if (OPT_mode == is_constant) {
+            chosen_4 = SPLAT(T_t_v, value);
+        } else {
+            const ix_v o_ordinal = AT_LANES(g->o_ordinal_at);
+            i32_v min_of = SPLAT(i32_v, HIGHEST(i32));
+            for (ix axis = 0; axis < g->host; axis++) {
+                const ix_v difference = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, pick_table(g, axis))), SPLAT(ix_v, pick_P(g, axis))) - pick_before(g, axis);
+                const ix value_2 = pick_period(g, axis);
+                const ix_v mod_of = MOD(ix_v, difference, SPLAT(ix_v, value_2));
+                ix_v chosen_2;
+                if (OPT_mode == is_reflect) {
+                    chosen_2 = MIN(ix_v, mod_of, value_2 - mod_of);
+                } else {
+                    const ix_v chosen = OPT_mode == is_symmetric ? MIN(ix_v, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix_v, MIN(ix_v, difference, SPLAT(ix_v, pick_table_3(g, axis))), SPLAT(ix_v, pick_table_4(g, axis)));
+                    chosen_2 = chosen;
+                }
+                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_2) && MASK(ix_v, chosen_2 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
+            }
+            const truth_v test_2 = 0 < min_of;
+            const truth_v test_3 = test_2;
+            T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+            if (ANY(test_3)) {
+                ix_v sum_of = SPLAT(ix_v, 0);
+                for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
+                    const ix value_3 = pick_period(g, axis_2);
+                    const ix_v mod_of_2 = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, pick_table(g, axis_2))), SPLAT(ix_v, pick_P(g, axis_2))) - pick_before(g, axis_2), SPLAT(ix_v, value_3));
+                    sum_of = sum_of + MIN(ix_v, mod_of_2, value_3 - mod_of_2) * pick_table_5(g, axis_2);
+                }
+                ix_v sum_of_2 = SPLAT(ix_v, 0);
+                for (ix axis_3 = 0; axis_3 < g->host; axis_3++) {
+                    const ix_v mod_of_3 = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, pick_table(g, axis_3))), SPLAT(ix_v, pick_P(g, axis_3))) - pick_before(g, axis_3), SPLAT(ix_v, pick_period(g, axis_3)));
+                    sum_of_2 = sum_of_2 + MIN(ix_v, mod_of_3, pick_table_2(g, axis_3) - mod_of_3) * pick_table_6(g, axis_3);
+                }
+                ix_v sum_of_3 = SPLAT(ix_v, 0);
+                for (ix axis_4 = 0; axis_4 < g->host; axis_4++) {
+                    sum_of_3 = sum_of_3 + MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, pick_table(g, axis_4))), SPLAT(ix_v, pick_P(g, axis_4))) - pick_before(g, axis_4), SPLAT(ix_v, pick_period(g, axis_4))) * pick_table_7(g, axis_4);
+                }
+                ix_v sum_of_4 = SPLAT(ix_v, 0);
+                for (ix axis_5 = 0; axis_5 < g->host; axis_5++) {
+                    const ix_v product = MAX(ix_v, MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, pick_table(g, axis_5))), SPLAT(ix_v, pick_P(g, axis_5))) - pick_before(g, axis_5), SPLAT(ix_v, pick_table_3(g, axis_5))), SPLAT(ix_v, pick_table_4(g, axis_5))) * pick_table_8(g, axis_5);
+                    sum_of_4 = sum_of_4 + product;
+                }
+                const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4, test_2);
+                chosen_3 = MOVE(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            }
+            if (ANY(!test_3)) chosen_3 = SELECT(T_t_v, test_3, chosen_3, SPLAT(T_t_v, value));
+            chosen_4 = chosen_3;
+        }
+        chosen_5 = SELECT(T_t_v, test_4, chosen_5, chosen_4);
+    }
+    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
+}
+#endif
+
+#if BUILD_pad_map_masked
+// Vectors along one axis.
+ENTRY(pad_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        pad_map_masked_at(g, x, y, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        pad_map_masked_at(g, x, y, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
+                const int live = VEC;
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) pad_map_masked_at(g, x, y, p, live, true);
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                pad_map_masked_at(g, x, y, p, live, false);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
 }
 #endif
 

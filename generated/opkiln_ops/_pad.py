@@ -20,22 +20,22 @@ def plan(call: Call) -> None:
     value = call.arguments["value"]
     mode = call.arguments["mode"]
     S = x.shape
-    if not (len(S) <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(S)))
+    if len(S) > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S)))
     if len(before) != len(S):
-        call.refuse("before is {}, but must have length {}".format(before, len(S)))
+        call.refuse(planning.say("before is {}, but must have length {}", before, len(S)))
     if len(after) != len(S):
-        call.refuse("after is {}, but must have length {}".format(after, len(S)))
+        call.refuse(planning.say("after is {}, but must have length {}", after, len(S)))
     if value is None:
         value = 0
     if mode is None:
         mode = "constant"
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(before), before)):
-        call.refuse("before is {}, but each element must be at least 0".format(before))
+        call.refuse(planning.say("before is {}, but each element must be at least 0", before))
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(after), after)):
-        call.refuse("after is {}, but each element must be at least 0".format(after))
+        call.refuse(planning.say("after is {}, but each element must be at least 0", after))
     P = planning.add(planning.add(before, S), after)
-    if not (mode == "constant" or all(0 < planning.at(S, d) or planning.at(P, d) == 0 for d in range(len(S)))):
+    if not (mode == "constant" or all(planning.at(S, d) > 0 or planning.at(P, d) == 0 for d in range(len(S)))):
         call.refuse("only a constant can pad an empty axis")
     y = call.output("y", call.types["T"], P, x.scale, x.zero_point)
     target = call.target
@@ -44,7 +44,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(P)[0]
     window_extent = call.window(P)[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -59,114 +59,133 @@ def plan(call: Call) -> None:
                 part = planning.embed((1,), axis, len(P))
                 my_interior = planning.limit(my_interior, planning.form(planning.dot(before, planning.neg(part)), part, window_start))
             for axis_2 in range(len(P)):
-                part = planning.neg(planning.embed((1,), axis_2, len(P)))
-                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 - planning.dot(before, part), part, window_start))
+                part_2 = planning.neg(planning.embed((1,), axis_2, len(P)))
+                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 + planning.dot(before, planning.neg(part_2)), part_2, window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach(S, x.strides, x.offset), *planning.reach(P, y.strides, y.offset))
-            if not (len(planning.row_major(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(P)))
-            if not (len(P) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(P))
-            if not (len(before) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(before))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.sub(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.sub(S, (1,) * len(S))))
-            if not (len(P) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format((0,) * len(P)))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(S))
-            if not ((len(x.strides) if mode == "reflect" else len(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(x.strides if mode == "reflect" else (0,) * len(P)))
-            if not (((len(P) if mode == "reflect" else len(x.strides)) if mode == "symmetric" else len(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(((0,) * len(P) if mode == "reflect" else x.strides) if mode == "symmetric" else (0,) * len(P)))
-            if not (((len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) if mode == "wrap" else len(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(((0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides) if mode == "wrap" else (0,) * len(P)))
-            if not ((len(P) if mode == "wrap" else len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format((0,) * len(P) if mode == "wrap" else (0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides))
-            part = planning.mul((2,) * len(S), S)
-            period = planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(part, (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else part if mode == "symmetric" else S
-            part_2 = (0,) * len(P) if mode == "reflect" else x.strides
-            part_3 = (0,) * len(P) if mode == "symmetric" else part_2
-            values = (*planning.padded(planning.row_major(P), 8), *planning.padded(P, 8), *planning.padded(before, 8), *planning.padded(period, 8), *planning.padded(planning.sub(period, (1,) * len(S)), 8), *planning.padded(planning.sub(S, (1,) * len(S)), 8), *planning.padded((0,) * len(P), 8), *planning.padded(S, 8), *planning.padded(x.strides if mode == "reflect" else (0,) * len(P), 8), *planning.padded(part_2 if mode == "symmetric" else (0,) * len(P), 8), *planning.padded(part_3 if mode == "wrap" else (0,) * len(P), 8), *planning.padded((0,) * len(P) if mode == "wrap" else part_3, 8), len(P))
-            part_4 = planning.span_sub(planning.span_mod(planning.span_div(planning.reach(window_extent, planning.mul(planning.row_major(P), (1,) * len(P)), 0), planning.span((0, *planning.row_major(P)))), planning.span((0, *P))), planning.span((0, *before)))
-            part_5 = planning.span_mod(part_4, planning.span((0, *period)))
-            part_6 = planning.span_min(part_5, planning.span_sub(planning.span((0, *period)), part_5))
-            part_7 = planning.span_min(part_5, planning.span_sub(planning.span((0, *planning.sub(period, (1,) * len(S)))), part_5))
-            part_8 = planning.span_max(planning.span_min(part_4, planning.span((0, *planning.sub(S, (1,) * len(S))))), planning.span((0, *((0,) * len(P)))))
-            part_9 = planning.span_mul(part_6, planning.span((0, *(x.strides if mode == "reflect" else (0,) * len(P)))))
-            part_10 = planning.span_mul(part_7, planning.span((0, *(part_2 if mode == "symmetric" else (0,) * len(P)))))
-            part_11 = planning.span_mul(part_5, planning.span((0, *(part_3 if mode == "wrap" else (0,) * len(P)))))
-            part_12 = planning.span_mul(part_8, planning.span((0, *((0,) * len(P) if mode == "wrap" else part_3))))
-            part_13 = planning.span_add((0, len(P) - 1), (-1, 1))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, len(P) - 1, 0, 0, *planning.span_join(part_6, planning.span_join(part_7, planning.span_join(part_5, part_8))), *planning.span((0, *S)), *part_9, *part_10, *part_11, *part_12, *planning.span_mul(part_9, part_13), *planning.span_mul(part_10, part_13), *planning.span_mul(part_11, part_13), *planning.span_mul(part_12, part_13)))
+            if len(planning.row_major(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(P)))
+            if len(P) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", P))
+            if len(before) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", before))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(S, (1,) * len(S))))
+            if len(P) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", (0,) * len(P)))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", S))
+            if (len(x.strides) if mode == "reflect" else len(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", x.strides if mode == "reflect" else (0,) * len(P)))
+            if ((len(P) if mode == "reflect" else len(x.strides)) if mode == "symmetric" else len(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", ((0,) * len(P) if mode == "reflect" else x.strides) if mode == "symmetric" else (0,) * len(P)))
+            if ((len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) if mode == "wrap" else len(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", ((0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides) if mode == "wrap" else (0,) * len(P)))
+            if (len(P) if mode == "wrap" else len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", (0,) * len(P) if mode == "wrap" else (0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides))
+            part_3 = planning.mul((2,) * len(S), S)
+            period = planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(part_3, (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else part_3 if mode == "symmetric" else S
+            part_4 = (0,) * len(P) if mode == "reflect" else x.strides
+            part_5 = (0,) * len(P) if mode == "symmetric" else part_4
+            values = (*planning.padded(planning.row_major(P), 8), *planning.padded(P, 8), *planning.padded(before, 8), *planning.padded(period, 8), *planning.padded(planning.sub(period, (1,) * len(S)), 8), *planning.padded(planning.sub(S, (1,) * len(S)), 8), *planning.padded((0,) * len(P), 8), *planning.padded(S, 8), *planning.padded(x.strides if mode == "reflect" else (0,) * len(P), 8), *planning.padded(part_4 if mode == "symmetric" else (0,) * len(P), 8), *planning.padded(part_5 if mode == "wrap" else (0,) * len(P), 8), *planning.padded((0,) * len(P) if mode == "wrap" else part_5, 8), len(P))
+            part_6 = planning.span_sub(planning.span_mod(planning.span_div(planning.reach(window_extent, planning.mul(planning.row_major(P), (1,) * len(P)), 0), planning.span((0, *planning.row_major(P)))), planning.span((0, *P))), planning.span((0, *before)))
+            part_7 = planning.span_mod(part_6, planning.span((0, *period)))
+            part_8 = planning.span_min(part_7, planning.span_sub(planning.span((0, *period)), part_7))
+            part_9 = planning.span_min(part_7, planning.span_sub(planning.span((0, *planning.sub(period, (1,) * len(S)))), part_7))
+            part_10 = planning.span_max(planning.span_min(part_6, planning.span((0, *planning.sub(S, (1,) * len(S))))), planning.span((0, *((0,) * len(P)))))
+            part_11 = planning.span_mul(part_8, planning.span((0, *(x.strides if mode == "reflect" else (0,) * len(P)))))
+            part_12 = planning.span_mul(part_9, planning.span((0, *(part_4 if mode == "symmetric" else (0,) * len(P)))))
+            part_13 = planning.span_mul(part_7, planning.span((0, *(part_5 if mode == "wrap" else (0,) * len(P)))))
+            part_14 = planning.span_mul(part_10, planning.span((0, *((0,) * len(P) if mode == "wrap" else part_5))))
+            part_15 = planning.span_add((0, len(P) - 1), (-1, 1))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, len(P) - 1, 0, 0, *planning.span_join(part_8, planning.span_join(part_9, planning.span_join(part_7, part_10))), *planning.span((0, *S)), *part_11, *part_12, *part_13, *part_14, *planning.span_mul(part_11, part_15), *planning.span_mul(part_12, part_15), *planning.span_mul(part_13, part_15), *planning.span_mul(part_14, part_15)))
             fields = (*planning.reach(S, x.strides, x.offset), 1, 0, *values)
             read_axis = planning.unit_axis(axes, window_extent, x_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4)
-            vec = call.knob(f"pad_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"pad_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, x_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, x_at, 1, (), vec)))
             step = call.knob(f"pad_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"pad_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"pad_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"pad_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"pad_transpose_{form_name}",
                 legal=(
                     (planning.is_exact(my_interior), "a subscript mixes several axes"),
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"pad_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"pad_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_pad_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_pad_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"pad_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and (mode == "constant" or abs(planning.step(axes, x_at_2, 0)) <= 1) and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and (mode == "constant" or planning.step(axes, x_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and (mode == "constant" or planning.aligned(axes, x_at_2, 1, (1, 1, 1, 1), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            steady = o_ordinal_at if mode != "constant" else ()
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part_16 = planning.step(axes, x_at, 0) == 0
+            part_17 = planning.step(axes, x_at_2, 0) == 0
+            part_18 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_16 or planning.step(axes, x_at, 0) == 1) and (mode == "constant" or (part_17 or planning.step(axes, x_at_2, 0) == 1)) and (part_18 or planning.step(axes, y_at, 0) == 1)) and ((part_16 or planning.aligned(axes, x_at, 1, (), widest_2)) and (mode == "constant" or (part_17 or planning.aligned(axes, x_at_2, 1, (1, 1, 1, 1), widest_2))) and (part_18 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"pad_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"pad_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, x_at, 0) == 1 and (mode == "constant" or planning.step(axes_3, x_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and (mode == "constant" or planning.aligned(axes_3, x_at_2, 1, (1, 1, 1, 1), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"pad_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"pad_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"pad_map_{form_name}",
                 legal=(
                     (planning.is_exact(my_interior), "a subscript mixes several axes"),
-                    (planning.step(axes, o_ordinal_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_3, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"pad_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"pad_map_{form_name}",
                     "map",
-                    {"BUILD_pad_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_pad_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            vec_3 = call.knob(f"pad_map_masked_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_16 or planning.step(axes, x_at, 0) == 1) and (part_18 or planning.step(axes, y_at, 0) == 1)) and ((part_16 or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_18 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"pad_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_3 = call.knob(f"pad_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_2 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_3 = planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (), vec_3) and planning.aligned(axes_4, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"pad_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
             index_3 = call.knob(f"pad_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -178,58 +197,59 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
+                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile_2), vec_3) * vec_3
+                stream = call.knob(f"pad_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"pad_map_masked_{form_name}",
                     "map",
-                    {"BUILD_pad_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_pad_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_4, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_4, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
             forms_2 = (*y_at, *o_ordinal_at, *x_at, *x_at_2)
-            axes_3 = planning.collapse(window_extent, forms_2, ())
-            if not (len(planning.row_major(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(P)))
-            if not (len(P) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(P))
-            if not (len(before) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(before))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(S))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.sub(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.sub(S, (1,) * len(S))))
-            if not (len(P) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format((0,) * len(P)))
-            if not ((len(x.strides) if mode == "reflect" else len(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(x.strides if mode == "reflect" else (0,) * len(P)))
-            if not (((len(P) if mode == "reflect" else len(x.strides)) if mode == "symmetric" else len(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(((0,) * len(P) if mode == "reflect" else x.strides) if mode == "symmetric" else (0,) * len(P)))
-            if not (((len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) if mode == "wrap" else len(P)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(((0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides) if mode == "wrap" else (0,) * len(P)))
-            if not ((len(P) if mode == "wrap" else len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format((0,) * len(P) if mode == "wrap" else (0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides))
-            values_2 = (*planning.padded(planning.row_major(P), 8), *planning.padded(P, 8), *planning.padded(before, 8), *planning.padded(S, 8), *planning.padded(period, 8), *planning.padded(planning.sub(period, (1,) * len(S)), 8), *planning.padded(planning.sub(S, (1,) * len(S)), 8), *planning.padded((0,) * len(P), 8), *planning.padded(x.strides if mode == "reflect" else (0,) * len(P), 8), *planning.padded(part_2 if mode == "symmetric" else (0,) * len(P), 8), *planning.padded(part_3 if mode == "wrap" else (0,) * len(P), 8), *planning.padded((0,) * len(P) if mode == "wrap" else part_3, 8), len(P))
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches, *values_2, 0, len(P) - 1, 0, 0, *part_4, *planning.span((0, *S)), *planning.span_join(part_6, planning.span_join(part_7, planning.span_join(part_5, part_8))), *part_9, *part_10, *part_11, *part_12, *planning.span_mul(part_9, part_13), *planning.span_mul(part_10, part_13), *planning.span_mul(part_11, part_13), *planning.span_mul(part_12, part_13)))
+            axes_5 = planning.collapse(window_extent, forms_2, ())
+            if len(planning.row_major(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(P)))
+            if len(P) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", P))
+            if len(before) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", before))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", S))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(S, (1,) * len(S))))
+            if len(P) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", (0,) * len(P)))
+            if (len(x.strides) if mode == "reflect" else len(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", x.strides if mode == "reflect" else (0,) * len(P)))
+            if ((len(P) if mode == "reflect" else len(x.strides)) if mode == "symmetric" else len(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", ((0,) * len(P) if mode == "reflect" else x.strides) if mode == "symmetric" else (0,) * len(P)))
+            if ((len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) if mode == "wrap" else len(P)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", ((0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides) if mode == "wrap" else (0,) * len(P)))
+            if (len(P) if mode == "wrap" else len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", (0,) * len(P) if mode == "wrap" else (0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides))
+            values_2 = (*planning.padded(planning.row_major(P), 8), *planning.padded(P, 8), *planning.padded(before, 8), *planning.padded(S, 8), *planning.padded(period, 8), *planning.padded(planning.sub(period, (1,) * len(S)), 8), *planning.padded(planning.sub(S, (1,) * len(S)), 8), *planning.padded((0,) * len(P), 8), *planning.padded(x.strides if mode == "reflect" else (0,) * len(P), 8), *planning.padded(part_4 if mode == "symmetric" else (0,) * len(P), 8), *planning.padded(part_5 if mode == "wrap" else (0,) * len(P), 8), *planning.padded((0,) * len(P) if mode == "wrap" else part_5, 8), len(P))
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches, *values_2, 0, len(P) - 1, 0, 0, *part_6, *planning.span((0, *S)), *planning.span_join(part_8, planning.span_join(part_9, planning.span_join(part_7, part_10))), *part_11, *part_12, *part_13, *part_14, *planning.span_mul(part_11, part_15), *planning.span_mul(part_12, part_15), *planning.span_mul(part_13, part_15), *planning.span_mul(part_14, part_15)))
             fields_2 = (*planning.reach(S, x.strides, x.offset), 1, 0, *values_2)
             index_4 = call.knob("pad_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "pad_general",
                 "general",
                 {"BUILD_pad_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms_2), *planning.place_boxes(axes_3, window_extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_5, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_5, window_extent, forms_2), *planning.place_boxes(axes_5, window_extent, ()), *fields_2)),
                 buffers=("x", "y"),
             )
 

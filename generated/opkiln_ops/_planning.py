@@ -128,7 +128,7 @@ def convert(value: Any, to: str, saturate: bool = False, scale: float = 1.0, zer
             if to == "bf16" and math.isfinite(value) and value:
                 unit = 2.0 ** max(math.frexp(value)[1] - 8, -133)
                 value = round(value / unit) * unit
-            return float({"f16": np.float16, "f64": np.float64}.get(to, np.float32)(value))
+            return float(np.array(value, {"f16": "f2", "f64": "f8"}.get(to, "f4")))
     low, high = _LIMITS[to]
     if to.startswith("q"):
         steps = convert(compute("div", "f32", value, scale), "i32", True)
@@ -349,9 +349,33 @@ def unit_axis(axes: Ints, extent: Ints, forms: Ints) -> int:
     return next((d for each in jumping for d in range(1, AXES) if step(axes, each, d) == 1), 0)
 
 
+def is_steady(axes: Ints, extent: Ints, forms: Ints, d: int) -> bool:
+    """Whether none of these forms changes along axis d."""
+    return not any(step(axes, each, d) for each in _pieces(forms, len(extent) + 1))
+
+
+def steady_axis(axes: Ints, extent: Ints, forms: Ints) -> int:
+    """An outer axis of some length along which none of these forms changes, or 0. Axis 1 comes last."""
+    return next((d for d in (*range(2, AXES), 1) if axes[d] >= 4 and is_steady(axes, extent, forms, d)), 0)
+
+
 def lead_with(axes: Ints, d: int) -> Ints:
     order = [d, *(other for other in range(AXES) if other != d)]
     return tuple(axes[start + each] for start in (0, AXES, 2 * AXES) for each in order)
+
+
+def still(extent: Ints, forms: Ints) -> Ints:
+    """The extents of the axes along which none of these forms changes, and 1 for the others."""
+    steps = [each[1:] for each in _pieces(forms, len(extent) + 1)]
+    return tuple(1 if any(step[d] for step in steps) else size for d, size in enumerate(extent))
+
+
+def stack_axes(first: Ints, second: Ints, third: Ints) -> Ints:
+    """Three axes of the first, three of the second and two of the third; or nothing, if any has more."""
+    parts = ((first, 3), (second, 3), (third, 2))
+    if any(axes[count] > 1 for axes, count in parts):
+        return ()
+    return tuple(axes[start + d] for start in (0, AXES, 2 * AXES) for axes, count in parts for d in range(count))
 
 
 # ---- A kernel's geometry ----
@@ -368,6 +392,11 @@ def divisor(d: int) -> Ints:
         return d, 0, 0
     shift = (d - 1).bit_length()
     return d, (((1 << shift) - d) << 32) // d + 1, shift
+
+
+def divisors(axes: Ints) -> Ints:
+    """The `divisor` of each axis's extent."""
+    return tuple(word for size in axes[:AXES] for word in divisor(size))
 
 
 def _tile_counts(axes: Ints, run: int, rows: int) -> Ints:
@@ -445,6 +474,10 @@ span_shl = _on_spans(lambda a, b, c, d: (0, a << min(max(d, 0), 31), b << min(ma
 # ---- Choosing and launching ----
 
 
+def say(pattern: str, *values: object) -> str:
+    return pattern.format(*values)
+
+
 def type_option(type_: str) -> str:
     return "b8" if type_ == "bool" else type_
 
@@ -468,7 +501,7 @@ class Choice:
         doubts = [reason for holds, reason in profitable if not holds]
         if not reasons and self._call.wants(kernel, not doubts):
             return True
-        self._passed_over.append((kernel, (*doubts[:1], *reasons, "the call is steered elsewhere")[0]))
+        self._passed_over.append((kernel, (*reasons, *doubts, "the call is steered elsewhere")[0]))
         return False
 
     def launch(self, name: str, schedule: str, options: dict[str, object], **rest: Any) -> None:

@@ -68,22 +68,22 @@ INLINE void reduce_mean_row_at(
 ) {
     // Pass 1: shares.
     LADDER(T_wide_t_v, shares_so_far);
-    if ((((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && OPT_rounding == is_half_5f_up) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero))) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
+    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
         EACH_VECTOR(k, g->N, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, g->x_per_k);
+            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB(T_wide_t_v, shares_so_far, SELECT(T_wide_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value, SPLAT(T_wide_t_v, (T_wide_t)0)));
+            CLIMB_SHARED(T_wide_t_v, shares_so_far, SELECT(T_wide_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value, SPLAT(T_wide_t_v, (T_wide_t)0)));
         })
     }
     T_wide_t shares = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, shares_so_far));
     COMBINE(T_wide_t, ADD, shares, 0, 0);
     // Pass 2: total.
     LADDER(T_derived2_t_v, total_so_far);
-    if (((!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && OPT_rounding == is_half_5f_up) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero)))) && RUNS(1)) {
+    if (RUNS(1)) {
         EACH_VECTOR(k, g->N, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, g->x_per_k);
+            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)));
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)));
         })
     }
     T_derived2_t total = ACROSS_LANES(T_derived2_t_v, ADD, TOTAL(T_derived2_t_v, total_so_far));
@@ -124,17 +124,21 @@ INLINE void reduce_mean_row_at(
 #if BUILD_reduce_mean_split_row
 // Few long rows, each cut into parts.
 ENTRY(reduce_mean_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_mean_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -144,6 +148,7 @@ ENTRY(reduce_mean_split_row)(const Geometry geometry, __global const T_t *restri
         const int live = VEC;
         reduce_mean_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -151,16 +156,20 @@ ENTRY(reduce_mean_split_row)(const Geometry geometry, __global const T_t *restri
 #if BUILD_reduce_mean_row
 // A team for each row, with vectors along it.
 ENTRY(reduce_mean_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_mean_row_at(g, x, y, p, VEC, true, team);
 #else
@@ -170,6 +179,7 @@ ENTRY(reduce_mean_row)(const Geometry geometry, __global const T_t *restrict x, 
         const int live = VEC;
         reduce_mean_row_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -182,22 +192,22 @@ INLINE void reduce_mean_column_at(
 ) {
     // Pass 1: shares.
     LADDER(T_wide_t_v, shares_so_far);
-    if ((((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && OPT_rounding == is_half_5f_up) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero))) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
+    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            if (due) CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value);
+            if (due) CLIMB_SHARED(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value);
         })
     }
     T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
     COMBINE(T_wide_t_v, ADD, shares, 0, 0);
     // Pass 2: total.
     LADDER(T_derived2_t_v, total_so_far);
-    if (((!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (!(IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) || (((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && OPT_rounding == is_half_5f_up) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && !(OPT_rounding == is_zero) && !(OPT_rounding == is_half_5f_up)) || ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && OPT_rounding == is_zero)))) && RUNS(1)) {
+    if (RUNS(1)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            if (due) CLIMB(T_derived2_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0));
+            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -238,17 +248,21 @@ INLINE void reduce_mean_column_at(
 #if BUILD_reduce_mean_split_column
 // Few long columns, each cut into parts.
 ENTRY(reduce_mean_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_mean_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -258,6 +272,7 @@ ENTRY(reduce_mean_split_column)(const Geometry geometry, __global const T_t *res
         const int live = min((ix)VEC, stop - p.at[0]);
         reduce_mean_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -265,16 +280,20 @@ ENTRY(reduce_mean_split_column)(const Geometry geometry, __global const T_t *res
 #if BUILD_reduce_mean_column
 // A team for each few columns, with vectors across them.
 ENTRY(reduce_mean_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_mean_column_at(g, x, y, p, VEC, true, team);
 #else
@@ -284,6 +303,7 @@ ENTRY(reduce_mean_column)(const Geometry geometry, __global const T_t *restrict 
         const int live = min((ix)VEC, stop - p.at[0]);
         reduce_mean_column_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif

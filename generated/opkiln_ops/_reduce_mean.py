@@ -20,22 +20,22 @@ def plan(call: Call) -> None:
     if axis is None:
         axis = -1
     N_axis = axis + len(x.shape) if axis < 0 else axis
-    if not (0 <= N_axis and N_axis + 1 <= len(x.shape)):
-        call.refuse("axis is {}, but x has shape {}, which has no such axis".format(axis, x.shape))
+    if not (N_axis >= 0 and N_axis + 1 <= len(x.shape)):
+        call.refuse(planning.say("axis is {}, but x has shape {}, which has no such axis", axis, x.shape))
     A = x.shape[:N_axis]
     N = planning.at(x.shape, N_axis)
     B = x.shape[N_axis + 1:len(x.shape)]
-    if not (len(A) + len(B) + 1 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 1))
+    if len(A) + len(B) + 1 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 1))
     if keepdims is None:
         keepdims = False
     if rounding is None:
         rounding = "zero"
     K = tuple(1 for d in range(max(planning.convert(keepdims, "int"), 0)))
-    if not (len(A) + len(K) + len(B) <= 8):
-        call.refuse("y would have {} axes, but at most 8 are supported".format(len(A) + len(K) + len(B)))
+    if len(A) + len(K) + len(B) > 8:
+        call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(A) + len(K) + len(B)))
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(K), K)):
-        call.refuse("K would be {}, but a size cannot be negative".format(K))
+        call.refuse(planning.say("K would be {}, but a size cannot be negative", K))
     y = call.output("y", call.types["T"], (*A, *K, *B), x.scale, x.zero_point)
     target = call.target
     if target is None:
@@ -43,12 +43,13 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, *K, *B))[0]
     window_extent = call.window((*A, *K, *B))[1]
+    few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(K) * math.prod(B)
     part = math.prod(A) * math.prod(K) * math.prod(B)
-    few_and_long = (32768 <= N and part < target.compute_units * 2) or (1024 <= N and target.gpu and 262144 <= part * N and part < 16384 and part * 4 < N)
-    most_parts = max(min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"reduce_mean_split_row_{form_name}", few_and_long) or call.wants(f"reduce_mean_split_column_{form_name}", few_and_long) else 0
+    few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (part * N >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
+    most_parts = max(min(N // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"reduce_mean_split_row_{form_name}", few_rows) or call.wants(f"reduce_mean_split_column_{form_name}", few_columns) else 0
     offsets = planning.pack_temps((most_parts * part * 16,), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -62,18 +63,11 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, N - 1))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            part_2 = call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and not (rounding == "zero")
-            part_3 = part_2 and not (rounding == "half_up")
-            part_4 = call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") or part_3 or (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and rounding == "zero")
-            part_5 = part_3 or (part_2 and rounding == "half_up") or (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and rounding == "zero") or part_4
-            part_6 = (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and not (call.types["T"] in ("qu8", "qi8", "qi16"))) or (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and call.types["T"] in ("qu8", "qi8", "qi16")) or part_5
-            part_7 = not ((part_6 and not (call.types["T"] in ("i8", "i16", "i32", "u8", "u16", "u32"))) or (part_6 and call.types["T"] in ("i8", "i16", "i32", "u8", "u16", "u32")) or ((part_5 or part_4) and call.types["T"] in ("i64", "u64") and not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"))) or ((part_5 or part_4) and call.types["T"] in ("i64", "u64") and call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")))
-            vec = call.knob(f"reduce_mean_split_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and (part_7 or planning.at(x.strides, len(A)) == 1) and (part_7 or planning.aligned(axes, x_at, 0, (), widest)) else 1) if target.gpu else 16 if 8 < N else 8)
-            dense = (part_7 or planning.at(x.strides, len(A)) == 1) and (not target.gpu or (part_7 or planning.aligned(axes, x_at, 0, (), vec)))
+            vec = call.knob(f"reduce_mean_split_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(A)) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if N > 8 else 8)
+            dense = planning.at(x.strides, len(A)) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec))
             step = call.knob(f"reduce_mean_split_row_{form_name}", "STEP", 1 if dense else 0)
             group = call.knob(f"reduce_mean_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            share = call.knob(f"reduce_mean_split_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team = min(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), group)
+            team = call.knob(f"reduce_mean_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
             index = call.knob(f"reduce_mean_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"reduce_mean_split_row_{form_name}",
@@ -81,22 +75,24 @@ def plan(call: Call) -> None:
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (part_7 or abs(planning.at(x.strides, len(A))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (few_and_long, "its loops are short or many"),
-                    (not target.gpu or (math.prod(window_extent) < target.compute_units * 2 and 32768 <= N), "rows fill the device"),
+                    (abs(planning.at(x.strides, len(A))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or N >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (few_rows, "its loops are short, or enough to fill the device"),
                 ),
             ):
                 parts = min(most_parts, max(N // 4096, 3))
+                stream = call.knob(f"reduce_mean_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(3):
                     count = max(N, 1) if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") else N
                     choice.launch(
                         f"reduce_mean_split_row_{form_name}",
                         "split",
-                        {"BUILD_reduce_mean_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "SPLIT": 1},
+                        {"BUILD_reduce_mean_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 2 else 1),
                         group_size=group,
                         geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -104,12 +100,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_2 = call.knob(f"reduce_mean_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and (part_7 or planning.at(x.strides, len(A)) == 1) and (part_7 or planning.aligned(axes, x_at, 0, (), widest)) else 1) if target.gpu else 16 if 8 < N else 8)
-            dense_2 = (part_7 or planning.at(x.strides, len(A)) == 1) and (not target.gpu or (part_7 or planning.aligned(axes, x_at, 0, (), vec_2)))
+            vec_2 = call.knob(f"reduce_mean_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(A)) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if N > 8 else 8)
+            dense_2 = planning.at(x.strides, len(A)) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec_2))
             step_2 = call.knob(f"reduce_mean_row_{form_name}", "STEP", 1 if dense_2 else 0)
-            group_2 = call.knob(f"reduce_mean_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 4096 else 1024, target.largest_group)) if target.gpu else 1)
-            share_2 = call.knob(f"reduce_mean_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team_2 = min(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), group_2)
+            group_2 = call.knob(f"reduce_mean_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"reduce_mean_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
             index_2 = call.knob(f"reduce_mean_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"reduce_mean_row_{form_name}",
@@ -117,18 +112,21 @@ def plan(call: Call) -> None:
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(N, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                 ),
                 profitable=(
-                    (part_7 or abs(planning.at(x.strides, len(A))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (abs(planning.at(x.strides, len(A))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or N >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
+                stream = call.knob(f"reduce_mean_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 count = max(N, 1) if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") else N
                 choice.launch(
                     f"reduce_mean_row_{form_name}",
                     "row",
-                    {"BUILD_reduce_mean_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2},
+                    {"BUILD_reduce_mean_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -136,11 +134,11 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_3 = call.knob(f"reduce_mean_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and ((part_7 or planning.step(axes, x_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and ((part_7 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_3 = call.knob(f"reduce_mean_split_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and (part_7 or planning.step(axes, x_at, 0) == 1) and (not target.gpu or ((part_7 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3)) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            vec_3 = call.knob(f"reduce_mean_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_3 = call.knob(f"reduce_mean_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"reduce_mean_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = min(min(planning.power_of_two(2 * planning.ceildiv(N, 8) - 1), max(group_3 * vec_3 // 32, 1)), group_3)
+            team_3 = call.knob(f"reduce_mean_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"reduce_mean_split_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"reduce_mean_split_column_{form_name}",
@@ -148,32 +146,35 @@ def plan(call: Call) -> None:
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (few_and_long, "its loops are short or many"),
+                    (few_columns, "its loops are short, or enough to fill the device"),
                 ),
             ):
-                parts = min(most_parts, 32 * team_3)
-                groups = planning.ceildiv(planning.tile_count(axes, vec_3, 1), planning.floordiv(group_3, team_3))
+                parts = min(most_parts, 32 * team_3 if target.gpu else 64)
+                run = vec_3 if target.gpu else 64 * vec_3
+                stream = call.knob(f"reduce_mean_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(3):
                     count = max(N, 1) if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") else N
                     choice.launch(
                         f"reduce_mean_split_column_{form_name}",
                         "split",
-                        {"BUILD_reduce_mean_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "SPLIT": 1},
+                        {"BUILD_reduce_mean_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 2 else 1),
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, vec_3, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                        geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                         buffers=("x", "y", "$workspace"),
                     )
                 return
 
-            vec_4 = call.knob(f"reduce_mean_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and ((part_7 or planning.step(axes, x_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and ((part_7 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_4 = call.knob(f"reduce_mean_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and (part_7 or planning.step(axes, x_at, 0) == 1) and (not target.gpu or ((part_7 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4)) and planning.aligned(axes, y_at, 1, (), vec_4)))
+            vec_4 = call.knob(f"reduce_mean_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_4 = call.knob(f"reduce_mean_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4) and planning.aligned(axes, y_at, 1, (), vec_4)))
             step_4 = call.knob(f"reduce_mean_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = min(min(planning.power_of_two(2 * planning.ceildiv(N, 8) - 1), max(group_4 * vec_4 // 32, 1)), group_4)
+            team_4 = call.knob(f"reduce_mean_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"reduce_mean_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"reduce_mean_column_{form_name}",
@@ -181,15 +182,17 @@ def plan(call: Call) -> None:
                     (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
+                stream = call.knob(f"reduce_mean_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 count = max(N, 1) if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") else N
                 choice.launch(
                     f"reduce_mean_column_{form_name}",
                     "column",
-                    {"BUILD_reduce_mean_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4},
+                    {"BUILD_reduce_mean_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),

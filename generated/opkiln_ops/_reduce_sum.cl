@@ -41,8 +41,8 @@ INLINE void reduce_sum_row_at(
     LADDER(U_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, g->x_per_k);
-            CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, DUE_LANES, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
+            CLIMB_SHARED(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, DUE_LANES, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
         })
     }
     U_wide_t sum_of = ACROSS_LANES(U_wide_t_v, ADD, TOTAL(U_wide_t_v, sum_of_so_far));
@@ -54,17 +54,21 @@ INLINE void reduce_sum_row_at(
 #if BUILD_reduce_sum_split_row
 // Few long rows, each cut into parts.
 ENTRY(reduce_sum_split_row)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_sum_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -74,6 +78,7 @@ ENTRY(reduce_sum_split_row)(const Geometry geometry, __global const T_t *restric
         const int live = VEC;
         reduce_sum_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -81,16 +86,20 @@ ENTRY(reduce_sum_split_row)(const Geometry geometry, __global const T_t *restric
 #if BUILD_reduce_sum_row
 // A team for each row, with vectors along it.
 ENTRY(reduce_sum_row)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_sum_row_at(g, x, y, p, VEC, true, team);
 #else
@@ -100,6 +109,7 @@ ENTRY(reduce_sum_row)(const Geometry geometry, __global const T_t *restrict x, _
         const int live = VEC;
         reduce_sum_row_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -115,7 +125,7 @@ INLINE void reduce_sum_column_at(
     if (RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            if (due) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0));
+            if (due) CLIMB_SHARED(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0));
         })
     }
     U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
@@ -127,17 +137,21 @@ INLINE void reduce_sum_column_at(
 #if BUILD_reduce_sum_split_column
 // Few long columns, each cut into parts.
 ENTRY(reduce_sum_split_column)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_sum_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -147,6 +161,7 @@ ENTRY(reduce_sum_split_column)(const Geometry geometry, __global const T_t *rest
         const int live = min((ix)VEC, stop - p.at[0]);
         reduce_sum_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -154,16 +169,20 @@ ENTRY(reduce_sum_split_column)(const Geometry geometry, __global const T_t *rest
 #if BUILD_reduce_sum_column
 // A team for each few columns, with vectors across them.
 ENTRY(reduce_sum_column)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     reduce_sum_column_at(g, x, y, p, VEC, true, team);
 #else
@@ -173,6 +192,7 @@ ENTRY(reduce_sum_column)(const Geometry geometry, __global const T_t *restrict x
         const int live = min((ix)VEC, stop - p.at[0]);
         reduce_sum_column_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif

@@ -10,7 +10,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_reshape_transpose || BUILD_reshape_map || BUILD_reshape_map_masked
+#if BUILD_reshape_transpose || BUILD_reshape_map
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -18,76 +18,19 @@
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
     Nest nest;
-    Form y_at, o_ordinal_at, x_at;
+    Form y_at, x_at;
+    Box my_interior;
     Reach x_reach, y_reach;
-    ix table[8], R[8], table_2[8], S[8];
-    ix host, host_2;
+    ix host;
 } Geometry;
 
-INLINE ix pick_table(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table[d] : found;
-    return found;
-}
-
-INLINE ix pick_R(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->R[d] : found;
-    return found;
-}
-INLINE ix_v pick_R_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->R[d] : found;
-    return found;
-}
-
-INLINE ix pick_table_2(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_2[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_2_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_2[d] : found;
-    return found;
-}
-
-INLINE ix pick_S(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->S[d] : found;
-    return found;
-}
-INLINE ix_v pick_S_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->S[d] : found;
-    return found;
-}
-
-#if BUILD_reshape_transpose || BUILD_reshape_map_masked
-INLINE T_t_v reshape_map_masked_at(
+#if BUILD_reshape_transpose || BUILD_reshape_map
+INLINE T_t_v reshape_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const ix_v o_ordinal = AT_LANES(g->o_ordinal_at);
-    ix_v sum_of = SPLAT(ix_v, 0);
-    for (ix axis = 0; axis < g->host_2; axis++) {
-        const ix value = pick_table(g, axis);
-        sum_of = sum_of + MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, value)), SPLAT(ix_v, pick_R(g, axis))) * value;
-    }
-    i32_v min_of = SPLAT(i32_v, HIGHEST(i32));
-    for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
-        const ix value_2 = pick_S(g, axis_2);
-        const ix_v mod_of = MOD(ix_v, FLOORDIV(ix_v, sum_of, SPLAT(ix_v, pick_table_2(g, axis_2))), SPLAT(ix_v, value_2));
-        min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= mod_of) && MASK(ix_v, mod_of < value_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
-    }
-    const truth_v test = 0 < min_of;
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
-    REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
+    const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+    REPORT(interior ? 0 : g->host != 0 ? 0 : 1);
     return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
 }
 #endif
@@ -95,9 +38,14 @@ INLINE T_t_v reshape_map_masked_at(
 #if BUILD_reshape_transpose
 // Reads along one axis and writes along another, a square tile at a time.
 ENTRY(reshape_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min((ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
     // The odd row length puts a column's elements in different banks.
@@ -109,7 +57,7 @@ ENTRY(reshape_transpose)(const Geometry geometry, __global const T_t *restrict x
         const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
         p.at[0] = corner.at[0] + min(along, width - 1);
         p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = reshape_map_masked_at(g, x, y, status, token, p, live, true);
+        values[round].all = reshape_map_at(g, x, y, status, token, p, live, false);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
@@ -122,108 +70,93 @@ ENTRY(reshape_transpose)(const Geometry geometry, __global const T_t *restrict x
         p.at[1] = corner.at[1] + along;
         if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = reshape_map_at(g, x, y, status, token, p, live, false);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
 #else
     for (int left = 0; left < width; left += VEC) {
         for (int top = 0; top < height; top += VEC) {
             const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC], next[VEC];
+            T_t_v block[VEC];
             p.at[0] = corner.at[0] + left;
-            for (int row = 0, live = columns; row < VEC; row++) {
-                p.at[1] = corner.at[1] + top + row;
-                block[row] = row < rows ? reshape_map_masked_at(g, x, y, status, token, p, live, true) : (T_t_v)0;
-            }
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int row = 0; row < VEC / 2; row++) {
-                    next[row] = (T_t_v)(block[2 * row].even, block[2 * row + 1].even);
-                    next[row + VEC / 2] = (T_t_v)(block[2 * row].odd, block[2 * row + 1].odd);
-                }
-                UNROLL for (int row = 0; row < VEC; row++) block[row] = next[row];
-            }
             p.at[1] = corner.at[1] + top;
             const ix at = AT(g->y_at);
-            UNROLL for (int column = 0, live = rows; column < VEC; column++) {
-                if (column < columns) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = reshape_map_at(g, x, y, status, token, p, live, false);
+                TRANSPOSE(T_t_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? reshape_map_at(g, x, y, status, token, p, live, false) : (T_t_v)0;
+                TRANSPOSE(T_t_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
         }
     }
+    END_STREAM();
 #endif
-}
-#endif
-
-#if BUILD_reshape_map_masked
-// Vectors along the innermost axis.
-ENTRY(reshape_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_masked_at(g, x, y, status, token, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_masked_at(g, x, y, status, token, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
-    }
 }
 #endif
 
 #if BUILD_reshape_map
-INLINE T_t_v reshape_map_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const ix o_ordinal = AT(g->o_ordinal_at);
-    ix sum_of = 0;
-    for (ix axis = 0; axis < g->host_2; axis++) {
-        const ix value = pick_table(g, axis);
-        sum_of = sum_of + MOD(ix, FLOORDIV(ix, o_ordinal, value), pick_R(g, axis)) * value;
-    }
-    i32 min_of = HIGHEST(i32);
-    for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
-        const ix value_2 = pick_S(g, axis_2);
-        const ix mod_of = MOD(ix, FLOORDIV(ix, sum_of, pick_table_2(g, axis_2)), value_2);
-        min_of = MIN(i32, min_of, 0 <= mod_of && mod_of < value_2 ? 1 : 0);
-    }
-    const truth test = 0 < min_of;
-    const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-    REPORT(test ? 0 : 1);
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-}
-#endif
-
-#if BUILD_reshape_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis.
 ENTRY(reshape_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, !ACROSS));
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, false));
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, true));
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, true));
+                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, false));
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -241,7 +174,7 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, o_ordinal_at, x_at;
     Reach x_reach, y_reach;
     ix table[8], R[8], table_2[8], S[8], x_strides[8];
-    ix host, host_2;
+    ix host, host_2, host_3;
 } Geometry;
 
 INLINE ix pick_table(const Geometry *g, ix position) {
@@ -314,15 +247,8 @@ INLINE void reshape_general_at(
     for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
         sum_of_2 = sum_of_2 + MOD(ix, FLOORDIV(ix, sum_of, pick_table_2(g, axis_2)), pick_S(g, axis_2)) * pick_x_strides(g, axis_2);
     }
-    i32 min_of = HIGHEST(i32);
-    for (ix axis_3 = 0; axis_3 < g->host; axis_3++) {
-        const ix value_2 = pick_S(g, axis_3);
-        const ix mod_of = MOD(ix, FLOORDIV(ix, sum_of, pick_table_2(g, axis_3)), value_2);
-        min_of = MIN(i32, min_of, 0 <= mod_of && mod_of < value_2 ? 1 : 0);
-    }
-    const truth test = 0 < min_of;
-    const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : (T_t)0;
-    REPORT(test ? 0 : 1);
+    const T_t x_read = g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : (T_t)0;
+    REPORT(g->host_3 != 0 ? 0 : 1);
     SET(T_t, y, AT(g->y_at), MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif

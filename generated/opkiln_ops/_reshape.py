@@ -17,22 +17,22 @@ def plan(call: Call) -> None:
     x = call.arguments["x"]
     shape = call.arguments["shape"]
     S = x.shape
-    if not (len(S) <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(S)))
+    if len(S) > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S)))
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (-1,) * len(shape), shape)):
-        call.refuse("shape is {}, but each element must be at least -1".format(shape))
-    if not (sum(1 for d in range(len(shape)) if planning.at(shape, d) == -1) <= 1):
+        call.refuse(planning.say("shape is {}, but each element must be at least -1", shape))
+    if sum(1 for d in range(len(shape)) if planning.at(shape, d) == -1) > 1:
         call.refuse("shape may hold only one -1")
     known = abs(math.prod(shape))
-    if not (0 < known or all(0 <= planning.at(shape, d_) for d_ in range(len(shape)))):
+    if not (known > 0 or all(planning.at(shape, d_) >= 0 for d_ in range(len(shape)))):
         call.refuse("a shape that holds 0 leaves its -1 open")
     R = tuple(planning.floordiv(math.prod(S), known) if planning.at(shape, d__) == -1 else planning.at(shape, d__) for d__ in range(len(shape)))
     if math.prod(R) != math.prod(S):
         call.refuse("shape must hold as many elements as x")
-    if not (len(R) <= 8):
-        call.refuse("y would have {} axes, but at most 8 are supported".format(len(R)))
+    if len(R) > 8:
+        call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(R)))
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(R), R)):
-        call.refuse("R would be {}, but a size cannot be negative".format(R))
+        call.refuse(planning.say("R would be {}, but a size cannot be negative", R))
     y = call.output("y", call.types["T"], R, x.scale, x.zero_point)
     target = call.target
     if target is None:
@@ -40,70 +40,72 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(R)[0]
     window_extent = call.window(R)[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
             choice = planning.Choice(call)
             y_at = planning.form(y.offset, y.strides, window_start)
-            o_ordinal_at = planning.form(0, planning.mul(planning.row_major(R), (1,) * len(R)), window_start)
             x_at = planning.form(x.offset, planning.mul(planning.row_major(R), (planning.flat_step(S, x.strides),) * len(R)), window_start)
-            forms = (*y_at, *o_ordinal_at, *x_at)
-            axes = planning.collapse(window_extent, forms, ())
+            forms = (*y_at, *x_at)
+            my_interior = planning.whole_box(window_extent)
+            my_interior = planning.limit(my_interior, planning.form(-1 + math.prod(S), (0,) * len(R), window_start))
+            axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach(S, x.strides, x.offset), *planning.reach(R, y.strides, y.offset))
-            if not (len(planning.row_major(R)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(R)))
-            if not (len(R) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(R))
-            if not (len(planning.row_major(S)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(S)))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(S))
-            values = (*planning.padded(planning.row_major(R), 8), *planning.padded(R, 8), *planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), len(S), len(R))
-            part = (0, len(R) - 1)
-            part_2 = planning.span((0, *planning.row_major(R)))
-            part_3 = planning.span_mul(planning.span_mod(planning.span_div(planning.reach(window_extent, planning.mul(planning.row_major(R), (1,) * len(R)), 0), part_2), planning.span((0, *R))), part_2)
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *part, *part_3, 0, len(S) - 1, 0, 0, *planning.span_mod(planning.span_div(planning.span_mul(part_3, planning.span_add(part, (-1, 1))), planning.span((0, *planning.row_major(S)))), planning.span((0, *S))), *planning.span((0, *S))))
+            values = (math.prod(S) > 0,)
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values))
             fields = (*planning.reach(S, x.strides, x.offset), 1, 0, *values)
             read_axis = planning.unit_axis(axes, window_extent, x_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4)
-            vec = call.knob(f"reshape_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"reshape_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, x_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, x_at, 1, (), vec)))
             step = call.knob(f"reshape_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"reshape_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"reshape_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"reshape_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"reshape_transpose_{form_name}",
                 legal=(
                     (planning.is_flat(S, x.strides), "the axes of x that it runs through do not merge"),
                     (math.prod(R) <= math.prod(S), "the axes of x that it runs through do not merge"),
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"reshape_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"reshape_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_reshape_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_reshape_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("movement.op:18: x[*unravel(ravel(o, R), S)] is outside x",),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"reshape_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part = planning.step(axes, x_at, 0) == 0
+            part_2 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, x_at, 0) == 1) and (part_2 or planning.step(axes, y_at, 0) == 1)) and ((part or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"reshape_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"reshape_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and planning.step(axes_3, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"reshape_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"reshape_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -111,85 +113,59 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_flat(S, x.strides), "the axes of x that it runs through do not merge"),
                     (math.prod(R) <= math.prod(S), "the axes of x that it runs through do not merge"),
-                    (planning.step(axes, o_ordinal_at, 0) == 0, "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"reshape_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"reshape_map_{form_name}",
                     "map",
-                    {"BUILD_reshape_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_reshape_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("movement.op:18: x[*unravel(ravel(o, R), S)] is outside x",),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            vec_3 = call.knob(f"reshape_map_masked_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
-            step_3 = call.knob(f"reshape_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            index_3 = call.knob(f"reshape_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"reshape_map_masked_{form_name}",
-                legal=(
-                    (planning.is_flat(S, x.strides), "the axes of x that it runs through do not merge"),
-                    (math.prod(R) <= math.prod(S), "the axes of x that it runs through do not merge"),
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_3) * vec_3
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                choice.launch(
-                    f"reshape_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_reshape_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
-                    buffers=("x", "y"),
-                    faults=("movement.op:18: x[*unravel(ravel(o, R), S)] is outside x",),
-                    may_fault=True,
-                )
-                return
-
+            o_ordinal_at = planning.form(0, planning.mul(planning.row_major(R), (1,) * len(R)), window_start)
             x_at_2 = planning.form(x.offset, (0,) * len(R), window_start)
             forms_2 = (*y_at, *o_ordinal_at, *x_at_2)
-            axes_3 = planning.collapse(window_extent, forms_2, ())
-            if not (len(planning.row_major(R)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(R)))
-            if not (len(R) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(R))
-            if not (len(planning.row_major(S)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(S)))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(S))
-            if not (len(x.strides) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(x.strides))
-            values_2 = (*planning.padded(planning.row_major(R), 8), *planning.padded(R, 8), *planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), *planning.padded(x.strides, 8), len(S), len(R))
-            part_4 = (0, len(S) - 1)
-            part_5 = planning.span_mod(planning.span_div(planning.span_mul(part_3, planning.span_add(part, (-1, 1))), planning.span((0, *planning.row_major(S)))), planning.span((0, *S)))
-            part_6 = planning.span_mul(part_5, planning.span((0, *x.strides)))
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches, *values_2, *part, *part_3, *part_4, *part_6, 0, 0, *part_5, *planning.span((0, *S)), *planning.span_mul(part_6, planning.span_add(part_4, (-1, 1)))))
+            axes_4 = planning.collapse(window_extent, forms_2, ())
+            if len(planning.row_major(R)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(R)))
+            if len(R) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", R))
+            if len(planning.row_major(S)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(S)))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", S))
+            if len(x.strides) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", x.strides))
+            values_2 = (*planning.padded(planning.row_major(R), 8), *planning.padded(R, 8), *planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), *planning.padded(x.strides, 8), len(S), len(R), math.prod(S) > 0)
+            part_3 = (0, len(R) - 1)
+            part_4 = planning.span((0, *planning.row_major(R)))
+            part_5 = planning.span_mul(planning.span_mod(planning.span_div(planning.reach(window_extent, planning.mul(planning.row_major(R), (1,) * len(R)), 0), part_4), planning.span((0, *R))), part_4)
+            part_6 = (0, len(S) - 1)
+            part_7 = planning.span_mul(planning.span_mod(planning.span_div(planning.span_mul(part_5, planning.span_add(part_3, (-1, 1))), planning.span((0, *planning.row_major(S)))), planning.span((0, *S))), planning.span((0, *x.strides)))
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches, *values_2, *part_3, *part_5, *part_6, *part_7, *planning.span_mul(part_7, planning.span_add(part_6, (-1, 1)))))
             fields_2 = (*planning.reach(S, x.strides, x.offset), 1, 0, *values_2)
-            index_4 = call.knob("reshape_general", "INDEX", 32) if narrow_2 else 64
+            index_3 = call.knob("reshape_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "reshape_general",
                 "general",
-                {"BUILD_reshape_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
+                {"BUILD_reshape_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms_2), *planning.place_boxes(axes_3, window_extent, ()), *fields_2)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms_2), *planning.place_boxes(axes_4, window_extent, ()), *fields_2)),
                 buffers=("x", "y"),
                 faults=("movement.op:18: x[*unravel(ravel(o, R), S)] is outside x",),
                 may_fault=True,

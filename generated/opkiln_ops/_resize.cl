@@ -26,15 +26,16 @@ typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
     Nest nest;
     Form y_at, i_at, j_at, x_at;
+    Box my_interior;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
     ix H, OH, host, host_2, bias, W, OW, host_3, host_4, bias_2, x_per_row, x_per_column;
 } Geometry;
 
 #if BUILD_resize_1_map
-INLINE T_t_v resize_1_map_at(
+INLINE void resize_1_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix product = 2 * i;
@@ -46,45 +47,71 @@ INLINE T_t_v resize_1_map_at(
     const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
     const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->host_4);
     const ix column = QUOTIENT(ix, numerator_4 + g->bias_2, g->by_denominator_2);
-    const truth test = 0 <= row && row < g->H;
-    const truth test_2 = 0 <= column;
-    const truth test_3 = column < g->W;
-    const T_t_v x_read = test && (test_2 && test_3) ? READ(T_t_v, x, AT(g->x_at) + row * g->x_per_row + column * g->x_per_column, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-    REPORT(test && test_2 && test_3 ? 0 : 1);
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-}
-#endif
-
-#if BUILD_resize_1_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
-ENTRY(resize_1_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
-                const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_1_map_at(g, x, y, status, token, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_1_map_at(g, x, y, status, token, p, live, true));
-            }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+    const truth test = (interior || 0 <= row) && (interior || row < g->H);
+    const truth test_2 = interior || 0 <= column;
+    const truth test_3 = interior || column < g->W;
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = test && (test_2 && test_3) ? READ(T_t_v, x, AT(g->x_at) + row * g->x_per_row + column * g->x_per_column, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        REPORT(interior ? 0 : test && test_2 && test_3 ? 0 : 1);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
 
+#if BUILD_resize_1_map
+// Vectors along one axis, whose lanes share their subscripts.
+ENTRY(resize_1_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        resize_1_map_at(g, x, y, status, token, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        resize_1_map_at(g, x, y, status, token, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
+                const int live = VEC;
+                resize_1_map_at(g, x, y, status, token, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                resize_1_map_at(g, x, y, status, token, p, live, false, 1);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
 #if BUILD_resize_1_map_masked
-INLINE T_t_v resize_1_map_masked_at(
+INLINE void resize_1_map_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v product = 2 * i;
@@ -96,38 +123,62 @@ INLINE T_t_v resize_1_map_masked_at(
     const ix_v numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
     const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, SPLAT(ix_v, 0)), SPLAT(ix_v, g->host_4));
     const ix_v column = QUOTIENT(ix_v, numerator_4 + g->bias_2, g->by_denominator_2);
-    const truth_v test = MASK(ix_v, 0 <= row) && MASK(ix_v, row < g->H);
-    const truth_v test_2 = MASK(ix_v, 0 <= column);
-    const truth_v test_3 = MASK(ix_v, column < g->W);
-    const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + row * g->x_per_row + column * g->x_per_column, test && (test_2 && test_3));
-    REPORT_LANES(test && test_2 && test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= row)) && (SPLAT(truth_v, interior) || MASK(ix_v, row < g->H));
+    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= column);
+    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, column < g->W);
+    EACH_LAYER {
+        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + row * g->x_per_row + column * g->x_per_column, test && (test_2 && test_3));
+        REPORT_LANES(interior ? SPLAT(i32_v, 0) : test && test_2 && test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
 #if BUILD_resize_1_map_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(resize_1_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        resize_1_map_masked_at(g, x, y, status, token, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        resize_1_map_masked_at(g, x, y, status, token, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_1_map_masked_at(g, x, y, status, token, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) resize_1_map_masked_at(g, x, y, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_1_map_masked_at(g, x, y, status, token, p, live, true));
+                resize_1_map_masked_at(g, x, y, status, token, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -206,15 +257,16 @@ typedef struct __attribute__((aligned(8))) {
     Slot denominator, denominator_2, x_scale, x_zero_point, y_scale, y_zero_point;
     Nest nest;
     Form y_at, i_at, j_at, x_at;
+    Box my_interior;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
     ix H, OH, host, host_2, denominator_3, W, OW, host_3, host_4, denominator_4, x_per_first, x_per_first_2;
 } Geometry;
 
 #if BUILD_resize_2_map
-INLINE T_t_v resize_2_map_at(
+INLINE void resize_2_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix product = 2 * i;
@@ -232,89 +284,121 @@ INLINE T_t_v resize_2_map_at(
     const ix difference_2 = numerator_4 - first_2 * g->denominator_4;
     const T_derived1_t across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference_2)) : CAST(T_derived1_t, CAST(f32, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
     const truth test_2 = across == (T_derived1_t)0.0f;
-    const truth test_3 = 0 <= first && first < g->H;
-    const truth test_4 = 0 <= first_2;
-    const truth test_5 = first_2 < g->W;
+    const truth test_3 = (interior || 0 <= first) && (interior || first < g->H);
+    const truth test_4 = interior || 0 <= first_2;
+    const truth test_5 = interior || first_2 < g->W;
     const truth test_6 = test_4 && test_5;
-    const T_t_v x_read = test_3 && test_6 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-    const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_derived1_t_v chosen = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
     const T_derived1_t difference_3 = (T_derived1_t)1.0f - across;
     const ix right = MIN(ix, first_2 + 1, g->host_3);
-    const truth test_7 = 0 <= right;
+    const truth test_7 = interior || 0 <= right;
     const truth test_8 = test_7 && right < g->W;
-    T_derived1_t_v upper;
-    if (test_2) {
-        upper = chosen;
-    } else {
-        const T_t_v x_read_2 = test_3 && test_8 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        upper = chosen * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
-    }
     const ix bottom = MIN(ix, first + 1, g->host);
-    const truth test_9 = 0 <= bottom;
-    T_derived1_t_v chosen_3;
-    if (test) {
-        chosen_3 = upper;
+    const truth test_9 = interior || 0 <= bottom;
+    i32 chosen_5;
+    if (interior) {
+        chosen_5 = 0;
     } else {
-        const truth test_10 = test_9 && bottom < g->H;
-        const T_t_v x_read_3 = test_10 && test_6 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
-        T_derived1_t_v lower;
-        if (test_2) {
-            lower = chosen_2;
+        const i32 chosen = test_3 && test_4 && test_5 ? 0 : 1;
+        const i32 chosen_2 = test_2 ? chosen : MAX(i32, chosen, test_3 && test_7 ? 0 : 2);
+        i32 chosen_4;
+        if (test) {
+            chosen_4 = chosen_2;
         } else {
-            const T_t_v x_read_4 = test_10 && test_8 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            lower = chosen_2 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
+            const i32 chosen_3 = test_9 && test_4 && test_5 ? 0 : 3;
+            chosen_4 = MAX(i32, chosen_2, test_2 ? chosen_3 : MAX(i32, chosen_3, test_9 && test_7 ? 0 : 4));
         }
-        chosen_3 = upper * ((T_derived1_t)1.0f - down) + lower * down;
+        chosen_5 = chosen_4;
     }
-    const i32 chosen_4 = test_3 && test_4 && test_5 ? 0 : 1;
-    const i32 chosen_5 = test_2 ? chosen_4 : MAX(i32, chosen_4, test_3 && test_7 ? 0 : 2);
-    i32 chosen_7;
-    if (test) {
-        chosen_7 = chosen_5;
-    } else {
-        const i32 chosen_6 = test_9 && test_4 && test_5 ? 0 : 3;
-        chosen_7 = MAX(i32, chosen_5, test_2 ? chosen_6 : MAX(i32, chosen_6, test_9 && test_7 ? 0 : 4));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = test_3 && test_6 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
+        T_derived1_t_v upper;
+        if (test_2) {
+            upper = chosen_6;
+        } else {
+            const T_t_v x_read_2 = test_3 && test_8 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            upper = chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
+        }
+        T_derived1_t_v chosen_8;
+        if (test) {
+            chosen_8 = upper;
+        } else {
+            const truth test_10 = test_9 && bottom < g->H;
+            const T_t_v x_read_3 = test_10 && test_6 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            const T_derived1_t_v chosen_7 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
+            T_derived1_t_v lower;
+            if (test_2) {
+                lower = chosen_7;
+            } else {
+                const T_t_v x_read_4 = test_10 && test_8 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                lower = chosen_7 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
+            }
+            chosen_8 = upper * ((T_derived1_t)1.0f - down) + lower * down;
+        }
+        REPORT(chosen_5);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, chosen_8, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
-    REPORT(chosen_7);
-    return SATURATE(T_t_v, T_derived1_t_v, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
 }
 #endif
 
 #if BUILD_resize_2_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(resize_2_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        resize_2_map_at(g, x, y, status, token, p, live, !ACROSS, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        resize_2_map_at(g, x, y, status, token, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_2_map_at(g, x, y, status, token, p, live, true));
+                resize_2_map_at(g, x, y, status, token, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_2_map_at(g, x, y, status, token, p, live, true));
+                resize_2_map_at(g, x, y, status, token, p, live, false, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_resize_2_map_masked
-INLINE T_t_v resize_2_map_masked_at(
+INLINE void resize_2_map_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v product = 2 * i;
@@ -332,76 +416,106 @@ INLINE T_t_v resize_2_map_masked_at(
     const ix_v difference_2 = numerator_4 - first_2 * g->denominator_4;
     const T_derived1_t_v across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, difference_2)) : CAST(T_derived1_t_v, CAST(f32_v, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
     const truth_v test_2 = MASK(T_derived1_t_v, across == (T_derived1_t)0.0f);
-    const truth_v test_3 = MASK(ix_v, 0 <= first) && MASK(ix_v, first < g->H);
-    const truth_v test_4 = MASK(ix_v, 0 <= first_2);
-    const truth_v test_5 = MASK(ix_v, first_2 < g->W);
+    const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= first)) && (SPLAT(truth_v, interior) || MASK(ix_v, first < g->H));
+    const truth_v test_4 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= first_2);
+    const truth_v test_5 = SPLAT(truth_v, interior) || MASK(ix_v, first_2 < g->W);
     const truth_v test_6 = test_4 && test_5;
-    const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, test_3 && test_6);
-    const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_derived1_t_v chosen = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
     const T_derived1_t_v difference_3 = (T_derived1_t)1.0f - across;
     const ix_v right = MIN(ix_v, first_2 + 1, SPLAT(ix_v, g->host_3));
-    const truth_v test_7 = MASK(ix_v, 0 <= right);
+    const truth_v test_7 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= right);
     const truth_v test_8 = test_7 && MASK(ix_v, right < g->W);
-    const truth_v test_9 = test_2;
-    T_derived1_t_v upper = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
-    if (ANY(test_9)) upper = chosen;
-    if (ANY(!test_9)) {
-        const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 && test_8);
-        const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        upper = SELECT(T_derived1_t_v, test_9, upper, chosen * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across);
-    }
     const ix_v bottom = MIN(ix_v, first + 1, SPLAT(ix_v, g->host));
-    const truth_v test_10 = MASK(ix_v, 0 <= bottom);
-    const truth_v test_13 = test;
-    T_derived1_t_v chosen_3 = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
-    if (ANY(test_13)) chosen_3 = upper;
-    if (ANY(!test_13)) {
-        const truth_v test_11 = test_10 && MASK(ix_v, bottom < g->H);
-        const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_11 && test_6);
-        const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
-        const truth_v test_12 = test_2;
-        T_derived1_t_v lower = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
-        if (ANY(test_12)) lower = chosen_2;
-        if (ANY(!test_12)) {
-            const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_11 && test_8);
-            const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            lower = SELECT(T_derived1_t_v, test_12, lower, chosen_2 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across);
-        }
-        chosen_3 = SELECT(T_derived1_t_v, test_13, chosen_3, upper * ((T_derived1_t)1.0f - down) + lower * down);
+    const truth_v test_9 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= bottom);
+    i32_v chosen_4;
+    if (interior) {
+        chosen_4 = SPLAT(i32_v, 0);
+    } else {
+        const i32_v chosen = test_3 && test_4 && test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
+        const i32_v chosen_2 = test_2 ? chosen : MAX(i32_v, chosen, test_3 && test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
+        const i32_v chosen_3 = test_9 && test_4 && test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
+        chosen_4 = test ? chosen_2 : MAX(i32_v, chosen_2, test_2 ? chosen_3 : MAX(i32_v, chosen_3, test_9 && test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4)));
     }
-    const i32_v chosen_4 = test_3 && test_4 && test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
-    const i32_v chosen_5 = test_2 ? chosen_4 : MAX(i32_v, chosen_4, test_3 && test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
-    const i32_v chosen_6 = test_10 && test_4 && test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
-    REPORT_LANES(test ? chosen_5 : MAX(i32_v, chosen_5, test_2 ? chosen_6 : MAX(i32_v, chosen_6, test_10 && test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4))));
-    return SATURATE(T_t_v, T_derived1_t_v, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    EACH_LAYER {
+        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, test_3 && test_6);
+        const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const T_derived1_t_v chosen_5 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
+        const truth_v test_10 = test_2;
+        T_derived1_t_v upper = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
+        if (ANY(test_10)) upper = chosen_5;
+        if (ANY(!test_10)) {
+            const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 && test_8);
+            const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            upper = SELECT(T_derived1_t_v, test_10, upper, chosen_5 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across);
+        }
+        const truth_v test_13 = test;
+        T_derived1_t_v chosen_7 = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
+        if (ANY(test_13)) chosen_7 = upper;
+        if (ANY(!test_13)) {
+            const truth_v test_11 = test_9 && MASK(ix_v, bottom < g->H);
+            const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_11 && test_6);
+            const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
+            const truth_v test_12 = test_2;
+            T_derived1_t_v lower = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
+            if (ANY(test_12)) lower = chosen_6;
+            if (ANY(!test_12)) {
+                const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_11 && test_8);
+                const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                lower = SELECT(T_derived1_t_v, test_12, lower, chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across);
+            }
+            chosen_7 = SELECT(T_derived1_t_v, test_13, chosen_7, upper * ((T_derived1_t)1.0f - down) + lower * down);
+        }
+        REPORT_LANES(chosen_4);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
 #if BUILD_resize_2_map_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(resize_2_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+        const int live = VEC;
+        resize_2_map_masked_at(g, x, y, status, token, p, live, !ACROSS);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        resize_2_map_masked_at(g, x, y, status, token, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_2_map_masked_at(g, x, y, status, token, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) resize_2_map_masked_at(g, x, y, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), resize_2_map_masked_at(g, x, y, status, token, p, live, true));
+                resize_2_map_masked_at(g, x, y, status, token, p, live, false);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -546,7 +660,7 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_resize_3_stencil
 INLINE void resize_3_stencil_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix product = (i + 1) * g->H;
@@ -558,63 +672,88 @@ INLINE void resize_3_stencil_at(
     const ix product_4 = j * g->W;
     const ix value_2 = QUOTIENT(ix, product_4, g->by_OW);
     const ix max_of_2 = MAX(ix, -QUOTIENT(ix, -product_3, g->by_OW) - value_2, 0);
-    LADDER(T_derived1_t_v, total_so_far);
-    for (ix u = 0; u < max_of; u++) {
-        const ix sum = value + u;
-        const truth test = 0 <= sum && sum < g->H;
-        const ix overlap = MIN(ix, (sum + 1) * g->OH_2, product) - MAX(ix, sum * g->OH_2, product_2);
-        const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
-        LADDER(T_derived1_t_v, sum_of_so_far);
-        for (ix v = 0; v < max_of_2; v++) {
-            const ix sum_2 = value_2 + v;
-            const T_t_v x_read = test && (0 <= sum_2 && sum_2 < g->W) ? READ(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u * g->x_per_step + value_2 * g->x_per_step_2 + v * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
-            const T_derived1_t_v product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
-            CLIMB(T_derived1_t_v, sum_of_so_far, product_5);
-        }
-        T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
-        CLIMB(T_derived1_t_v, total_so_far, sum_of);
-    }
-    T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-    const T_derived1_t_v ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->host)) : CAST(T_derived1_t, SCALAR(f32, g->host_2))) / SCALAR(T_derived1_t, g->host_3));
     i32 max_of_3 = LOWEST(i32);
-    for (ix u2 = 0; u2 < max_of; u2++) {
-        const truth test_2 = value + u2 < g->H;
+    for (ix u = 0; u < max_of; u++) {
+        const truth test = value + u < g->H;
         i32 max_of_4 = LOWEST(i32);
-        for (ix v2 = 0; v2 < max_of_2; v2++) {
-            max_of_4 = MAX(i32, max_of_4, test_2 && value_2 + v2 < g->W ? 0 : 1);
+        for (ix v = 0; v < max_of_2; v++) {
+            max_of_4 = MAX(i32, max_of_4, test && value_2 + v < g->W ? 0 : 1);
         }
         max_of_3 = MAX(i32, max_of_3, MAX(i32, max_of_4, 0));
     }
-    REPORT(MAX(i32, max_of_3, 0));
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, ratio_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        LADDER(T_derived1_t_v, total_so_far);
+        for (ix u2 = 0; u2 < max_of; u2++) {
+            const ix sum = value + u2;
+            const truth test_2 = 0 <= sum && sum < g->H;
+            const ix overlap = MIN(ix, (sum + 1) * g->OH_2, product) - MAX(ix, sum * g->OH_2, product_2);
+            const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
+            LADDER(T_derived1_t_v, sum_of_so_far);
+            for (ix v2 = 0; v2 < max_of_2; v2++) {
+                const ix sum_2 = value_2 + v2;
+                const T_t_v x_read = test_2 && (0 <= sum_2 && sum_2 < g->W) ? READ(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
+                const T_derived1_t_v product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
+                CLIMB(T_derived1_t_v, sum_of_so_far, product_5);
+            }
+            T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
+            CLIMB(T_derived1_t_v, total_so_far, sum_of);
+        }
+        T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
+        const T_derived1_t_v ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->host)) : CAST(T_derived1_t, SCALAR(f32, g->host_2))) / SCALAR(T_derived1_t, g->host_3));
+        REPORT(MAX(i32, max_of_3, 0));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, ratio_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
 #if BUILD_resize_3_stencil
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(resize_3_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        resize_3_stencil_at(g, x, y, status, token, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        resize_3_stencil_at(g, x, y, status, token, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                resize_3_stencil_at(g, x, y, status, token, p, live, true);
+                resize_3_stencil_at(g, x, y, status, token, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                resize_3_stencil_at(g, x, y, status, token, p, live, true);
+                resize_3_stencil_at(g, x, y, status, token, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -23,27 +23,27 @@ def plan(call: Call) -> None:
     if layout is None:
         layout = "NCHW"
     H_axis = len(x.shape) + (-3 if layout == "NHWC" else -2)
-    if not (0 <= H_axis):
-        call.refuse("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]".format(x.shape))
+    if H_axis < 0:
+        call.refuse(planning.say("x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]", x.shape))
     A = x.shape[:H_axis]
     H = planning.at(x.shape, H_axis)
     W = planning.at(x.shape, H_axis + 1)
     B = x.shape[H_axis + 2:len(x.shape)]
-    if not (len(A) + len(B) + 2 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 2))
+    if len(A) + len(B) + 2 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 2))
     if len(size) != 2:
-        call.refuse("size is {}, but must have length 2".format(size))
+        call.refuse(planning.say("size is {}, but must have length 2", size))
     if method is None:
         method = "bilinear"
     if sampling is None:
         sampling = "center"
     if nearest is None:
         nearest = "floor" if sampling == "top_left" else "half_up"
-    if not (0 <= planning.at(size, 0) and 0 <= planning.at(size, 1)):
-        call.refuse("size is {}, but each element must be at least 0".format(size))
+    if not (planning.at(size, 0) >= 0 and planning.at(size, 1) >= 0):
+        call.refuse(planning.say("size is {}, but each element must be at least 0", size))
     OH = planning.at(size, 0)
     OW = planning.at(size, 1)
-    if not (0 < H * W or OH * OW == 0):
+    if not (H * W > 0 or OH * OW == 0):
         call.refuse("the image is empty")
     y = call.output("y", call.types["T"], (*A, OH, OW, *B), x.scale, x.zero_point)
     target = call.target
@@ -52,7 +52,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, OH, OW, *B))[0]
     window_extent = call.window((*A, OH, OW, *B))[1]
-    if method == "nearest" and 0 < math.prod(window_extent):
+    if method == "nearest" and math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -62,50 +62,73 @@ def plan(call: Call) -> None:
             j_at = planning.form(0, (*((0,) * len(A)), 0, 1, *((0,) * len(B))), window_start)
             x_at = planning.form(x.offset, (*x.strides[:len(A)], 0, 0, *x.strides[len(A) + 2:len(B) + (len(A) + 2)]), window_start)
             forms = (*y_at, *i_at, *j_at, *x_at)
-            axes = planning.collapse(window_extent, forms, ())
-            reaches = (*planning.reach((*A, H, W, *B), x.strides, x.offset), *planning.reach((*A, OH, OW, *B), y.strides, y.offset))
+            my_interior = planning.whole_box(window_extent)
+            part = planning.span_mul((2, 2), planning.reach((*A, OH, OW, *B), (*((0,) * len(A)), 1, 0, *((0,) * len(B))), 0))
             denominator = 2 * max(OH - 1 if sampling == "corners" else OH, 1)
-            denominator_2 = 2 * max(OW - 1 if sampling == "corners" else OW, 1)
-            values = (H, OH, H - 1, (H - 1) * denominator, denominator // 2 if nearest == "half_up" else denominator // 2 - 1 if nearest == "half_down" else denominator - 1 if nearest == "ceil" else 0, W, OW, W - 1, (W - 1) * denominator_2, denominator_2 // 2 if nearest == "half_up" else denominator_2 // 2 - 1 if nearest == "half_down" else denominator_2 - 1 if nearest == "ceil" else 0, planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1))
-            part = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 1, 0, *((0,) * len(B))), 0))
             part_2 = denominator // 2 if nearest == "half_up" else denominator // 2 - 1 if nearest == "half_down" else denominator - 1 if nearest == "ceil" else 0
-            part_3 = planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part, (H, H)), planning.span_mul(part, (H - 1, H - 1)))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator)), (part_2, part_2))
-            part_4 = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 0, 1, *((0,) * len(B))), 0))
-            part_5 = denominator_2 // 2 if nearest == "half_up" else denominator_2 // 2 - 1 if nearest == "half_down" else denominator_2 - 1 if nearest == "ceil" else 0
-            part_6 = planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_4, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_4, (W, W)), planning.span_mul(part_4, (W - 1, W - 1)))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2)), (part_5, part_5))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, denominator, denominator_2, *part_3, *part_6, 0, 0, *planning.span_div(part_3, (denominator, denominator)), *planning.span_div(part_6, (denominator_2, denominator_2))))
+            my_interior = planning.limit(my_interior, planning.form(planning.at(planning.span_div(planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part, (H, H)), planning.span_mul(part, (H - 1, H - 1)))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator)), (part_2, part_2)), (denominator, denominator)), 0), (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            my_interior = planning.limit(my_interior, planning.form(H - planning.at(planning.span_div(planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part, (H, H)), planning.span_mul(part, (H - 1, H - 1)))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator)), (part_2, part_2)), (denominator, denominator)), 1) - 1, (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            part_3 = planning.span_mul((2, 2), planning.reach((*A, OH, OW, *B), (*((0,) * len(A)), 0, 1, *((0,) * len(B))), 0))
+            denominator_2 = 2 * max(OW - 1 if sampling == "corners" else OW, 1)
+            part_4 = denominator_2 // 2 if nearest == "half_up" else denominator_2 // 2 - 1 if nearest == "half_down" else denominator_2 - 1 if nearest == "ceil" else 0
+            my_interior = planning.limit(my_interior, planning.form(planning.at(planning.span_div(planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_3, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_3, (W, W)), planning.span_mul(part_3, (W - 1, W - 1)))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2)), (part_4, part_4)), (denominator_2, denominator_2)), 0), (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            my_interior = planning.limit(my_interior, planning.form(W - planning.at(planning.span_div(planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_3, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_3, (W, W)), planning.span_mul(part_3, (W - 1, W - 1)))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2)), (part_4, part_4)), (denominator_2, denominator_2)), 1) - 1, (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            axes = planning.collapse(window_extent, forms, my_interior)
+            reaches = (*planning.reach((*A, H, W, *B), x.strides, x.offset), *planning.reach((*A, OH, OW, *B), y.strides, y.offset))
+            values = (H, OH, H - 1, (H - 1) * denominator, part_2, W, OW, W - 1, (W - 1) * denominator_2, part_4, planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1))
+            part_5 = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 1, 0, *((0,) * len(B))), 0))
+            part_6 = planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_5, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part_5, (H, H)), planning.span_mul(part_5, (H - 1, H - 1)))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator)), (part_2, part_2))
+            part_7 = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 0, 1, *((0,) * len(B))), 0))
+            part_8 = planning.span_add(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_7, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_7, (W, W)), planning.span_mul(part_7, (W - 1, W - 1)))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2)), (part_4, part_4))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, denominator, denominator_2, *part_6, *part_8, 0, 0, *planning.span_div(part_6, (denominator, denominator)), *planning.span_div(part_8, (denominator_2, denominator_2))))
             fields = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(denominator), *planning.divisor(denominator_2), *values)
+            steady = (*i_at, *j_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"resize_1_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), vec) and planning.aligned(axes, y_at, 1, (), vec)))
+            part_9 = planning.step(axes, x_at, 0) == 0
+            part_10 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_9 or planning.step(axes, x_at, 0) == 1) and (part_10 or planning.step(axes, y_at, 0) == 1)) and ((part_9 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), widest)) and (part_10 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"resize_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"resize_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"resize_1_map_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"resize_1_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"resize_1_map_{form_name}",
                 legal=(
-                    (planning.step(axes, i_at, 0) == 0 and planning.step(axes, j_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"resize_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"resize_1_map_{form_name}",
                     "map",
-                    {"BUILD_resize_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_resize_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("image.op:118: x[*a, row, column, *b] is outside x",),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            vec_2 = call.knob(f"resize_1_map_masked_{form_name}", "VEC", (widest if widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes, y_at, 1, (), vec_2))
+            in_words_2 = widest <= planning.at(axes, 0) and (part_10 or planning.step(axes, y_at, 0) == 1) and (part_10 or planning.aligned(axes, y_at, 1, (), widest))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"resize_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"resize_1_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, y_at, 1, (), vec_2))
             step_2 = call.knob(f"resize_1_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"resize_1_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -116,38 +139,44 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                stream = call.knob(f"resize_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_5, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"resize_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_resize_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_resize_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("image.op:118: x[*a, row, column, *b] is outside x",),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
+            axes_6 = planning.collapse(window_extent, forms, ())
             index_3 = call.knob("resize_1_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "resize_1_general",
                 "general",
                 {"BUILD_resize_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("x", "y"),
                 faults=("image.op:118: x[*a, row, column, *b] is outside x",),
                 may_fault=True,
             )
 
         stage_1()
-    if not (method == "nearest") and method == "bilinear" and 0 < math.prod(window_extent):
+    if method != "nearest" and method == "bilinear" and math.prod(window_extent) > 0:
 
         def stage_2() -> None:
             # Computes y.
@@ -157,50 +186,75 @@ def plan(call: Call) -> None:
             j_at = planning.form(0, (*((0,) * len(A)), 0, 1, *((0,) * len(B))), window_start)
             x_at = planning.form(x.offset, (*x.strides[:len(A)], 0, 0, *x.strides[len(A) + 2:len(B) + (len(A) + 2)]), window_start)
             forms = (*y_at, *i_at, *j_at, *x_at)
-            axes = planning.collapse(window_extent, forms, ())
-            reaches = (*planning.reach((*A, H, W, *B), x.strides, x.offset), *planning.reach((*A, OH, OW, *B), y.strides, y.offset))
-            part = 2 * max(OH - 1 if sampling == "corners" else OH, 1)
-            part_2 = 2 * max(OW - 1 if sampling == "corners" else OW, 1)
-            values = (H, OH, H - 1, (H - 1) * part, part, W, OW, W - 1, (W - 1) * part_2, part_2, planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1))
-            part_3 = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 1, 0, *((0,) * len(B))), 0))
+            my_interior = planning.whole_box(window_extent)
+            part = planning.span_mul((2, 2), planning.reach((*A, OH, OW, *B), (*((0,) * len(A)), 1, 0, *((0,) * len(B))), 0))
+            denominator = 2 * max(OH - 1 if sampling == "corners" else OH, 1)
+            my_interior = planning.limit(my_interior, planning.form(planning.at(planning.span_div(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part, (H, H)), planning.span_mul(part, (H - 1, H - 1)))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator)), (denominator, denominator)), 0), (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            my_interior = planning.limit(my_interior, planning.form(H - planning.at(planning.span_div(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part, (H, H)), planning.span_mul(part, (H - 1, H - 1)))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator)), (denominator, denominator)), 1) - 1, (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            part_2 = planning.span_mul((2, 2), planning.reach((*A, OH, OW, *B), (*((0,) * len(A)), 0, 1, *((0,) * len(B))), 0))
+            denominator_2 = 2 * max(OW - 1 if sampling == "corners" else OW, 1)
+            my_interior = planning.limit(my_interior, planning.form(planning.at(planning.span_div(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_2, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_2, (W, W)), planning.span_mul(part_2, (W - 1, W - 1)))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2)), (denominator_2, denominator_2)), 0), (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            my_interior = planning.limit(my_interior, planning.form(W - planning.at(planning.span_div(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_2, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_2, (W, W)), planning.span_mul(part_2, (W - 1, W - 1)))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2)), (denominator_2, denominator_2)), 1) - 1, (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            part_3 = (W - 1, W - 1)
+            my_interior = planning.limit(my_interior, planning.form(planning.at(planning.span_min(planning.span_add(planning.span_div(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_2, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_2, (W, W)), planning.span_mul(part_2, part_3))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2)), (denominator_2, denominator_2)), (1, 1)), part_3), 0), (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
             part_4 = (H - 1, H - 1)
-            part_5 = planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_3, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part_3, (H, H)), planning.span_mul(part_3, part_4))), (0, 0)), ((H - 1) * part, (H - 1) * part))
-            part_6 = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 0, 1, *((0,) * len(B))), 0))
-            part_7 = (W - 1, W - 1)
-            part_8 = planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_6, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_6, (W, W)), planning.span_mul(part_6, part_7))), (0, 0)), ((W - 1) * part_2, (W - 1) * part_2))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, part, part_2, *part_5, *planning.span_sub(part_5, planning.span_mul(planning.span_div(part_5, (part, part)), (part, part))), *part_8, *planning.span_sub(part_8, planning.span_mul(planning.span_div(part_8, (part_2, part_2)), (part_2, part_2))), 0, 0, *planning.span_div(part_5, (part, part)), *planning.span_div(part_8, (part_2, part_2)), *planning.span_min(planning.span_add(planning.span_div(part_8, (part_2, part_2)), (1, 1)), part_7), *planning.span_min(planning.span_add(planning.span_div(part_5, (part, part)), (1, 1)), part_4)))
-            fields = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(part), *planning.divisor(part_2), *values)
+            my_interior = planning.limit(my_interior, planning.form(planning.at(planning.span_min(planning.span_add(planning.span_div(planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part, (H, H)), planning.span_mul(part, part_4))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator)), (denominator, denominator)), (1, 1)), part_4), 0), (*((0,) * len(A)), 0, 0, *((0,) * len(B))), window_start))
+            axes = planning.collapse(window_extent, forms, my_interior)
+            reaches = (*planning.reach((*A, H, W, *B), x.strides, x.offset), *planning.reach((*A, OH, OW, *B), y.strides, y.offset))
+            values = (H, OH, H - 1, (H - 1) * denominator, denominator, W, OW, W - 1, (W - 1) * denominator_2, denominator_2, planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1))
+            part_5 = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 1, 0, *((0,) * len(B))), 0))
+            part_6 = planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_5, (1, 1)), (H, H)), (OH, OH)), planning.span_join(planning.span_mul(part_5, (H, H)), planning.span_mul(part_5, part_4))), (0, 0)), ((H - 1) * denominator, (H - 1) * denominator))
+            part_7 = planning.span_mul((2, 2), planning.reach(window_extent, (*((0,) * len(A)), 0, 1, *((0,) * len(B))), 0))
+            part_8 = planning.span_min(planning.span_max(planning.span_join(planning.span_sub(planning.span_mul(planning.span_add(part_7, (1, 1)), (W, W)), (OW, OW)), planning.span_join(planning.span_mul(part_7, (W, W)), planning.span_mul(part_7, part_3))), (0, 0)), ((W - 1) * denominator_2, (W - 1) * denominator_2))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, denominator, denominator_2, *part_6, *planning.span_sub(part_6, planning.span_mul(planning.span_div(part_6, (denominator, denominator)), (denominator, denominator))), *part_8, *planning.span_sub(part_8, planning.span_mul(planning.span_div(part_8, (denominator_2, denominator_2)), (denominator_2, denominator_2))), 0, 0, *planning.span_div(part_6, (denominator, denominator)), *planning.span_div(part_8, (denominator_2, denominator_2)), *planning.span_min(planning.span_add(planning.span_div(part_8, (denominator_2, denominator_2)), (1, 1)), part_3), *planning.span_min(planning.span_add(planning.span_div(part_6, (denominator, denominator)), (1, 1)), part_4)))
+            fields = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(denominator), *planning.divisor(denominator_2), *values)
+            steady = (*i_at, *j_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"resize_2_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), vec) and planning.aligned(axes, y_at, 1, (), vec)))
+            part_9 = planning.step(axes, x_at, 0) == 0
+            part_10 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_9 or planning.step(axes, x_at, 0) == 1) and (part_10 or planning.step(axes, y_at, 0) == 1)) and ((part_9 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), widest)) and (part_10 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"resize_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"resize_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1)), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"resize_2_map_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"resize_2_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"resize_2_map_{form_name}",
                 legal=(
-                    (planning.step(axes, i_at, 0) == 0 and planning.step(axes, j_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"resize_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"resize_2_map_{form_name}",
                     "map",
-                    {"BUILD_resize_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_resize_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(part, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(part_2, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(denominator, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(denominator_2, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("image.op:124: x[*a, top, left, *b] is outside x", "image.op:124: x[*a, top, right, *b] is outside x", "image.op:125: x[*a, bottom, left, *b] is outside x", "image.op:125: x[*a, bottom, right, *b] is outside x"),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            vec_2 = call.knob(f"resize_2_map_masked_{form_name}", "VEC", (widest if widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes, y_at, 1, (), vec_2))
+            in_words_2 = widest <= planning.at(axes, 0) and (part_10 or planning.step(axes, y_at, 0) == 1) and (part_10 or planning.aligned(axes, y_at, 1, (), widest))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"resize_2_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"resize_2_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, y_at, 1, (), vec_2))
             step_2 = call.knob(f"resize_2_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"resize_2_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -211,38 +265,44 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                stream = call.knob(f"resize_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_5, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"resize_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_resize_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_resize_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(part, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(part_2, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(denominator, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(denominator_2, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("image.op:124: x[*a, top, left, *b] is outside x", "image.op:124: x[*a, top, right, *b] is outside x", "image.op:125: x[*a, bottom, left, *b] is outside x", "image.op:125: x[*a, bottom, right, *b] is outside x"),
-                    may_fault=True,
+                    may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
+            axes_6 = planning.collapse(window_extent, forms, ())
             index_3 = call.knob("resize_2_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "resize_2_general",
                 "general",
                 {"BUILD_resize_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_sampling": planning.option(sampling), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(part, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(part_2, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(denominator, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(denominator_2, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("x", "y"),
                 faults=("image.op:124: x[*a, top, left, *b] is outside x", "image.op:124: x[*a, top, right, *b] is outside x", "image.op:125: x[*a, bottom, left, *b] is outside x", "image.op:125: x[*a, bottom, right, *b] is outside x"),
                 may_fault=True,
             )
 
         stage_2()
-    if not (method == "nearest") and not (method == "bilinear") and 0 < math.prod(window_extent):
+    if method != "nearest" and method != "bilinear" and math.prod(window_extent) > 0:
 
         def stage_3() -> None:
             # Computes y.
@@ -267,30 +327,42 @@ def plan(call: Call) -> None:
             part_10 = planning.span_add(part_7, planning.span_join((0, 0), part_8))
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, OH, OW, *planning.span_mul(part_2, (-1, 1)), *planning.span_mul(part, (H, H)), *part_4, *planning.span_mul(part_6, (-1, 1)), *planning.span_mul(part_5, (W, W)), *part_8, 0, 0, *part_9, *part_10, *part_3, *planning.span_join((0, 0), part_4), *part_7, *planning.span_join((0, 0), part_8), *planning.span_sub(planning.span_min(planning.span_mul(planning.span_add(part_9, (1, 1)), (OH, OH)), part_2), planning.span_max(planning.span_mul(part_9, (OH, OH)), planning.span_mul(part, (H, H)))), *planning.span_sub(planning.span_min(planning.span_mul(planning.span_add(part_10, (1, 1)), (OW, OW)), part_6), planning.span_max(planning.span_mul(part_10, (OW, OW)), planning.span_mul(part_5, (W, W))))))
             fields = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(OH), *planning.divisor(OW), *values)
+            steady = (*i_at, *j_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"resize_3_stencil_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
             part_11 = planning.at(x.strides, len(A) + 1)
-            dense = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A)), part_11, part_11), vec) and planning.aligned(axes, y_at, 1, (), vec)))
+            part_12 = planning.step(axes, x_at, 0) == 0
+            part_13 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_12 or planning.step(axes, x_at, 0) == 1) and (part_13 or planning.step(axes, y_at, 0) == 1)) and ((part_12 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A)), part_11, part_11), widest)) and (part_13 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"resize_3_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"resize_3_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)), planning.at(x.strides, len(A)), part_11, part_11), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"resize_3_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"resize_3_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"resize_3_stencil_{form_name}",
                 legal=(
-                    (planning.step(axes, i_at, 0) == 0 and planning.step(axes, j_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"resize_3_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"resize_3_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_resize_3_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_resize_3_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(OH, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(OW, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f64", planning.convert(H * W, "f64")), ("f32", planning.convert(H * W, "f32")), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(OH * OW, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(OH, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(OW, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f64", planning.convert(H * W, "f64")), ("f32", planning.convert(H * W, "f32")), ({"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"), planning.convert(OH * OW, {"i32": "f64", "i64": "f64", "u32": "f64", "u64": "f64", "f64": "f64"}.get(call.types["T"], "f32"))), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                     faults=("image.op:131: x[*a, u, v, *b] is outside x",),
                     may_fault=True,

@@ -37,33 +37,35 @@ INLINE void rms_norm_row_at(
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N2, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
             if (HELD_READS) KEEP(x_value_held, x_value);
-            CLIMB(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, x_value * x_value, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, x_value * x_value, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t factor = rsqrt(sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t factor = RSQRT(T_wide_t, sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
     // The results.
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N2, {
+            FETCH_NEXT_ROW(x, g->x_at, n);
+            FETCH_NEXT_ROW(weight, g->weight_at, n);
             T_wide_t_v x_value_2;
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
             } else {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
             }
             T_wide_t_v chosen;
             if (OPT_has_weight) {
-                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, g->weight_per_n) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n)) : SPLAT(T_t_v, (T_t)0);
                 chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
                 chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, g->y_per_n, CONVERT(T_t_v, T_wide_t_v, x_value_2 * factor * chosen, 1.0f, 0));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, x_value_2 * factor * chosen, 1.0f, 0));
         })
     }
 }
@@ -72,17 +74,21 @@ INLINE void rms_norm_row_at(
 #if BUILD_rms_norm_split_row
 // Few long rows, each cut into parts.
 ENTRY(rms_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     rms_norm_row_at(g, x, weight, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -92,6 +98,7 @@ ENTRY(rms_norm_split_row)(const Geometry geometry, __global const T_t *restrict 
         const int live = VEC;
         rms_norm_row_at(g, x, weight, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -99,16 +106,20 @@ ENTRY(rms_norm_split_row)(const Geometry geometry, __global const T_t *restrict 
 #if BUILD_rms_norm_row
 // A team for each row, with vectors along it.
 ENTRY(rms_norm_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     rms_norm_row_at(g, x, weight, y, p, VEC, true, team);
 #else
@@ -118,6 +129,7 @@ ENTRY(rms_norm_row)(const Geometry geometry, __global const T_t *restrict x, __g
         const int live = VEC;
         rms_norm_row_at(g, x, weight, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -136,12 +148,12 @@ INLINE void rms_norm_column_at(
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
             if (HELD_READS) KEEP(x_value_held, x_value);
-            if (due) CLIMB(T_wide_t_v, sum_of_so_far, x_value * x_value);
+            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, x_value * x_value);
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v factor = rsqrt(sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t_v factor = RSQRT(T_wide_t_v, sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
     // The results.
     if (RUNS(1)) {
         EACH_STEP(n, g->N2, {
@@ -168,17 +180,21 @@ INLINE void rms_norm_column_at(
 #if BUILD_rms_norm_split_column
 // Few long columns, each cut into parts.
 ENTRY(rms_norm_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     rms_norm_column_at(g, x, weight, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -188,6 +204,7 @@ ENTRY(rms_norm_split_column)(const Geometry geometry, __global const T_t *restri
         const int live = min((ix)VEC, stop - p.at[0]);
         rms_norm_column_at(g, x, weight, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -195,16 +212,20 @@ ENTRY(rms_norm_split_column)(const Geometry geometry, __global const T_t *restri
 #if BUILD_rms_norm_column
 // A team for each few columns, with vectors across them.
 ENTRY(rms_norm_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     rms_norm_column_at(g, x, weight, y, p, VEC, true, team);
 #else
@@ -214,6 +235,7 @@ ENTRY(rms_norm_column)(const Geometry geometry, __global const T_t *restrict x, 
         const int live = min((ix)VEC, stop - p.at[0]);
         rms_norm_column_at(g, x, weight, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -248,7 +270,7 @@ INLINE void rms_norm_general_at(
         CLIMB(T_wide_t, sum_of_so_far, x_value * x_value);
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t factor = rsqrt(sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t factor = RSQRT(T_wide_t, sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
     for (ix n = 0; n < g->window_extent_element; n++) {
         const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         T_wide_t chosen;

@@ -19,23 +19,23 @@ def plan(call: Call) -> None:
     stop = call.arguments["stop"]
     step = call.arguments["step"]
     S = x.shape
-    if not (len(S) <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(S)))
+    if len(S) > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S)))
     if len(start) != len(S):
-        call.refuse("start is {}, but must have length {}".format(start, len(S)))
+        call.refuse(planning.say("start is {}, but must have length {}", start, len(S)))
     if len(stop) != len(S):
-        call.refuse("stop is {}, but must have length {}".format(stop, len(S)))
+        call.refuse(planning.say("stop is {}, but must have length {}", stop, len(S)))
     if step is None:
         step = tuple(1 for d in range(len(S)))
     if len(step) != len(S):
-        call.refuse("step is {}, but must have length {}".format(step, len(S)))
+        call.refuse(planning.say("step is {}, but must have length {}", step, len(S)))
     if not all(planning.at(step, d_) != 0 for d_ in range(len(S))):
         call.refuse("step must not be 0")
-    first = tuple(min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), 0), planning.at(S, d__)) if 0 < planning.at(step, d__) else min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), -1), planning.at(S, d__) - 1) for d__ in range(len(S)))
+    first = tuple(min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), 0), planning.at(S, d__)) if planning.at(step, d__) > 0 else min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), -1), planning.at(S, d__) - 1) for d__ in range(len(S)))
     stride = tuple(min(max(planning.at(step, d___), -planning.at(S, d___) - 1), planning.at(S, d___) + 1) for d___ in range(len(S)))
-    R = tuple(max(-planning.floordiv(-((min(max(planning.at(stop, d____) + planning.at(S, d____) if planning.at(stop, d____) < 0 else planning.at(stop, d____), 0), planning.at(S, d____)) if 0 < planning.at(step, d____) else min(max(planning.at(stop, d____) + planning.at(S, d____) if planning.at(stop, d____) < 0 else planning.at(stop, d____), -1), planning.at(S, d____) - 1)) - planning.at(first, d____)), planning.at(stride, d____)), 0) for d____ in range(len(S)))
+    R = tuple(max(-planning.floordiv(-((min(max(planning.at(stop, d____) + planning.at(S, d____) if planning.at(stop, d____) < 0 else planning.at(stop, d____), 0), planning.at(S, d____)) if planning.at(step, d____) > 0 else min(max(planning.at(stop, d____) + planning.at(S, d____) if planning.at(stop, d____) < 0 else planning.at(stop, d____), -1), planning.at(S, d____) - 1)) - planning.at(first, d____)), planning.at(stride, d____)), 0) for d____ in range(len(S)))
     if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(R), R)):
-        call.refuse("R would be {}, but a size cannot be negative".format(R))
+        call.refuse(planning.say("R would be {}, but a size cannot be negative", R))
     y = call.output("y", call.types["T"], R, x.scale, x.zero_point)
     target = call.target
     if target is None:
@@ -43,7 +43,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window(R)[0]
     window_extent = call.window(R)[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -56,8 +56,8 @@ def plan(call: Call) -> None:
                 part = planning.embed((1,), axis, len(S))
                 my_interior = planning.limit(my_interior, planning.form(planning.dot(first, part), planning.mul(part, stride), window_start))
             for axis_2 in range(len(S)):
-                part = planning.embed((1,), axis_2, len(S))
-                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 - planning.dot(first, part), planning.neg(planning.mul(part, stride)), window_start))
+                part_2 = planning.neg(planning.embed((1,), axis_2, len(S)))
+                my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 + planning.dot(first, part_2), planning.mul(part_2, stride), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach(S, x.strides, x.offset), *planning.reach(R, y.strides, y.offset))
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches))
@@ -65,41 +65,53 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, window_extent, x_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4)
-            vec = call.knob(f"slice_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"slice_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, x_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, x_at, 1, (), vec)))
             step_2 = call.knob(f"slice_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"slice_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"slice_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"slice_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"slice_transpose_{form_name}",
                 legal=(
                     (planning.is_exact(my_interior), "a subscript mixes several axes"),
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"slice_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"slice_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_slice_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_slice_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("movement.op:80: x[*(first + o * stride)] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"slice_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part_3 = planning.step(axes, x_at, 0) == 0
+            part_4 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (part_4 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, window_extent, ())
+            across = call.knob(f"slice_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"slice_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and planning.step(axes_3, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_3 = call.knob(f"slice_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"slice_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -111,15 +123,16 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"slice_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"slice_map_{form_name}",
                     "map",
-                    {"BUILD_slice_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_slice_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("movement.op:80: x[*(first + o * stride)] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -128,30 +141,30 @@ def plan(call: Call) -> None:
 
             o_ordinal_at = planning.form(0, planning.mul(planning.row_major(R), (1,) * len(R)), window_start)
             forms_2 = (*y_at, *o_ordinal_at, *x_at)
-            axes_3 = planning.collapse(window_extent, forms_2, ())
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(tuple(min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), 0), planning.at(S, d__)) if 0 < planning.at(step, d__) else min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), -1), planning.at(S, d__) - 1) for d__ in range(len(S)))))
-            if not (len(planning.row_major(R)) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(planning.row_major(R)))
-            if not (len(R) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(R))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(tuple(min(max(planning.at(step, d___), -planning.at(S, d___) - 1), planning.at(S, d___) + 1) for d___ in range(len(S)))))
-            if not (len(S) <= 8):
-                call.refuse("a kernel cannot index a vector of more than 8 elements: {}".format(S))
+            axes_4 = planning.collapse(window_extent, forms_2, ())
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", tuple(min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), 0), planning.at(S, d__)) if planning.at(step, d__) > 0 else min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), -1), planning.at(S, d__) - 1) for d__ in range(len(S)))))
+            if len(planning.row_major(R)) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(R)))
+            if len(R) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", R))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", tuple(min(max(planning.at(step, d___), -planning.at(S, d___) - 1), planning.at(S, d___) + 1) for d___ in range(len(S)))))
+            if len(S) > 8:
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", S))
             values = (*planning.padded(first, 8), *planning.padded(planning.row_major(R), 8), *planning.padded(R, 8), *planning.padded(stride, 8), *planning.padded(S, 8), len(S))
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches, *values, 0, len(S) - 1, 0, 0, *planning.span_add(planning.span((0, *first)), planning.span_mul(planning.span_mod(planning.span_div(planning.reach(window_extent, planning.mul(planning.row_major(R), (1,) * len(R)), 0), planning.span((0, *planning.row_major(R)))), planning.span((0, *R))), planning.span((0, *stride)))), *planning.span((0, *S))))
             fields_2 = (*planning.reach(S, x.strides, x.offset), 1, 0, *values)
             index_3 = call.knob("slice_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "slice_general",
                 "general",
                 {"BUILD_slice_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms_2), *planning.place_boxes(axes_3, window_extent, ()), *fields_2)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms_2), *planning.place_boxes(axes_4, window_extent, ()), *fields_2)),
                 buffers=("x", "y"),
                 faults=("movement.op:80: x[*(first + o * stride)] is outside x",),
                 may_fault=True,

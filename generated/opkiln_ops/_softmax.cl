@@ -39,7 +39,7 @@ INLINE void softmax_row_at(
     T_wide_t_v top_so_far = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
             top_so_far = MAX(T_wide_t_v, top_so_far, SELECT(T_wide_t_v, DUE_LANES, x_value, SPLAT(T_wide_t_v, LOWEST(T_wide_t))));
@@ -51,16 +51,17 @@ INLINE void softmax_row_at(
     LADDER(T_wide_t_v, total_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N, {
+            FETCH_NEXT_ROW(x, g->x_at, n);
             T_wide_t_v x_value_2;
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
             } else {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
             const T_wide_t_v exp_of = EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_2 - top));
             if (HELD) KEEP(exp_of_held, exp_of);
-            CLIMB(T_wide_t_v, total_so_far, SELECT(T_wide_t_v, DUE_LANES, exp_of, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(T_wide_t_v, total_so_far, SELECT(T_wide_t_v, DUE_LANES, exp_of, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         })
     }
     T_wide_t total = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, total_so_far));
@@ -75,10 +76,10 @@ INLINE void softmax_row_at(
             if (HELD) {
                 exp_of_2 = RECALL(exp_of_held);
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, g->x_per_n);
+                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 exp_of_2 = EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) - top));
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, g->y_per_n, CONVERT(T_t_v, T_wide_t_v, exp_of_2 * chosen * ratio, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, exp_of_2 * chosen * ratio, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
         })
     }
 }
@@ -87,17 +88,21 @@ INLINE void softmax_row_at(
 #if BUILD_softmax_split_row
 // Few long rows, each cut into parts.
 ENTRY(softmax_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     softmax_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -107,6 +112,7 @@ ENTRY(softmax_split_row)(const Geometry geometry, __global const T_t *restrict x
         const int live = VEC;
         softmax_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -114,16 +120,20 @@ ENTRY(softmax_split_row)(const Geometry geometry, __global const T_t *restrict x
 #if BUILD_softmax_row
 // A team for each row, with vectors along it.
 ENTRY(softmax_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // A team's members are neighbours, as the elements of its row are.
-    const int member = item & (size - 1), number = item >> (31 - clz(size)), first = item - member, stride = 1;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, true};
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     softmax_row_at(g, x, y, p, VEC, true, team);
 #else
@@ -133,6 +143,7 @@ ENTRY(softmax_row)(const Geometry geometry, __global const T_t *restrict x, __gl
         const int live = VEC;
         softmax_row_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -169,7 +180,7 @@ INLINE void softmax_column_at(
             }
             const T_wide_t_v exp_of = EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_2 - top));
             if (HELD) KEEP(exp_of_held, exp_of);
-            if (due) CLIMB(T_wide_t_v, total_so_far, exp_of);
+            if (due) CLIMB_SHARED(T_wide_t_v, total_so_far, exp_of);
         })
     }
     T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
@@ -196,17 +207,21 @@ INLINE void softmax_column_at(
 #if BUILD_softmax_split_column
 // Few long columns, each cut into parts.
 ENTRY(softmax_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix parts = g->nest.parts;
     const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     softmax_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
 #else
@@ -216,6 +231,7 @@ ENTRY(softmax_split_column)(const Geometry geometry, __global const T_t *restric
         const int live = min((ix)VEC, stop - p.at[0]);
         softmax_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
     }
+    END_STREAM();
 #endif
 }
 #endif
@@ -223,16 +239,20 @@ ENTRY(softmax_split_column)(const Geometry geometry, __global const T_t *restric
 #if BUILD_softmax_column
 // A team for each few columns, with vectors across them.
 ENTRY(softmax_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix group = get_group_id(0);
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    // Team sizes are powers of two.
-    const int size = g->nest.team, teams = GROUP >> (31 - clz(size)), item = get_local_id(0);
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
     // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item & (teams - 1), member = item >> (31 - clz(teams)), first = number, stride = teams;
-    const ix tile = group * teams + number;
-    const Team team = {member, size, tile < g->nest.count, scratch, first, stride, false};
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
     softmax_column_at(g, x, y, p, VEC, true, team);
 #else
@@ -242,6 +262,7 @@ ENTRY(softmax_column)(const Geometry geometry, __global const T_t *restrict x, _
         const int live = min((ix)VEC, stop - p.at[0]);
         softmax_column_at(g, x, y, p, live, true, team);
     }
+    END_STREAM();
 #endif
 }
 #endif

@@ -33,9 +33,9 @@ typedef struct __attribute__((aligned(8))) {
 } Geometry;
 
 #if BUILD_space_to_batch_map
-INLINE T_t_v space_to_batch_map_at(
+INLINE void space_to_batch_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix m = AT(g->m_at);
     const ix value = QUOTIENT(ix, m, g->by_N);
@@ -49,47 +49,72 @@ INLINE T_t_v space_to_batch_map_at(
     const ix mod_of = MOD(ix, value, (ix)OPT_block_1);
     const ix column = j * (ix)OPT_block_1 + mod_of - g->pad_1;
     const truth test_3 = 0 <= column && column < g->W;
-    T_t_v chosen_2;
-    if (test && test_2 && test_3) {
-        const T_t_v x_read = 0 <= chosen && test && test_2 && test_3 ? READ(T_t_v, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    } else {
-        chosen_2 = SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        T_t_v chosen_2;
+        if (test && test_2 && test_3) {
+            const T_t_v x_read = 0 <= chosen && test && test_2 && test_3 ? READ(T_t_v, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        } else {
+            chosen_2 = SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
     }
-    return chosen_2;
 }
 #endif
 
 #if BUILD_space_to_batch_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(space_to_batch_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        space_to_batch_map_at(g, x, y, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        space_to_batch_map_at(g, x, y, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), space_to_batch_map_at(g, x, y, p, live, true));
+                space_to_batch_map_at(g, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), space_to_batch_map_at(g, x, y, p, live, true));
+                space_to_batch_map_at(g, x, y, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_space_to_batch_map_masked
-INLINE T_t_v space_to_batch_map_masked_at(
+INLINE void space_to_batch_map_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v m = AT_LANES(g->m_at);
     const ix_v value = QUOTIENT(ix_v, m, g->by_N);
@@ -103,40 +128,63 @@ INLINE T_t_v space_to_batch_map_masked_at(
     const ix_v mod_of = MOD(ix_v, value, SPLAT(ix_v, (ix)OPT_block_1));
     const ix_v column = j * (ix)OPT_block_1 + mod_of - g->pad_1;
     const truth_v test_3 = MASK(ix_v, 0 <= column) && MASK(ix_v, column < g->W);
-    const truth_v test_4 = test && test_2 && test_3;
-    T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
-    if (ANY(test_4)) {
-        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, MASK(ix_v, 0 <= chosen) && test && test_2 && test_3);
-        chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    EACH_LAYER {
+        const truth_v test_4 = test && test_2 && test_3;
+        T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+        if (ANY(test_4)) {
+            const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, MASK(ix_v, 0 <= chosen) && test && test_2 && test_3);
+            chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        }
+        if (ANY(!test_4)) chosen_2 = SELECT(T_t_v, test_4, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
     }
-    if (ANY(!test_4)) chosen_2 = SELECT(T_t_v, test_4, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
-    return chosen_2;
 }
 #endif
 
 #if BUILD_space_to_batch_map_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(space_to_batch_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        space_to_batch_map_masked_at(g, x, y, p, live, true);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        space_to_batch_map_masked_at(g, x, y, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), space_to_batch_map_masked_at(g, x, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) space_to_batch_map_masked_at(g, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), space_to_batch_map_masked_at(g, x, y, p, live, true));
+                space_to_batch_map_masked_at(g, x, y, p, live, true);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

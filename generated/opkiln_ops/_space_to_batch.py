@@ -21,25 +21,25 @@ def plan(call: Call) -> None:
     if layout is None:
         layout = "NCHW"
     H_axis = len(x.shape) + (-3 if layout == "NHWC" else -2)
-    if not (1 <= H_axis):
-        call.refuse("x has shape {}, which has the wrong number of axes for [N, *A, H @ rows_axis(layout), W, *B]".format(x.shape))
+    if H_axis < 1:
+        call.refuse(planning.say("x has shape {}, which has the wrong number of axes for [N, *A, H @ rows_axis(layout), W, *B]", x.shape))
     N = planning.at(x.shape, 0)
     A = x.shape[1:H_axis]
     H = planning.at(x.shape, H_axis)
     W = planning.at(x.shape, H_axis + 1)
     B = x.shape[H_axis + 2:len(x.shape)]
-    if not (len(A) + len(B) + 3 <= 8):
-        call.refuse("x has {} axes, but at most 8 are supported".format(len(A) + len(B) + 3))
+    if len(A) + len(B) + 3 > 8:
+        call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(A) + len(B) + 3))
     if len(block) != 2:
-        call.refuse("block is {}, but must have length 2".format(block))
+        call.refuse(planning.say("block is {}, but must have length 2", block))
     if pad is None:
         pad = (0, 0, 0, 0)
     if len(pad) != 4:
-        call.refuse("pad is {}, but must have length 4".format(pad))
-    if not (1 <= planning.at(block, 0) and 1 <= planning.at(block, 1)):
-        call.refuse("block is {}, but each element must be at least 1".format(block))
-    if not (0 <= planning.at(pad, 0) and 0 <= planning.at(pad, 1) and 0 <= planning.at(pad, 2) and 0 <= planning.at(pad, 3)):
-        call.refuse("pad is {}, but each element must be at least 0".format(pad))
+        call.refuse(planning.say("pad is {}, but must have length 4", pad))
+    if not (planning.at(block, 0) >= 1 and planning.at(block, 1) >= 1):
+        call.refuse(planning.say("block is {}, but each element must be at least 1", block))
+    if not (planning.at(pad, 0) >= 0 and planning.at(pad, 1) >= 0 and planning.at(pad, 2) >= 0 and planning.at(pad, 3) >= 0):
+        call.refuse(planning.say("pad is {}, but each element must be at least 0", pad))
     if planning.mod(planning.at(pad, 0) + H + planning.at(pad, 2), planning.at(block, 0)) != 0:
         call.refuse("block must divide the padded height")
     if planning.mod(planning.at(pad, 1) + W + planning.at(pad, 3), planning.at(block, 1)) != 0:
@@ -54,7 +54,7 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((M, *A, OH, OW, *B))[0]
     window_extent = call.window((M, *A, OH, OW, *B))[1]
-    if 0 < math.prod(window_extent):
+    if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
@@ -76,35 +76,51 @@ def plan(call: Call) -> None:
             part_6 = planning.span_mod(planning.span_div(part_3, (N, N)), part_4)
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, N, *part_3, *planning.span_join((0, 0), planning.span_sub(part_3, planning.span_mul(planning.span_div(part_3, (N, N)), (N, N)))), 0, 0, *planning.span_sub(planning.span_add(planning.span_mul(planning.reach(window_extent, (0, *((0,) * len(A)), 1, 0, *((0,) * len(B))), 0), (planning.at(block, 0), planning.at(block, 0))), part_5), (planning.at(pad, 0), planning.at(pad, 0))), *planning.span_sub(planning.span_add(planning.span_mul(planning.reach(window_extent, (0, *((0,) * len(A)), 0, 1, *((0,) * len(B))), 0), part_4), part_6), (planning.at(pad, 1), planning.at(pad, 1))), *part_5, *part_6))
             fields = (*planning.reach((N, *A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(N), *values)
+            steady = (*m_at, *i_at, *j_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"space_to_batch_map_{form_name}", "VEC", (widest if abs(planning.step(axes, x_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 0), part, part_2), vec) and planning.aligned(axes, y_at, 1, (), vec)))
+            part_7 = planning.step(axes, x_at, 0) == 0
+            part_8 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_7 or planning.step(axes, x_at, 0) == 1) and (part_8 or planning.step(axes, y_at, 0) == 1)) and ((part_7 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, 0), part, part_2), widest)) and (part_8 or planning.aligned(axes, y_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, window_extent, steady)
+            across = call.knob(f"space_to_batch_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"space_to_batch_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, y_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, 0), part, part_2), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"space_to_batch_map_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"space_to_batch_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"space_to_batch_map_{form_name}",
                 legal=(
-                    (planning.step(axes, m_at, 0) == 0 and planning.step(axes, i_at, 0) == 0 and planning.step(axes, j_at, 0) == 0, "its subscripts change along the innermost axis"),
+                    (planning.is_steady(axes_2, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec) * vec
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                stream = call.knob(f"space_to_batch_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
+                deep = not target.gpu and planning.is_steady(axes_3, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"space_to_batch_map_{form_name}",
                     "map",
-                    {"BUILD_space_to_batch_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_space_to_batch_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
-            vec_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "VEC", (widest if widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes, y_at, 1, (), vec_2))
+            in_words_2 = widest <= planning.at(axes, 0) and (part_8 or planning.step(axes, y_at, 0) == 1) and (part_8 or planning.aligned(axes, y_at, 1, (), widest))
+            lane_axis_2 = planning.steady_axis(axes, window_extent, ())
+            across_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, y_at, 1, (), vec_2))
             step_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -115,15 +131,20 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                stream = call.knob(f"space_to_batch_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
+                deep_2 = not target.gpu and planning.is_steady(axes_5, window_extent, steady, 3)
+                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"space_to_batch_map_masked_{form_name}",
                     "map",
-                    {"BUILD_space_to_batch_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_space_to_batch_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return

@@ -18,245 +18,341 @@ def plan(call: Call) -> None:
     r = call.arguments["r"]
     bias = call.arguments["bias"]
     h0 = call.arguments["h0"]
-    if 3 != len(x.shape):
-        call.refuse("x has shape {}, but must have 3 axes: [L, B, I]".format(x.shape))
+    if len(x.shape) != 3:
+        call.refuse(planning.say("x has shape {}, but must have 3 axes: [L, B, I]", x.shape))
     L = planning.at(x.shape, 0)
     B = planning.at(x.shape, 1)
     I_ = planning.at(x.shape, 2)
-    if 2 != len(w.shape):
-        call.refuse("w has shape {}, but must have 2 axes: [H, I]".format(w.shape))
+    if len(w.shape) != 2:
+        call.refuse(planning.say("w has shape {}, but must have 2 axes: [H, I]", w.shape))
     H = planning.at(w.shape, 0)
     if w.shape != (H, I_):
-        call.refuse("w has shape {}, but [H, I] must be {} to agree with x".format(w.shape, (H, I_)))
+        call.refuse(planning.say("w has shape {}, but [H, I] must be {} to agree with x", w.shape, (H, I_)))
     if r.shape != (H, H):
-        call.refuse("r has shape {}, but [H, H] must be {} to agree with w".format(r.shape, (H, H)))
+        call.refuse(planning.say("r has shape {}, but [H, H] must be {} to agree with w", r.shape, (H, H)))
     if bias.shape != (H,):
-        call.refuse("bias has shape {}, but [H] must be {} to agree with w".format(bias.shape, (H,)))
+        call.refuse(planning.say("bias has shape {}, but [H] must be {} to agree with w", bias.shape, (H,)))
     if h0.shape != (B, H):
-        call.refuse("h0 has shape {}, but [B, H] must be {} to agree with x and w".format(h0.shape, (B, H)))
+        call.refuse(planning.say("h0 has shape {}, but [B, H] must be {} to agree with x and w", h0.shape, (B, H)))
     y = call.output("y", call.types["T"], (L, B, H))
     h = call.output("h", call.types["T"], (B, H))
     target = call.target
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
-    few_and_long = (32768 <= I_ and L * B * H < target.compute_units * 2) or (1024 <= I_ and target.gpu and 262144 <= L * B * H * I_ and L * B * H < 16384 and L * B * H * 4 < I_)
-    most_parts = max(min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(L * B * H, 1))), 1024), 3) if call.wants(f"tanh_rnn_1_split_row_{form_name}", few_and_long) or call.wants(f"tanh_rnn_1_split_column_{form_name}", few_and_long) else 0
-    offsets = planning.pack_temps((max(L * B * H, 0) * planning.BYTES[planning.WIDE[call.types["T"]]], max(2 * B * H, 0) * planning.BYTES[call.types["T"]], most_parts * (L * B * H) * 8), (0, 2, 0), (3, 4, 0))
-    fed = planning.temp(planning.WIDE[call.types["T"]], (L, B, H), planning.at(offsets, 0))
-    h_pair = planning.temp(call.types["T"], (2, B, H), planning.at(offsets, 1))
+    few_rows = I_ >= 32768 and 2 * target.compute_units > L * B * H
+    few_columns = few_rows or (I_ >= 1024 and (abs(planning.at(planning.row_major((L, B, I_)), 2)) > 1 or abs(planning.at(planning.row_major((H, I_)), 1)) > 1) and (L * B * H * I_ >= 262144 and 256 * target.compute_units > L * B * H if target.gpu else L * B * H >= 1024))
+    most_parts = max(min(I_ // 32, 64) if not target.gpu and L * B * H >= 1024 else min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(L * B * H, 1))), 1024), 3) if call.wants(f"tanh_rnn_1_split_row_{form_name}", few_rows) or call.wants(f"tanh_rnn_1_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((max(L * B * H, 0) * planning.BYTES[planning.WIDE[call.types["T"]]], max(2 * B * H, 0) * planning.BYTES[call.types["T"]], most_parts * (L * B * H) * 8), (0, 1, 0), (2, 3, 0))
+    rnn_fed = planning.temp(planning.WIDE[call.types["T"]], (L, B, H), planning.at(offsets, 0))
+    rnn_state_pair = planning.temp(call.types["T"], (2, B, H), planning.at(offsets, 1))
     call.reserve(planning.at(offsets, 3))
-    if 0 < L * B * H:
+    if L * B * H > 0:
 
         def stage_1() -> None:
-            # Computes fed.
+            # Computes rnn_fed.
             choice = planning.Choice(call)
             start = (0, 0, 0)
             extent = (L, B, H)
-            fed_at = planning.form(fed.offset, (planning.at(fed.strides, 0), planning.at(fed.strides, 1), planning.at(fed.strides, 2)), start)
-            bias_at = planning.form(bias.offset, (0, 0, planning.at(bias.strides, 0)), start)
-            x_at = planning.form(x.offset, (planning.at(x.strides, 0), planning.at(x.strides, 1), 0), start)
-            w_at = planning.form(w.offset, (0, 0, planning.at(w.strides, 0)), start)
-            forms = (*fed_at, *bias_at, *x_at, *w_at)
-            axes = planning.collapse(extent, forms, ())
+            start_2 = (0, 0, 0, 0)
+            extent_2 = (L, B, H, I_)
+            outer = (L, B, H, 1)
+            summed = (1, 1, 1, I_)
+            rnn_fed_at = planning.form(rnn_fed.offset, (planning.at(rnn_fed.strides, 0), planning.at(rnn_fed.strides, 1), planning.at(rnn_fed.strides, 2)), start_2)
+            bias_at = planning.form(bias.offset, (0, 0, planning.at(bias.strides, 0)), start_2)
+            x_at = planning.form(x.offset, (planning.at(x.strides, 0), planning.at(x.strides, 1), 0, planning.at(x.strides, 2)), start_2)
+            w_at = planning.form(w.offset, (0, 0, planning.at(w.strides, 0), planning.at(w.strides, 1)), start_2)
+            forms = (*rnn_fed_at, *bias_at, *x_at, *w_at)
+            reaches = (*planning.reach((H,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((H, I_), w.strides, w.offset), *planning.reach(extent, rnn_fed.strides, rnn_fed.offset))
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
+            fields = (*planning.reach((H,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((H, I_), w.strides, w.offset), 1, 0)
+            left_own = planning.still(outer, w_at)
+            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), x_at)
+            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            innermost = planning.at(planning.collapse(outer, rnn_fed_at, ()), 8)
+            swap = call.knob(f"tanh_rnn_1_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
+            rows = math.prod(right_own if swap == 1 else left_own)
+            columns = math.prod(left_own if swap == 1 else right_own)
+            depth = math.prod(summed)
+            left_rows = planning.collapse(left_own, (*rnn_fed_at, *x_at), ())
+            left_step = abs(planning.step(left_rows, x_at, 0))
+            right_rows = planning.collapse(right_own, (*rnn_fed_at, *w_at), ())
+            right_step = abs(planning.step(right_rows, w_at, 0))
+            order = x_at if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else w_at
+            left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *x_at), ()), planning.collapse(batch, (*rnn_fed_at, *x_at), ()))
+            right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*rnn_fed_at, *w_at), ()))
+            output_forms = (*rnn_fed_at, *rnn_fed_at, *bias_at)
+            output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
+            part = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_2 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904, planning.ceildiv(part_2 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_2 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            height = call.knob(f"tanh_rnn_1_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
+            width = call.knob(f"tanh_rnn_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 and columns > 16 else 16)
+            slab = call.knob(f"tanh_rnn_1_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[planning.WIDE[call.types["T"]]]), 8))
+            group = call.knob(f"tanh_rnn_1_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
+            vec = call.knob(f"tanh_rnn_1_contraction_{form_name}", "VEC", 1 if target.gpu else 16 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 8)
+            panel = call.knob(f"tanh_rnn_1_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
+            index = call.knob(f"tanh_rnn_1_contraction_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"tanh_rnn_1_contraction_{form_name}",
+                legal=(
+                    (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
+                    (depth > 0 and depth <= 442368, "its sums are empty or very long"),
+                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * planning.BYTES[planning.WIDE[call.types["T"]]] <= target.local_bytes), "the device's work-groups are too small"),
+                    (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
+                ),
+                profitable=(
+                    ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
+                    (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
+                ),
+            ):
+                down = planning.ceildiv(rows, height if target.gpu else panel)
+                across = planning.ceildiv(columns, width if target.gpu else 16 * vec)
+                count = math.prod(batch) * down * across
+                wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
+                across_2 = max(across, min(planning.ceildiv(wanted, math.prod(batch) * down), planning.ceildiv(columns, 2 * width)))
+                down_2 = max(down, min(planning.ceildiv(wanted, math.prod(batch) * across_2), planning.ceildiv(rows, 4 * height)))
+                tile_rows = planning.ceildiv(rows, down_2 * height) * height
+                tile_columns = planning.ceildiv(columns, across_2 * width) * width
+                down_3 = planning.ceildiv(rows, tile_rows)
+                across_3 = planning.ceildiv(columns, tile_columns)
+                placed = (*planning.place_forms(output_axes, extent_2, (*rnn_fed_at, *bias_at)), *planning.place_forms(left_axes, extent_2, x_at), *planning.place_forms(right_axes, extent_2, w_at))
+                choice.launch(
+                    f"tanh_rnn_1_contraction_{form_name}",
+                    "contraction",
+                    {"BUILD_tanh_rnn_1_contraction": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
+                    groups=across_3 * down_3 * math.prod(batch),
+                    group_size=group,
+                    geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, x_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, w_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                    buffers=("bias", "x", "w", "$workspace"),
+                )
+                return
+
+            rnn_fed_at_2 = planning.form(rnn_fed.offset, (planning.at(rnn_fed.strides, 0), planning.at(rnn_fed.strides, 1), planning.at(rnn_fed.strides, 2)), start)
+            bias_at_2 = planning.form(bias.offset, (0, 0, planning.at(bias.strides, 0)), start)
+            x_at_2 = planning.form(x.offset, (planning.at(x.strides, 0), planning.at(x.strides, 1), 0), start)
+            w_at_2 = planning.form(w.offset, (0, 0, planning.at(w.strides, 0)), start)
+            forms_2 = (*rnn_fed_at_2, *bias_at_2, *x_at_2, *w_at_2)
+            axes = planning.collapse(extent, forms_2, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((H,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((H, I_), w.strides, w.offset), *planning.reach(extent, fed.strides, fed.offset))
             values = (I_, planning.at(x.strides, 2), planning.at(w.strides, 1))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms, *reaches, *values, 0, I_ - 1))
-            fields = (*planning.reach((H,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((H, I_), w.strides, w.offset), 1, 0, *values)
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches, *values, 0, I_ - 1))
+            fields_2 = (*planning.reach((H,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((H, I_), w.strides, w.offset), 1, 0, *values)
             widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"tanh_rnn_1_split_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at, 0, (), widest) and planning.aligned(axes, w_at, 0, (), widest)) else 1) if target.gpu else 16 if 8 < I_ else 8)
-            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), vec) and planning.aligned(axes, w_at, 0, (), vec)))
+            vec_2 = call.knob(f"tanh_rnn_1_split_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
+            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2)))
             step = call.knob(f"tanh_rnn_1_split_row_{form_name}", "STEP", 1 if dense else 0)
-            group = call.knob(f"tanh_rnn_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            share = call.knob(f"tanh_rnn_1_split_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team = min(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), group)
-            index = call.knob(f"tanh_rnn_1_split_row_{form_name}", "INDEX", 32) if narrow else 64
+            group_2 = call.knob(f"tanh_rnn_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"tanh_rnn_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            index_2 = call.knob(f"tanh_rnn_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"tanh_rnn_1_split_row_{form_name}",
                 legal=(
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec) == 0, "a row is no multiple of the pinned VEC"),
-                    (group <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (not target.gpu or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
+                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, 2)) <= 1 and abs(planning.at(w.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (few_and_long, "its loops are short or many"),
-                    (not target.gpu or (math.prod(extent) < target.compute_units * 2 and 32768 <= I_), "rows fill the device"),
+                    (target.gpu or I_ >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (few_rows, "its loops are short, or enough to fill the device"),
                 ),
             ):
                 parts = min(most_parts, max(I_ // 4096, 3))
-                groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
+                stream = call.knob(f"tanh_rnn_1_split_row_{form_name}", "STREAM", 0)
+                groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
                     choice.launch(
                         f"tanh_rnn_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_tanh_rnn_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "SPLIT": 1},
+                        {"BUILD_tanh_rnn_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
-                        group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        group_size=group_2,
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("bias", "x", "w", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_2 = call.knob(f"tanh_rnn_1_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at, 0, (), widest) and planning.aligned(axes, w_at, 0, (), widest)) else 1) if target.gpu else 16 if 8 < I_ else 8)
-            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), vec_2) and planning.aligned(axes, w_at, 0, (), vec_2)))
+            vec_3 = call.knob(f"tanh_rnn_1_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
+            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3)))
             step_2 = call.knob(f"tanh_rnn_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
-            group_2 = call.knob(f"tanh_rnn_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 4096 else 1024, target.largest_group)) if target.gpu else 1)
-            share_2 = call.knob(f"tanh_rnn_1_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-            team_2 = min(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), group_2)
-            index_2 = call.knob(f"tanh_rnn_1_row_{form_name}", "INDEX", 32) if narrow else 64
+            group_3 = call.knob(f"tanh_rnn_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"tanh_rnn_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            index_3 = call.knob(f"tanh_rnn_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"tanh_rnn_1_row_{form_name}",
                 legal=(
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
-                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (not target.gpu or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
+                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, 2)) <= 1 and abs(planning.at(w.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or I_ >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                stream = call.knob(f"tanh_rnn_1_row_{form_name}", "STREAM", 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                 choice.launch(
                     f"tanh_rnn_1_row_{form_name}",
                     "row",
-                    {"BUILD_tanh_rnn_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2},
+                    {"BUILD_tanh_rnn_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
-                    group_size=group_2,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    group_size=group_3,
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("bias", "x", "w", "$workspace"),
                 )
                 return
 
-            vec_3 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, bias_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and planning.step(axes, w_at, 0) == 1 and planning.step(axes, fed_at, 0) == 1) and (planning.aligned(axes, bias_at, 1, (), 4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, 2),), 4) and planning.aligned(axes, w_at, 1, (planning.at(w.strides, 1),), 4) and planning.aligned(axes, fed_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_3 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, fed_at, 0) == 1 and (planning.step(axes, bias_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and planning.step(axes, w_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, bias_at, 1, (), vec_3) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, 2),), vec_3) and planning.aligned(axes, w_at, 1, (planning.at(w.strides, 1),), vec_3) and planning.aligned(axes, fed_at, 1, (), vec_3)))
+            vec_4 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, bias_at_2, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, rnn_fed_at_2, 0) == 1) and (planning.aligned(axes, bias_at_2, 1, (), 4) and planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 2),), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1),), 4) and planning.aligned(axes, rnn_fed_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_4 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if I_ <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_3 = planning.step(axes, rnn_fed_at_2, 0) == 1 and (planning.step(axes, bias_at_2, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, bias_at_2, 1, (), vec_4) and planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 2),), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1),), vec_4) and planning.aligned(axes, rnn_fed_at_2, 1, (), vec_4)))
             step_3 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = min(min(planning.power_of_two(2 * planning.ceildiv(I_, 8) - 1), max(group_3 * vec_3 // 32, 1)), group_3)
-            index_3 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "INDEX", 32) if narrow else 64
+            team_3 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
+            index_4 = call.knob(f"tanh_rnn_1_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"tanh_rnn_1_split_column_{form_name}",
                 legal=(
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (0 < most_parts, "its loops are short or many"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_4 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_3 <= group_4, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (few_and_long, "its loops are short or many"),
+                    (few_columns, "its loops are short, or enough to fill the device"),
                 ),
             ):
-                parts = min(most_parts, 32 * team_3)
-                groups = planning.ceildiv(planning.tile_count(axes, vec_3, 1), planning.floordiv(group_3, team_3))
+                parts = min(most_parts, 32 * team_3 if target.gpu else 64)
+                run = vec_4 if target.gpu else 64 * vec_4
+                stream = call.knob(f"tanh_rnn_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and planning.aligned(axes, rnn_fed_at_2, 1, (), vec_4)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
                     choice.launch(
                         f"tanh_rnn_1_split_column_{form_name}",
                         "split",
-                        {"BUILD_tanh_rnn_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "SPLIT": 1},
+                        {"BUILD_tanh_rnn_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
-                        group_size=group_3,
-                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, vec_3, 1, (team_3, parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        group_size=group_4,
+                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("bias", "x", "w", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_4 = call.knob(f"tanh_rnn_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, bias_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and planning.step(axes, w_at, 0) == 1 and planning.step(axes, fed_at, 0) == 1) and (planning.aligned(axes, bias_at, 1, (), 4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, 2),), 4) and planning.aligned(axes, w_at, 1, (planning.at(w.strides, 1),), 4) and planning.aligned(axes, fed_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            group_4 = call.knob(f"tanh_rnn_1_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, fed_at, 0) == 1 and (planning.step(axes, bias_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and planning.step(axes, w_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, bias_at, 1, (), vec_4) and planning.aligned(axes, x_at, 1, (planning.at(x.strides, 2),), vec_4) and planning.aligned(axes, w_at, 1, (planning.at(w.strides, 1),), vec_4) and planning.aligned(axes, fed_at, 1, (), vec_4)))
+            vec_5 = call.knob(f"tanh_rnn_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, bias_at_2, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, rnn_fed_at_2, 0) == 1) and (planning.aligned(axes, bias_at_2, 1, (), 4) and planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 2),), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1),), 4) and planning.aligned(axes, rnn_fed_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_5 = call.knob(f"tanh_rnn_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if I_ <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_4 = planning.step(axes, rnn_fed_at_2, 0) == 1 and (planning.step(axes, bias_at_2, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, bias_at_2, 1, (), vec_5) and planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 2),), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1),), vec_5) and planning.aligned(axes, rnn_fed_at_2, 1, (), vec_5)))
             step_4 = call.knob(f"tanh_rnn_1_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = min(min(planning.power_of_two(2 * planning.ceildiv(I_, 8) - 1), max(group_4 * vec_4 // 32, 1)), group_4)
-            index_4 = call.knob(f"tanh_rnn_1_column_{form_name}", "INDEX", 32) if narrow else 64
+            team_4 = call.knob(f"tanh_rnn_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
+            index_5 = call.knob(f"tanh_rnn_1_column_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"tanh_rnn_1_column_{form_name}",
                 legal=(
                     (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_4 <= target.largest_group, "the device's work-groups are too small"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_5) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_5 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_4 <= group_5, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
-                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
+                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
+                stream = call.knob(f"tanh_rnn_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and planning.aligned(axes, rnn_fed_at_2, 1, (), vec_5)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
                 choice.launch(
                     f"tanh_rnn_1_column_{form_name}",
                     "column",
-                    {"BUILD_tanh_rnn_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4},
+                    {"BUILD_tanh_rnn_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
-                    group_size=group_4,
-                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    group_size=group_5,
+                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("bias", "x", "w", "$workspace"),
                 )
                 return
 
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, I_ - 1))
-            index_5 = call.knob("tanh_rnn_1_general", "INDEX", 32) if narrow_2 else 64
-            group_5 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, I_ - 1))
+            index_6 = call.knob("tanh_rnn_1_general", "INDEX", 32) if narrow_3 else 64
+            group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "tanh_rnn_1_general",
                 "general",
-                {"BUILD_tanh_rnn_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_5, "GROUP": group_5},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_5),
-                group_size=group_5,
-                geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                {"BUILD_tanh_rnn_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_6, "GROUP": group_6},
+                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
+                group_size=group_6,
+                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                 buffers=("bias", "x", "w", "$workspace"),
             )
 
         stage_1()
-    if 0 < B * H:
+    if B * H > 0:
 
         def stage_2() -> None:
-            # Computes h.
+            # Computes rnn_state_pair.
             choice = planning.Choice(call)
             start = (0, 0)
             extent = (B, H)
-            h_at = planning.form(h.offset, (planning.at(h.strides, 0), planning.at(h.strides, 1)), start)
+            rnn_state_pair_at = planning.form(rnn_state_pair.offset, (planning.at(rnn_state_pair.strides, 1), planning.at(rnn_state_pair.strides, 2)), start)
             h0_at = planning.form(h0.offset, (planning.at(h0.strides, 0), planning.at(h0.strides, 1)), start)
-            forms = (*h_at, *h0_at)
+            forms = (*rnn_state_pair_at, *h0_at)
             axes = planning.collapse(extent, forms, ())
-            reaches = (*planning.reach(extent, h0.strides, h0.offset), *planning.reach(extent, h.strides, h.offset))
+            if len(axes) != 24:
+                call.refuse("an intermediate has more than 8 axes that do not merge")
+            reaches = (*planning.reach(extent, h0.strides, h0.offset), *planning.reach((2, B, H), rnn_state_pair.strides, rnn_state_pair.offset))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches))
             fields = (*planning.reach(extent, h0.strides, h0.offset), 1, 0)
             read_axis = planning.unit_axis(axes, extent, h0_at)
             axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, h0_at, 0) == 1 and planning.step(axes, h_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, h_at, 1, (), 4) and planning.aligned(axes_2, h0_at, 1, (), 4)
-            vec = call.knob(f"tanh_rnn_2_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
+            unit_steps = planning.step(axes_2, h0_at, 0) == 1 and planning.step(axes, rnn_state_pair_at, 0) == 1
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"tanh_rnn_2_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, rnn_state_pair_at, 1, (), widest) and planning.aligned(axes_2, h0_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, rnn_state_pair_at, 1, (), 4) and planning.aligned(axes_2, h0_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, rnn_state_pair_at, 1, (), vec) and planning.aligned(axes_2, h0_at, 1, (), vec)))
             step = call.knob(f"tanh_rnn_2_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
             tile = call.knob(f"tanh_rnn_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, rnn_state_pair_at, 0) == 1 and planning.step(axes_2, rnn_state_pair_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"tanh_rnn_2_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"tanh_rnn_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"tanh_rnn_2_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"tanh_rnn_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, rnn_state_pair_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"tanh_rnn_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_tanh_rnn_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_tanh_rnn_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
-                    buffers=("h0", "h"),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    buffers=("h0", "$workspace"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"tanh_rnn_2_map_{form_name}", "VEC", (widest if abs(planning.step(axes, h0_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, h_at, 0) == 1 and planning.step(axes, h0_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, h0_at, 1, (), vec_2) and planning.aligned(axes, h_at, 1, (), vec_2)))
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part = planning.step(axes, h0_at, 0) == 0
+            part_2 = planning.step(axes, rnn_state_pair_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, h0_at, 0) == 1) and (part_2 or planning.step(axes, rnn_state_pair_at, 0) == 1)) and ((part or planning.aligned(axes, h0_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, rnn_state_pair_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across = call.knob(f"tanh_rnn_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"tanh_rnn_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, rnn_state_pair_at, 0) == 1 and planning.step(axes_3, h0_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, h0_at, 1, (), vec_2) and planning.aligned(axes_3, rnn_state_pair_at, 1, (), vec_2)))
             step_2 = call.knob(f"tanh_rnn_2_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"tanh_rnn_2_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -267,19 +363,22 @@ def plan(call: Call) -> None:
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"tanh_rnn_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, rnn_state_pair_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"tanh_rnn_2_map_{form_name}",
                     "map",
-                    {"BUILD_tanh_rnn_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_tanh_rnn_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
-                    buffers=("h0", "h"),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    buffers=("h0", "$workspace"),
                 )
                 return
 
+            if len(axes) != 24:
+                call.refuse("an intermediate has more than 8 axes that do not merge")
             index_3 = call.knob("tanh_rnn_2_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -290,295 +389,296 @@ def plan(call: Call) -> None:
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
-                buffers=("h0", "h"),
+                buffers=("h0", "$workspace"),
             )
 
         stage_2()
-    if 0 < B * H:
+    for rnn_step in range(L):
+        if B * H > 0:
 
-        def stage_3() -> None:
-            # Computes h_pair.
-            choice = planning.Choice(call)
-            start = (0, 0)
-            extent = (B, H)
-            h_pair_at = planning.form(h_pair.offset, h_pair.strides[1:3], start)
-            h_at = planning.form(h.offset, h.strides, start)
-            forms = (*h_pair_at, *h_at)
-            axes = planning.collapse(extent, forms, ())
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach(extent, h.strides, h.offset), *planning.reach((2, B, H), h_pair.strides, h_pair.offset))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches))
-            fields = (*planning.reach(extent, h.strides, h.offset), 1, 0)
-            read_axis = planning.unit_axis(axes, extent, h_at)
-            axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, h_at, 0) == 1 and planning.step(axes, h_pair_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, h_pair_at, 1, (), 4) and planning.aligned(axes_2, h_at, 1, (), 4)
-            vec = call.knob(f"tanh_rnn_3_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
-            step = call.knob(f"tanh_rnn_3_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
-            tile = call.knob(f"tanh_rnn_3_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
-            index = call.knob(f"tanh_rnn_3_transpose_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"tanh_rnn_3_transpose_{form_name}",
-                legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
-                ),
-                profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
-                ),
-            ):
-                choice.launch(
-                    f"tanh_rnn_3_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_tanh_rnn_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
-                    buffers=("h", "$workspace"),
-                )
-                return
-
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"tanh_rnn_3_map_{form_name}", "VEC", (widest if abs(planning.step(axes, h_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, h_pair_at, 0) == 1 and planning.step(axes, h_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, h_at, 1, (), vec_2) and planning.aligned(axes, h_pair_at, 1, (), vec_2)))
-            step_2 = call.knob(f"tanh_rnn_3_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"tanh_rnn_3_map_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"tanh_rnn_3_map_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                choice.launch(
-                    f"tanh_rnn_3_map_{form_name}",
-                    "map",
-                    {"BUILD_tanh_rnn_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
-                    buffers=("h", "$workspace"),
-                )
-                return
-
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_3 = call.knob("tanh_rnn_3_general", "INDEX", 32) if narrow else 64
-            group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-            choice.launch(
-                "tanh_rnn_3_general",
-                "general",
-                {"BUILD_tanh_rnn_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
-                group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
-                buffers=("h", "$workspace"),
-            )
-
-        stage_3()
-    for t in range(L):
-        if 0 < B * H:
-
-            def stage_4() -> None:
-                # Computes h_pair, y.
+            def stage_3() -> None:
+                # Computes rnn_state_pair, y.
                 choice = planning.Choice(call)
                 start = (0, 0)
                 extent = (B, H)
-                h_pair_at = planning.form(h_pair.offset + (1 - t % 2) * planning.at(h_pair.strides, 0), (planning.at(h_pair.strides, 1), planning.at(h_pair.strides, 2)), start)
-                fed_at = planning.form(fed.offset + t * planning.at(fed.strides, 0), (planning.at(fed.strides, 1), planning.at(fed.strides, 2)), start)
-                h_pair_at_2 = planning.form(h_pair.offset + t % 2 * planning.at(h_pair.strides, 0), (planning.at(h_pair.strides, 1), 0), start)
-                r_at = planning.form(r.offset, (0, planning.at(r.strides, 0)), start)
-                y_at = planning.form(y.offset + t * planning.at(y.strides, 0), (planning.at(y.strides, 1), planning.at(y.strides, 2)), start)
-                forms = (*h_pair_at, *fed_at, *h_pair_at_2, *r_at, *y_at)
-                axes = planning.collapse(extent, forms, ())
-                if len(axes) != 24:
-                    call.refuse("an intermediate has more than 8 axes that do not merge")
-                reaches = (*planning.reach((L, B, H), fed.strides, fed.offset), *planning.reach((H, H), r.strides, r.offset), *planning.reach((2, B, H), h_pair.strides, h_pair.offset), *planning.reach((L, B, H), y.strides, y.offset))
-                values = (H, planning.at(h_pair.strides, 2), planning.at(r.strides, 1))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1))
-                fields = (*planning.reach((L, B, H), fed.strides, fed.offset), *planning.reach((H, H), r.strides, r.offset), 1, 0, 1, 0, *values)
-                widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-                vec = call.knob(f"tanh_rnn_4_row_{form_name}", "VEC", (widest if planning.mod(H, widest) == 0 and (planning.at(h_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1) and (planning.aligned(axes, h_pair_at_2, 0, (), widest) and planning.aligned(axes, r_at, 0, (), widest)) else 1) if target.gpu else 16 if 8 < H else 8)
-                dense = planning.at(h_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, h_pair_at_2, 0, (), vec) and planning.aligned(axes, r_at, 0, (), vec)))
-                step = call.knob(f"tanh_rnn_4_row_{form_name}", "STEP", 1 if dense else 0)
-                group = call.knob(f"tanh_rnn_4_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 4096 else 1024, target.largest_group)) if target.gpu else 1)
-                share = call.knob(f"tanh_rnn_4_row_{form_name}", "SHARE", 32 if 8 <= widest else 16)
-                team = min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group)
-                index = call.knob(f"tanh_rnn_4_row_{form_name}", "INDEX", 32) if narrow else 64
+                start_2 = (0, 0, 0)
+                extent_2 = (B, H, H)
+                outer = (B, H, 1)
+                summed = (1, 1, H)
+                rnn_state_pair_at = planning.form(rnn_state_pair.offset + (1 - rnn_step % 2) * planning.at(rnn_state_pair.strides, 0), (planning.at(rnn_state_pair.strides, 1), planning.at(rnn_state_pair.strides, 2)), start_2)
+                rnn_fed_at = planning.form(rnn_fed.offset + rnn_step * planning.at(rnn_fed.strides, 0), (planning.at(rnn_fed.strides, 1), planning.at(rnn_fed.strides, 2)), start_2)
+                y_at = planning.form(y.offset + rnn_step * planning.at(y.strides, 0), (planning.at(y.strides, 1), planning.at(y.strides, 2)), start_2)
+                rnn_state_pair_at_2 = planning.form(rnn_state_pair.offset + rnn_step % 2 * planning.at(rnn_state_pair.strides, 0), (planning.at(rnn_state_pair.strides, 1), 0, planning.at(rnn_state_pair.strides, 2)), start_2)
+                r_at = planning.form(r.offset, (0, planning.at(r.strides, 0), planning.at(r.strides, 1)), start_2)
+                forms = (*rnn_state_pair_at, *rnn_fed_at, *y_at, *rnn_state_pair_at_2, *r_at)
+                reaches = (*planning.reach((L, B, H), rnn_fed.strides, rnn_fed.offset), *planning.reach((H, H), r.strides, r.offset), *planning.reach((2, B, H), rnn_state_pair.strides, rnn_state_pair.offset), *planning.reach((L, B, H), y.strides, y.offset))
+                narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
+                fields = (*planning.reach((L, B, H), rnn_fed.strides, rnn_fed.offset), *planning.reach((H, H), r.strides, r.offset), 1, 0, 1, 0)
+                left_own = planning.still(outer, r_at)
+                right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), rnn_state_pair_at_2)
+                batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+                innermost = planning.at(planning.collapse(outer, rnn_state_pair_at, ()), 8)
+                swap = call.knob(f"tanh_rnn_3_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
+                rows = math.prod(right_own if swap == 1 else left_own)
+                columns = math.prod(left_own if swap == 1 else right_own)
+                depth = math.prod(summed)
+                left_rows = planning.collapse(left_own, (*rnn_state_pair_at, *rnn_state_pair_at_2), ())
+                left_step = abs(planning.step(left_rows, rnn_state_pair_at_2, 0))
+                right_rows = planning.collapse(right_own, (*rnn_state_pair_at, *r_at), ())
+                right_step = abs(planning.step(right_rows, r_at, 0))
+                order = rnn_state_pair_at_2 if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else r_at
+                left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *rnn_state_pair_at_2), ()), planning.collapse(batch, (*rnn_state_pair_at, *rnn_state_pair_at_2), ()))
+                right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *r_at), ()), planning.collapse(batch, (*rnn_state_pair_at, *r_at), ()))
+                output_forms = (*rnn_state_pair_at, *rnn_state_pair_at, *rnn_fed_at, *y_at)
+                output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
+                part = math.prod(batch) * planning.ceildiv(rows, 128)
+                part_2 = math.prod(batch) * planning.ceildiv(rows, 64)
+                best = min(min(min(min(planning.ceildiv(part * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904, planning.ceildiv(part_2 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_2 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+                height = call.knob(f"tanh_rnn_3_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
+                width = call.knob(f"tanh_rnn_3_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 and columns > 16 else 16)
+                slab = call.knob(f"tanh_rnn_3_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[planning.WIDE[call.types["T"]]]), 8))
+                group = call.knob(f"tanh_rnn_3_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
+                vec = call.knob(f"tanh_rnn_3_contraction_{form_name}", "VEC", 1 if target.gpu else 16 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 8)
+                panel = call.knob(f"tanh_rnn_3_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
+                index = call.knob(f"tanh_rnn_3_contraction_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
-                    f"tanh_rnn_4_row_{form_name}",
+                    f"tanh_rnn_3_contraction_{form_name}",
                     legal=(
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
-                        (group <= target.largest_group, "the device's work-groups are too small"),
+                        (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
+                        (depth > 0 and depth <= 442368, "its sums are empty or very long"),
+                        (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * planning.BYTES[planning.WIDE[call.types["T"]]] <= target.local_bytes), "the device's work-groups are too small"),
+                        (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
                     ),
                     profitable=(
-                        ((abs(planning.at(h_pair.strides, 2)) <= 1 and abs(planning.at(r.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
+                        (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
+                    ),
+                ):
+                    down = planning.ceildiv(rows, height if target.gpu else panel)
+                    across = planning.ceildiv(columns, width if target.gpu else 16 * vec)
+                    count = math.prod(batch) * down * across
+                    wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
+                    across_2 = max(across, min(planning.ceildiv(wanted, math.prod(batch) * down), planning.ceildiv(columns, 2 * width)))
+                    down_2 = max(down, min(planning.ceildiv(wanted, math.prod(batch) * across_2), planning.ceildiv(rows, 4 * height)))
+                    tile_rows = planning.ceildiv(rows, down_2 * height) * height
+                    tile_columns = planning.ceildiv(columns, across_2 * width) * width
+                    down_3 = planning.ceildiv(rows, tile_rows)
+                    across_3 = planning.ceildiv(columns, tile_columns)
+                    placed = (*planning.place_forms(output_axes, extent_2, (*rnn_state_pair_at, *rnn_fed_at, *y_at)), *planning.place_forms(left_axes, extent_2, rnn_state_pair_at_2), *planning.place_forms(right_axes, extent_2, r_at))
+                    choice.launch(
+                        f"tanh_rnn_3_contraction_{form_name}",
+                        "contraction",
+                        {"BUILD_tanh_rnn_3_contraction": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
+                        groups=across_3 * down_3 * math.prod(batch),
+                        group_size=group,
+                        geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, rnn_state_pair_at_2, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, r_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                        buffers=("$workspace", "r", "$workspace", "y"),
+                    )
+                    return
+
+                rnn_state_pair_at_3 = planning.form(rnn_state_pair.offset + (1 - rnn_step % 2) * planning.at(rnn_state_pair.strides, 0), (planning.at(rnn_state_pair.strides, 1), planning.at(rnn_state_pair.strides, 2)), start)
+                rnn_fed_at_2 = planning.form(rnn_fed.offset + rnn_step * planning.at(rnn_fed.strides, 0), (planning.at(rnn_fed.strides, 1), planning.at(rnn_fed.strides, 2)), start)
+                rnn_state_pair_at_2_2 = planning.form(rnn_state_pair.offset + rnn_step % 2 * planning.at(rnn_state_pair.strides, 0), (planning.at(rnn_state_pair.strides, 1), 0), start)
+                r_at_2 = planning.form(r.offset, (0, planning.at(r.strides, 0)), start)
+                y_at_2 = planning.form(y.offset + rnn_step * planning.at(y.strides, 0), (planning.at(y.strides, 1), planning.at(y.strides, 2)), start)
+                forms_2 = (*rnn_state_pair_at_3, *rnn_fed_at_2, *rnn_state_pair_at_2_2, *r_at_2, *y_at_2)
+                axes = planning.collapse(extent, forms_2, ())
+                if len(axes) != 24:
+                    call.refuse("an intermediate has more than 8 axes that do not merge")
+                values = (H, planning.at(rnn_state_pair.strides, 2), planning.at(r.strides, 1))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms_2, *reaches, *values, 0, H - 1))
+                fields_2 = (*planning.reach((L, B, H), rnn_fed.strides, rnn_fed.offset), *planning.reach((H, H), r.strides, r.offset), 1, 0, 1, 0, *values)
+                widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
+                vec_2 = call.knob(f"tanh_rnn_3_row_{form_name}", "VEC", (widest if planning.mod(H, widest) == 0 and (planning.at(rnn_state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1) and (planning.aligned(axes, rnn_state_pair_at_2_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else 1) if target.gpu else 16 if H > 8 else 8)
+                dense = planning.at(rnn_state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, rnn_state_pair_at_2_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2)))
+                step = call.knob(f"tanh_rnn_3_row_{form_name}", "STEP", 1 if dense else 0)
+                group_2 = call.knob(f"tanh_rnn_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"tanh_rnn_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                index_2 = call.knob(f"tanh_rnn_3_row_{form_name}", "INDEX", 32) if narrow_2 else 64
+                if choice.takes(
+                    f"tanh_rnn_3_row_{form_name}",
+                    legal=(
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or planning.mod(H, vec_2) == 0, "a row is no multiple of the pinned VEC"),
+                        (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                        (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    ),
+                    profitable=(
+                        ((abs(planning.at(rnn_state_pair.strides, 2)) <= 1 and abs(planning.at(r.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        (target.gpu or H >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
-                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    stream = call.knob(f"tanh_rnn_3_row_{form_name}", "STREAM", 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
                     choice.launch(
-                        f"tanh_rnn_4_row_{form_name}",
+                        f"tanh_rnn_3_row_{form_name}",
                         "row",
-                        {"BUILD_tanh_rnn_4_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step},
+                        {"BUILD_tanh_rnn_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
-                        group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        group_size=group_2,
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "r", "$workspace", "y"),
                     )
                     return
 
-                vec_2 = call.knob(f"tanh_rnn_4_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fed_at, 0) == 1 and planning.step(axes, h_pair_at_2, 0) == 1 and planning.step(axes, r_at, 0) == 1 and planning.step(axes, h_pair_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, fed_at, 1, (), 4) and planning.aligned(axes, h_pair_at_2, 1, (planning.at(h_pair.strides, 2),), 4) and planning.aligned(axes, r_at, 1, (planning.at(r.strides, 1),), 4) and planning.aligned(axes, h_pair_at, 1, (), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-                group_2 = call.knob(f"tanh_rnn_4_column_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, h_pair_at, 0) == 1 and planning.step(axes, y_at, 0) == 1 and (planning.step(axes, fed_at, 0) == 1 and planning.step(axes, h_pair_at_2, 0) == 1 and planning.step(axes, r_at, 0) == 1) and (not target.gpu or (planning.aligned(axes, fed_at, 1, (), vec_2) and planning.aligned(axes, h_pair_at_2, 1, (planning.at(h_pair.strides, 2),), vec_2) and planning.aligned(axes, r_at, 1, (planning.at(r.strides, 1),), vec_2) and planning.aligned(axes, h_pair_at, 1, (), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
-                step_2 = call.knob(f"tanh_rnn_4_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = min(min(planning.power_of_two(2 * planning.ceildiv(H, 8) - 1), max(group_2 * vec_2 // 32, 1)), group_2)
-                index_2 = call.knob(f"tanh_rnn_4_column_{form_name}", "INDEX", 32) if narrow else 64
+                vec_3 = call.knob(f"tanh_rnn_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, rnn_fed_at_2, 0) == 1 and planning.step(axes, rnn_state_pair_at_2_2, 0) == 1 and planning.step(axes, r_at_2, 0) == 1 and planning.step(axes, rnn_state_pair_at_3, 0) == 1 and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, rnn_fed_at_2, 1, (), 4) and planning.aligned(axes, rnn_state_pair_at_2_2, 1, (planning.at(rnn_state_pair.strides, 2),), 4) and planning.aligned(axes, r_at_2, 1, (planning.at(r.strides, 1),), 4) and planning.aligned(axes, rnn_state_pair_at_3, 1, (), 4) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_3 = call.knob(f"tanh_rnn_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, rnn_state_pair_at_3, 0) == 1 and planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, rnn_fed_at_2, 0) == 1 and planning.step(axes, rnn_state_pair_at_2_2, 0) == 1 and planning.step(axes, r_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, rnn_fed_at_2, 1, (), vec_3) and planning.aligned(axes, rnn_state_pair_at_2_2, 1, (planning.at(rnn_state_pair.strides, 2),), vec_3) and planning.aligned(axes, r_at_2, 1, (planning.at(r.strides, 1),), vec_3) and planning.aligned(axes, rnn_state_pair_at_3, 1, (), vec_3) and planning.aligned(axes, y_at_2, 1, (), vec_3)))
+                step_2 = call.knob(f"tanh_rnn_3_column_{form_name}", "STEP", 1 if dense_2 else 0)
+                team_2 = call.knob(f"tanh_rnn_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                index_3 = call.knob(f"tanh_rnn_3_column_{form_name}", "INDEX", 32) if narrow_2 else 64
                 if choice.takes(
-                    f"tanh_rnn_4_column_{form_name}",
+                    f"tanh_rnn_3_column_{form_name}",
                     legal=(
                         (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                        (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                        (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                        (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                        (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
-                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    stream = call.knob(f"tanh_rnn_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]) >= 4 and (planning.aligned(axes, rnn_state_pair_at_3, 1, (), vec_3) and planning.aligned(axes, y_at_2, 1, (), vec_3))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                     choice.launch(
-                        f"tanh_rnn_4_column_{form_name}",
+                        f"tanh_rnn_3_column_{form_name}",
                         "column",
-                        {"BUILD_tanh_rnn_4_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2},
+                        {"BUILD_tanh_rnn_3_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
-                        group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        group_size=group_3,
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "r", "$workspace", "y"),
                     )
                     return
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1))
-                index_3 = call.knob("tanh_rnn_4_general", "INDEX", 32) if narrow_2 else 64
-                group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+                narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, H - 1))
+                index_4 = call.knob("tanh_rnn_3_general", "INDEX", 32) if narrow_3 else 64
+                group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 choice.launch(
-                    "tanh_rnn_4_general",
+                    "tanh_rnn_3_general",
                     "general",
-                    {"BUILD_tanh_rnn_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group_3},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_3),
-                    group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    {"BUILD_tanh_rnn_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group_4},
+                    groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
+                    group_size=group_4,
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "r", "$workspace", "y"),
                 )
 
-            stage_4()
-    if 0 < B * H:
+            stage_3()
+    if B * H > 0:
 
-        def stage_5() -> None:
+        def stage_4() -> None:
             # Computes h.
             choice = planning.Choice(call)
             start = (0, 0)
             extent = (B, H)
-            h_at = planning.form(h.offset, h.strides, start)
-            h_pair_at = planning.form(h_pair.offset + max(L, 0) % 2 * planning.at(h_pair.strides, 0), h_pair.strides[1:3], start)
-            forms = (*h_at, *h_pair_at)
+            h_at = planning.form(h.offset, (planning.at(h.strides, 0), planning.at(h.strides, 1)), start)
+            rnn_state_pair_at = planning.form(rnn_state_pair.offset + max(L, 0) % 2 * planning.at(rnn_state_pair.strides, 0), (planning.at(rnn_state_pair.strides, 1), planning.at(rnn_state_pair.strides, 2)), start)
+            forms = (*h_at, *rnn_state_pair_at)
             axes = planning.collapse(extent, forms, ())
-            reaches = (*planning.reach((2, B, H), h_pair.strides, h_pair.offset), *planning.reach(extent, h.strides, h.offset))
+            reaches = (*planning.reach((2, B, H), rnn_state_pair.strides, rnn_state_pair.offset), *planning.reach(extent, h.strides, h.offset))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches))
-            fields = (*planning.reach((2, B, H), h_pair.strides, h_pair.offset), 1, 0)
-            read_axis = planning.unit_axis(axes, extent, h_pair_at)
+            fields = (*planning.reach((2, B, H), rnn_state_pair.strides, rnn_state_pair.offset), 1, 0)
+            read_axis = planning.unit_axis(axes, extent, rnn_state_pair_at)
             axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, h_pair_at, 0) == 1 and planning.step(axes, h_at, 0) == 1
-            fours = unit_steps and planning.aligned(axes, h_at, 1, (), 4) and planning.aligned(axes_2, h_pair_at, 1, (), 4)
-            vec = call.knob(f"tanh_rnn_5_transpose_{form_name}", "VEC", (4 if fours else 1) if target.gpu else 8 if 2 < planning.BYTES[call.types["T"]] else 16)
-            dense = unit_steps and (not target.gpu or vec == 1 or fours)
-            step = call.knob(f"tanh_rnn_5_transpose_{form_name}", "STEP", 1 if dense else 0)
+            unit_steps = planning.step(axes_2, rnn_state_pair_at, 0) == 1 and planning.step(axes, h_at, 0) == 1
+            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            vec = call.knob(f"tanh_rnn_4_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, h_at, 1, (), widest) and planning.aligned(axes_2, rnn_state_pair_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, h_at, 1, (), 4) and planning.aligned(axes_2, rnn_state_pair_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
+            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, h_at, 1, (), vec) and planning.aligned(axes_2, rnn_state_pair_at, 1, (), vec)))
+            step = call.knob(f"tanh_rnn_4_transpose_{form_name}", "STEP", 1 if dense else 0)
             roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
-            tile = call.knob(f"tanh_rnn_5_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
-            index = call.knob(f"tanh_rnn_5_transpose_{form_name}", "INDEX", 32) if narrow else 64
+            tile = call.knob(f"tanh_rnn_4_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            weaves = not target.gpu and planning.step(axes, h_at, 0) == 1 and planning.step(axes_2, h_at, 0) == planning.at(axes_2, 1)
+            woven = call.knob(f"tanh_rnn_4_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
+            index = call.knob(f"tanh_rnn_4_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"tanh_rnn_5_transpose_{form_name}",
+                f"tanh_rnn_4_transpose_{form_name}",
                 legal=(
-                    (0 < read_axis, "its reads and its write are contiguous along the same axis"),
+                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
+                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
+                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (256 <= target.largest_group and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
                 ),
                 profitable=(
-                    ((12 if target.gpu else 2) <= min(planning.at(axes_2, 0), planning.at(axes_2, 1)), "an axis is too short for a tile"),
+                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                stream = call.knob(f"tanh_rnn_4_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, h_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = 4096 if woven > 0 else tile
                 choice.launch(
-                    f"tanh_rnn_5_transpose_{form_name}",
+                    f"tanh_rnn_4_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_tanh_rnn_5_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile},
-                    groups=planning.tile_count(axes_2, tile, tile),
+                    {"BUILD_tanh_rnn_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=planning.tile_count(axes_2, run, tile),
                     group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, tile, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
 
-            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"tanh_rnn_5_map_{form_name}", "VEC", (widest if abs(planning.step(axes, h_pair_at, 0)) <= 1 and widest <= planning.at(axes, 0) else 1) if target.gpu else 16 if 8 < planning.at(axes, 0) else 4)
-            dense_2 = planning.step(axes, h_at, 0) == 1 and planning.step(axes, h_pair_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, h_pair_at, 1, (), vec_2) and planning.aligned(axes, h_at, 1, (), vec_2)))
-            step_2 = call.knob(f"tanh_rnn_5_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"tanh_rnn_5_map_{form_name}", "INDEX", 32) if narrow else 64
+            widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part = planning.step(axes, rnn_state_pair_at, 0) == 0
+            part_2 = planning.step(axes, h_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, rnn_state_pair_at, 0) == 1) and (part_2 or planning.step(axes, h_at, 0) == 1)) and ((part or planning.aligned(axes, rnn_state_pair_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, h_at, 1, (), widest_2)))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across = call.knob(f"tanh_rnn_4_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"tanh_rnn_4_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense_2 = planning.step(axes_3, h_at, 0) == 1 and planning.step(axes_3, rnn_state_pair_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, rnn_state_pair_at, 1, (), vec_2) and planning.aligned(axes_3, h_at, 1, (), vec_2)))
+            step_2 = call.knob(f"tanh_rnn_4_map_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"tanh_rnn_4_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"tanh_rnn_5_map_{form_name}",
+                f"tanh_rnn_4_map_{form_name}",
                 legal=(
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes, 0), tile_2), vec_2) * vec_2
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                stream = call.knob(f"tanh_rnn_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, h_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
-                    f"tanh_rnn_5_map_{form_name}",
+                    f"tanh_rnn_4_map_{form_name}",
                     "map",
-                    {"BUILD_tanh_rnn_5_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2},
-                    groups=planning.ceildiv(planning.tile_count(axes, run, rows), group),
+                    {"BUILD_tanh_rnn_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
 
-            index_3 = call.knob("tanh_rnn_5_general", "INDEX", 32) if narrow else 64
+            index_3 = call.knob("tanh_rnn_4_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
-                "tanh_rnn_5_general",
+                "tanh_rnn_4_general",
                 "general",
-                {"BUILD_tanh_rnn_5_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
+                {"BUILD_tanh_rnn_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "h"),
             )
 
-        stage_5()
+        stage_4()
 
 
 class TanhRnnOp(Op):
-    """A plain recurrent layer over L time steps. Each step reads the state that the step before left.
+    """`rnn` with its usual activation, and with every tensor given.
 
-    tanh_rnn<T: float>(x: T[L, B, I], w: T[H, I], r: T[H, H], bias: T[H], h0: T[B, H]) -> (y: T[L, B, H], h: T[B, H])
+    tanh_rnn<T: float>(x: T[L, B, I], w: T[H, I] in -1.0..1.0, r: T[H, H] in -1.0..1.0, bias: T[H], h0: T[B, H]) -> (y: T[L, B, H], h: T[B, H])
     """
 
     definition = Definition(
         format=1,
         name="tanh_rnn",
-        signature="tanh_rnn<T: float>(x: T[L, B, I], w: T[H, I], r: T[H, H], bias: T[H], h0: T[B, H]) -> (y: T[L, B, H], h: T[B, H])",
+        signature="tanh_rnn<T: float>(x: T[L, B, I], w: T[H, I] in -1.0..1.0, r: T[H, H] in -1.0..1.0, bias: T[H], h0: T[B, H]) -> (y: T[L, B, H], h: T[B, H])",
         type_variables={"T": ("f16", "bf16", "f32", "f64")},
         parameters=(
             Parameter("x", "tensor", "T"),

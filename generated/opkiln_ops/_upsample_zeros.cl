@@ -31,9 +31,9 @@ typedef struct __attribute__((aligned(8))) {
 } Geometry;
 
 #if BUILD_upsample_zeros_map
-INLINE T_t_v upsample_zeros_map_at(
+INLINE void upsample_zeros_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix i = AT(g->i_at);
     const ix row = i - g->pad_0;
@@ -41,56 +41,81 @@ INLINE T_t_v upsample_zeros_map_at(
     const ix column = j - g->pad_1;
     const truth hit = MOD(ix, row, (ix)OPT_stride_0) == 0 && MOD(ix, column, (ix)OPT_stride_1) == 0;
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    T_t_v chosen_2;
-    if (hit) {
-        const ix floordiv_of = FLOORDIV(ix, row, (ix)OPT_stride_0);
-        const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
-        const truth test = 0 <= floordiv_of && floordiv_of < g->H && (0 <= floordiv_of_2 && floordiv_of_2 < g->W);
-        T_t_v chosen;
-        if (test) {
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        T_t_v chosen_2;
+        if (hit) {
+            const ix floordiv_of = FLOORDIV(ix, row, (ix)OPT_stride_0);
+            const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
+            const truth test = 0 <= floordiv_of && floordiv_of < g->H && (0 <= floordiv_of_2 && floordiv_of_2 < g->W);
+            T_t_v chosen;
+            if (test) {
+                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                chosen = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            } else {
+                chosen = SPLAT(T_t_v, value);
+            }
+            chosen_2 = chosen;
         } else {
-            chosen = SPLAT(T_t_v, value);
+            chosen_2 = SPLAT(T_t_v, value);
         }
-        chosen_2 = chosen;
-    } else {
-        chosen_2 = SPLAT(T_t_v, value);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
     }
-    return chosen_2;
 }
 #endif
 
 #if BUILD_upsample_zeros_map
-// Vectors along the innermost axis, whose lanes share their subscripts.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(upsample_zeros_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        upsample_zeros_map_at(g, x, y, p, live, true, 1);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        upsample_zeros_map_at(g, x, y, p, live, true, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), upsample_zeros_map_at(g, x, y, p, live, true));
+                upsample_zeros_map_at(g, x, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), upsample_zeros_map_at(g, x, y, p, live, true));
+                upsample_zeros_map_at(g, x, y, p, live, true, 1);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 
 #if BUILD_upsample_zeros_map_masked
-INLINE T_t_v upsample_zeros_map_masked_at(
+INLINE void upsample_zeros_map_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v row = i - g->pad_0;
@@ -98,49 +123,72 @@ INLINE T_t_v upsample_zeros_map_masked_at(
     const ix_v column = j - g->pad_1;
     const truth_v hit = MASK(ix_v, MOD(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0)) == 0) && MASK(ix_v, MOD(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1)) == 0);
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    const truth_v test_3 = hit;
-    T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
-    if (ANY(test_3)) {
-        const ix_v floordiv_of = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
-        const ix_v floordiv_of_2 = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
-        const truth_v test = MASK(ix_v, 0 <= floordiv_of) && MASK(ix_v, floordiv_of < g->H) && (MASK(ix_v, 0 <= floordiv_of_2) && MASK(ix_v, floordiv_of_2 < g->W));
-        const truth_v test_2 = test;
-        T_t_v chosen = SPLAT(T_t_v, (T_t)0);
-        if (ANY(test_2)) {
-            const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, test);
-            chosen = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    EACH_LAYER {
+        const truth_v test_3 = hit;
+        T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+        if (ANY(test_3)) {
+            const ix_v floordiv_of = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
+            const ix_v floordiv_of_2 = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
+            const truth_v test = MASK(ix_v, 0 <= floordiv_of) && MASK(ix_v, floordiv_of < g->H) && (MASK(ix_v, 0 <= floordiv_of_2) && MASK(ix_v, floordiv_of_2 < g->W));
+            const truth_v test_2 = test;
+            T_t_v chosen = SPLAT(T_t_v, (T_t)0);
+            if (ANY(test_2)) {
+                const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, test);
+                chosen = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            }
+            if (ANY(!test_2)) chosen = SELECT(T_t_v, test_2, chosen, SPLAT(T_t_v, value));
+            chosen_2 = chosen;
         }
-        if (ANY(!test_2)) chosen = SELECT(T_t_v, test_2, chosen, SPLAT(T_t_v, value));
-        chosen_2 = chosen;
+        if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
     }
-    if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));
-    return chosen_2;
 }
 #endif
 
 #if BUILD_upsample_zeros_map_masked
-// Vectors along the innermost axis.
+// Vectors along one axis.
 ENTRY(upsample_zeros_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
     const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    // A GPU work-item has one vector. A CPU work-item has a tile of them.
-    const ix start = p.at[0], stop = min(start + (GPU ? VEC : g->nest.run), g->nest.extent[0]);
-    const ix rows = GPU ? 1 : min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+#if GPU
+    // A work-item has one vector.
+    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    if (p.at[0] + VEC <= stop) {
+        const int live = VEC;
+        upsample_zeros_map_masked_at(g, x, y, p, live, true);
+    } else {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        upsample_zeros_map_masked_at(g, x, y, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
-        p.at[0] = start;
-        do {
-            if (p.at[0] + VEC <= stop) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
                 const int live = VEC;
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), upsample_zeros_map_masked_at(g, x, y, p, live, true));
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) upsample_zeros_map_masked_at(g, x, y, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), upsample_zeros_map_masked_at(g, x, y, p, live, true));
+                upsample_zeros_map_masked_at(g, x, y, p, live, true);
+                p.at[0] += VEC;
             }
-            p.at[0] += VEC;
-        } while (!GPU && p.at[0] < stop);
+        }
     }
+    END_STREAM();
+#endif
 }
 #endif
 

@@ -7,9 +7,15 @@
 
 // VEC    how many lanes a vector has
 // STEP   how far apart the lanes of every read are, writes being dense (and on a GPU both aligned); 0: unknown
+// ACROSS whether lanes run across the contiguous axis, and work-items along it
+// TEAM   how many work-items share a long loop
 // HELD   how many vectors of a value a work-item holds from one pass to the next; 0: it computes them again
 // SPLIT  whether long loops are cut into parts
+// STREAM whether a CPU's stores go past its caches
+// AHEAD  how many bytes beyond each dense read a CPU starts to fetch; 0: none
+// WOVEN  how many rows a CPU's transposition interleaves; 0: it takes square blocks
 // GPU    whether this is a kernel's GPU form
+// RANK   how many merged axes there are at most
 // INDEX  how many bits index arithmetic has
 // GROUP  how many work-items a group has
 #ifndef VEC
@@ -18,14 +24,32 @@
 #ifndef STEP
 #define STEP 0
 #endif
+#ifndef ACROSS
+#define ACROSS 0
+#endif
+#ifndef TEAM
+#define TEAM 1
+#endif
 #ifndef HELD
 #define HELD 0
 #endif
 #ifndef SPLIT
 #define SPLIT 0
 #endif
+#ifndef STREAM
+#define STREAM 0
+#endif
+#ifndef AHEAD
+#define AHEAD 0
+#endif
+#ifndef WOVEN
+#define WOVEN 0
+#endif
 #ifndef GPU
 #define GPU 0
+#endif
+#ifndef RANK
+#define RANK 8
 #endif
 #ifndef INDEX
 #define INDEX 64
@@ -214,8 +238,50 @@ typedef VECTOR(int) truth_v;
 #define FIRST(v) (v).s0
 #endif
 
+// A scalar parameter travels in the low bytes of a slot.
+typedef ulong Slot;
+#define SCALAR(t, slot) AS(t, (UNSIGNED_OF(t))(slot))
+
+// ---- Built-in functions as single instructions ----
+//
+// PoCL calls each built-in out of line, even `min`, and passes vectors to it through memory. Where the compiler is
+// clang and it targets a recent x86, these stand in.
+
+#if !GPU && defined(__clang__) && defined(__AVX2__) && defined(__F16C__)
+#define X86 1
+#else
+#define X86 0
+#endif
+
+#if X86
+#undef min
+#define min(a, b) ((b) < (a) ? (b) : (a))
+#undef max
+#define max(a, b) ((a) < (b) ? (b) : (a))
+#undef isnan
+#define isnan(a) ((a) != (a))
+#undef isinf
+#define isinf(a) (fabs(a) == INFINITY)
+#if __has_builtin(__builtin_elementwise_roundeven)
+#undef fabs
+#define fabs __builtin_elementwise_abs
+#undef floor
+#define floor __builtin_elementwise_floor
+#undef ceil
+#define ceil __builtin_elementwise_ceil
+#undef trunc
+#define trunc __builtin_elementwise_trunc
+#undef rint
+#define rint __builtin_elementwise_roundeven
+#endif
+#endif
+
 INLINE bool ANY(truth_v m) {
-#if VEC == 16
+#if X86 && VEC == 16
+    return __builtin_ia32_movmskps256(as_float8(m.lo | m.hi)) != 0;
+#elif X86 && VEC == 8
+    return __builtin_ia32_movmskps256(as_float8(m)) != 0;
+#elif VEC == 16
     m.lo |= m.hi;
 #endif
 #if VEC >= 8
@@ -230,9 +296,16 @@ INLINE bool ANY(truth_v m) {
     return FIRST(m) != 0;
 }
 
-// A scalar parameter travels in the low bytes of a slot.
-typedef ulong Slot;
-#define SCALAR(t, slot) AS(t, (UNSIGNED_OF(t))(slot))
+#if X86
+// Asks for the cache line so many bytes past an address. It need not exist.
+#define PREFETCH_PAST(address, bytes) __builtin_prefetch((const void *)((size_t)(address) + (bytes)))
+// Ends a work-item: stores that went past the caches are not ordered with the others.
+#define END_STREAM() if (STREAM) __builtin_ia32_sfence()
+#else
+#define PREFETCH_PAST(address, bytes)
+#define END_STREAM()
+#endif
+#define PREFETCH(address) PREFETCH_PAST(address, 0)
 
 // ---- Arithmetic on the wide types ----
 
@@ -295,6 +368,15 @@ typedef ulong Slot;
         return result; \
     }
 
+// `value`, or NaN where `b` is. A lane's truth has all bits set, which is a NaN, so a CPU need not choose.
+#define OR_NAN(t, b, value) CAT(OR_NAN_, WIDTH(t))(t, b, value)
+#define OR_NAN_ONE(t, b, value) (b != b ? b : (value))
+#if X86 && VEC > 1
+#define OR_NAN_MANY(t, b, value) AS(t, AS(SIGNED_OF(t), value) | (b != b))
+#else
+#define OR_NAN_MANY OR_NAN_ONE
+#endif
+
 // min and max pass NaN on, where fmin and fmax would drop it.
 #define DEFINE_FLOAT(t) \
     INLINE t add_##t(t a, t b) { return a + b; } \
@@ -306,8 +388,8 @@ typedef ulong Slot;
     INLINE t neg_##t(t a) { return -a; } \
     INLINE t abs_##t(t a) { return fabs(a); } \
     INLINE t sign_##t(t a) { return a > (t)0 ? (t)1 : a < (t)0 ? (t)-1 : a == (t)0 ? (t)0 : a; } \
-    INLINE t min_##t(t a, t b) { return a != a ? a : a < b ? a : b; } \
-    INLINE t max_##t(t a, t b) { return a != a ? a : a > b ? a : b; } \
+    INLINE t min_##t(t a, t b) { return OR_NAN(t, b, b < a ? b : a); } \
+    INLINE t max_##t(t a, t b) { return OR_NAN(t, b, b > a ? b : a); } \
     INLINE t floor_##t(t a) { return floor(a); } \
     INLINE t ceil_##t(t a) { return ceil(a); } \
     INLINE t trunc_##t(t a) { return trunc(a); } \
@@ -342,34 +424,267 @@ DEFINE_FLOAT(f64_v)
 #define REAL_32(t, literal) ((t)CAT(literal, f))
 #define REAL_64(t, literal) ((t)literal)
 
-// ---- Functions that a CPU driver is slow at on vectors. Each stays within OpenCL's limit on its error. ----
+// ---- Functions that a CPU driver is slow at. Each stays within OpenCL's limit on its error. ----
+//
+// The polynomials are minimax fits of the relative error. They hold whether or not products and sums are fused.
 
-#if !GPU && VEC > 1
-// exp(x) = 2^n * exp(r), with r = x - n * ln 2 at most 0.35 from zero.
-INLINE f32_v exp_f32_v(f32_v x) {
-    x = x > 89.0f ? (f32_v)89.0f : x;
-    x = x < -104.0f ? (f32_v)-104.0f : x;
-    // Adding 1.5 * 2^23 rounds to an integer, which the low bits then hold.
-    const f32_v shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
-    const f32_v r = (x - n * 0.693145752f) - n * 1.42860677e-6f;
-    f32_v sum = r * 1.98412698e-4f + 1.38888889e-3f;
-    sum = sum * r + 8.33333333e-3f;
-    sum = sum * r + 4.16666667e-2f;
-    sum = sum * r + 1.66666667e-1f;
-    sum = sum * r + 0.5f;
-    sum = (sum * (r * r) + r) + 1.0f;
-    // 2^n in two factors, since it may itself be too large or too small for a float.
-    const i32_v power = AS(i32_v, shifted) - 0x4B400000, half_power = power >> 1;
-    return sum * AS(f32_v, (half_power + 127) << 23) * AS(f32_v, (power - half_power + 127) << 23);
-}
-#else
-#define exp_f32_v exp
-#endif
+// Adding this to a small float rounds it, half to even, to an integer that the low bits then hold. That is
+// faster than converting, either way.
+#define ROUNDER 12582912.0f
+#define ROUNDER_BITS 0x4B400000
 
 #define EXP(t, a) CAT(exp_, t)(a)
-#define exp_f32 exp
 #define exp_f64 exp
 #define exp_f64_v exp
+#define EXP2(t, a) CAT(exp2_, t)(a)
+#define exp2_f64 exp2
+#define exp2_f64_v exp2
+#define EXPM1(t, a) CAT(expm1_, t)(a)
+#define expm1_f64 expm1
+#define expm1_f64_v expm1
+#define LOG(t, a) CAT(log_, t)(a)
+#define log_f64 log
+#define log_f64_v log
+#define LOG2(t, a) CAT(log2_, t)(a)
+#define log2_f64 log2
+#define log2_f64_v log2
+#define LOG1P(t, a) CAT(log1p_, t)(a)
+#define log1p_f64 log1p
+#define log1p_f64_v log1p
+#define TANH(t, a) CAT(tanh_, t)(a)
+#define tanh_f64 tanh
+#define tanh_f64_v tanh
+#define ERF(t, a) CAT(erf_, t)(a)
+#define erf_f64 erf
+#define erf_f64_v erf
+#define SQRT(t, a) CAT(sqrt_, t)(a)
+#define sqrt_f64 sqrt
+#define sqrt_f64_v sqrt
+#define RSQRT(t, a) CAT(rsqrt_, t)(a)
+#define rsqrt_f64 rsqrt
+#define rsqrt_f64_v rsqrt
+
+#if GPU
+#define exp_f32 exp
+#define exp_f32_v exp
+#define exp2_f32 exp2
+#define exp2_f32_v exp2
+#define expm1_f32 expm1
+#define expm1_f32_v expm1
+#define log_f32 log
+#define log_f32_v log
+#define log2_f32 log2
+#define log2_f32_v log2
+#define log1p_f32 log1p
+#define log1p_f32_v log1p
+#define tanh_f32 tanh
+#define tanh_f32_v tanh
+#define erf_f32 erf
+#define erf_f32_v erf
+#define sqrt_f32 sqrt
+#define sqrt_f32_v sqrt
+#define rsqrt_f32 rsqrt
+#define rsqrt_f32_v rsqrt
+#else
+#define LOG2_E 1.44269504f
+// ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+#define LN_2_HIGH 0.693145752f
+#define LN_2_LOW 1.42860677e-6f
+
+INLINE f32 magnitude(f32 x) { return AS(f32, AS(u32, x) & 0x7FFFFFFFu); }
+INLINE f32 signed_like(f32 size, f32 x) { return AS(f32, AS(u32, size) | (AS(u32, x) & 0x80000000u)); }
+// This passes NaN on.
+INLINE f32 within(f32 x, f32 low, f32 high) {
+    x = x > high ? (f32)high : x;
+    return x < low ? (f32)low : x;
+}
+
+// exp(r) - 1, for r at most ln 2 / 2 from zero.
+INLINE f32 expm1_near_zero(f32 r) {
+    const f32 s = r * r;
+    return ((0.008366538f * s + 0.16666543f) * r + ((0.0013882518f * s + 0.0416672f) * s + 0.49999997f)) * s + r;
+}
+
+// (1 + excess) * 2^n, where `biased` is n + 254 + ROUNDER. It takes two factors, since 2^n may not be a float. At
+// n = -254 both are 0, which spares the slow arithmetic of an underflow.
+INLINE f32 scaled(f32 excess, f32 biased) {
+    const u32 first = AS(u32, biased) >> 1 << 23, second = (AS(u32, biased) << 23) - first;
+    return (excess * AS(f32, first) + AS(f32, first)) * AS(f32, second);
+}
+
+INLINE f32 exp_f32(f32 x) {
+    x = within(x, -176.0f, 89.0f);
+    const f32 biased = x * LOG2_E + (ROUNDER + 254), n = biased - (ROUNDER + 254);
+    return scaled(expm1_near_zero((x - n * LN_2_HIGH) - n * LN_2_LOW), biased);
+}
+
+INLINE f32 exp2_f32(f32 x) {
+    x = within(x, -254.0f, 129.0f);
+    const f32 biased = x + (ROUNDER + 254), n = biased - (ROUNDER + 254);
+    return scaled(expm1_near_zero((x - n) * 0.693147181f), biased);
+}
+
+INLINE f32 expm1_f32(f32 x) {
+    const f32 y = within(x, -20.0f, 89.0f), biased = y * LOG2_E + (ROUNDER + 126), n = biased - (ROUNDER + 126);
+    // Half of the result comes first, since 2^n may be too large.
+    const f32 power = AS(f32, AS(u32, biased) << 23), excess = expm1_near_zero((y - n * LN_2_HIGH) - n * LN_2_LOW);
+    return magnitude(x) < 0x1p-25f ? x : (excess * power + (power - 0.5f)) * 2.0f;
+}
+
+// (1 - e) / (1 + e) for e = exp(-2 |x|), from e - 1.
+INLINE f32 tanh_f32(f32 x) {
+    f32 y = magnitude(x) * -2.0f;
+    y = y < -20.0f ? (f32)-20.0f : y;
+    const f32 biased = y * LOG2_E + (ROUNDER + 127), n = biased - (ROUNDER + 127), power = AS(f32, AS(u32, biased) << 23);
+    const f32 gap = (1.0f - power) - expm1_near_zero(y - n * 0.693147181f) * power;
+    return signed_like(gap / (2.0f - gap), x);
+}
+
+INLINE f32 erf_f32(f32 x) {
+    const f32 size = magnitude(x), s = x * x;
+    const f32 above = ((((2.1167411e-06f * s + 0.00028582625f) * s + 0.0036618104f) * s + 0.05244466f) * s + 0.1875606f) * s + 1.1283791f;
+    const f32 below = ((((3.8826638e-05f * s + 0.0011433264f) * s + 0.01476062f) * s + 0.11299824f) * s + 0.49955416f) * s + 1.0f;
+    const f32 ratio = size * above / below;
+    return signed_like(size > 3.84f || ratio > 1.0f ? (f32)1.0f : ratio, x);
+}
+
+// Splits a positive x into 2^n * (1 + r), with 1 + r between the roots of 1/2 and 2, and gives ln(1 + r) - r.
+INLINE f32 log_parts(f32 x, f32 *n, f32 *r) {
+    const u32 root_of_half = 0x3F3504F3u, bits = AS(u32, x < 0x1p-126f ? x * 0x1p24f : x) - root_of_half;
+    const f32 m = AS(f32, (bits & 0x7FFFFFu) + root_of_half) - 1.0f, s = m * m;
+    *n = CAST(f32, AS(i32, bits) >> 23) - (x < 0x1p-126f ? (f32)24.0f : (f32)0.0f);
+    *r = m;
+    return ((((0.12760855f * s + 0.14201882f) * s + 0.2000122f) * s + 0.3333333f) * m + ((((-0.07632271f * s - 0.13160636f) * s - 0.16623327f) * s - 0.25000823f) * s - 0.5f)) * s;
+}
+
+// A logarithm of x: `finite` if it is that.
+INLINE f32 logarithm(f32 x, f32 finite) {
+    return x > 0.0f ? (x < INFINITY ? finite : x) : x == 0.0f ? (f32)-INFINITY : (f32)NAN;
+}
+
+INLINE f32 log_f32(f32 x) {
+    f32 n, r;
+    const f32 rest = log_parts(x, &n, &r);
+    return logarithm(x, n * LN_2_HIGH + ((n * LN_2_LOW + rest) + r));
+}
+
+INLINE f32 log2_f32(f32 x) {
+    f32 n, r;
+    const f32 rest = log_parts(x, &n, &r);
+    return logarithm(x, ((rest * LOG2_E + r * 0.44269504f) + r) + n);
+}
+
+INLINE f32 log1p_f32(f32 x) {
+    f32 n, r;
+    const f32 sum = x + 1.0f, rest = log_parts(sum, &n, &r), lost = (x - (sum - 1.0f)) / sum;
+    return sum == 1.0f ? x : logarithm(sum, n * LN_2_HIGH + ((n * LN_2_LOW + (rest + lost)) + r));
+}
+
+INLINE f32_v magnitude_v(f32_v x) { return AS(f32_v, AS(u32_v, x) & 0x7FFFFFFFu); }
+INLINE f32_v signed_like_v(f32_v size, f32_v x) { return AS(f32_v, AS(u32_v, size) | (AS(u32_v, x) & 0x80000000u)); }
+// This passes NaN on.
+INLINE f32_v within_v(f32_v x, f32 low, f32 high) {
+    x = x > high ? (f32_v)high : x;
+    return x < low ? (f32_v)low : x;
+}
+
+// exp(r) - 1, for r at most ln 2 / 2 from zero.
+INLINE f32_v expm1_near_zero_v(f32_v r) {
+    const f32_v s = r * r;
+    return ((0.008366538f * s + 0.16666543f) * r + ((0.0013882518f * s + 0.0416672f) * s + 0.49999997f)) * s + r;
+}
+
+// (1 + excess) * 2^n, where `biased` is n + 254 + ROUNDER. It takes two factors, since 2^n may not be a float. At
+// n = -254 both are 0, which spares the slow arithmetic of an underflow.
+INLINE f32_v scaled_v(f32_v excess, f32_v biased) {
+    const u32_v first = AS(u32_v, biased) >> 1 << 23, second = (AS(u32_v, biased) << 23) - first;
+    return (excess * AS(f32_v, first) + AS(f32_v, first)) * AS(f32_v, second);
+}
+
+INLINE f32_v exp_f32_v(f32_v x) {
+    x = within_v(x, -176.0f, 89.0f);
+    const f32_v biased = x * LOG2_E + (ROUNDER + 254), n = biased - (ROUNDER + 254);
+    return scaled_v(expm1_near_zero_v((x - n * LN_2_HIGH) - n * LN_2_LOW), biased);
+}
+
+INLINE f32_v exp2_f32_v(f32_v x) {
+    x = within_v(x, -254.0f, 129.0f);
+    const f32_v biased = x + (ROUNDER + 254), n = biased - (ROUNDER + 254);
+    return scaled_v(expm1_near_zero_v((x - n) * 0.693147181f), biased);
+}
+
+INLINE f32_v expm1_f32_v(f32_v x) {
+    const f32_v y = within_v(x, -20.0f, 89.0f), biased = y * LOG2_E + (ROUNDER + 126), n = biased - (ROUNDER + 126);
+    // Half of the result comes first, since 2^n may be too large.
+    const f32_v power = AS(f32_v, AS(u32_v, biased) << 23), excess = expm1_near_zero_v((y - n * LN_2_HIGH) - n * LN_2_LOW);
+    return magnitude_v(x) < 0x1p-25f ? x : (excess * power + (power - 0.5f)) * 2.0f;
+}
+
+// (1 - e) / (1 + e) for e = exp(-2 |x|), from e - 1.
+INLINE f32_v tanh_f32_v(f32_v x) {
+    f32_v y = magnitude_v(x) * -2.0f;
+    y = y < -20.0f ? (f32_v)-20.0f : y;
+    const f32_v biased = y * LOG2_E + (ROUNDER + 127), n = biased - (ROUNDER + 127), power = AS(f32_v, AS(u32_v, biased) << 23);
+    const f32_v gap = (1.0f - power) - expm1_near_zero_v(y - n * 0.693147181f) * power;
+    return signed_like_v(gap / (2.0f - gap), x);
+}
+
+INLINE f32_v erf_f32_v(f32_v x) {
+    const f32_v size = magnitude_v(x), s = x * x;
+    const f32_v above = ((((2.1167411e-06f * s + 0.00028582625f) * s + 0.0036618104f) * s + 0.05244466f) * s + 0.1875606f) * s + 1.1283791f;
+    const f32_v below = ((((3.8826638e-05f * s + 0.0011433264f) * s + 0.01476062f) * s + 0.11299824f) * s + 0.49955416f) * s + 1.0f;
+    const f32_v ratio = size * above / below;
+    return signed_like_v(size > 3.84f || ratio > 1.0f ? (f32_v)1.0f : ratio, x);
+}
+
+// Splits a positive x into 2^n * (1 + r), with 1 + r between the roots of 1/2 and 2, and gives ln(1 + r) - r.
+INLINE f32_v log_parts_v(f32_v x, f32_v *n, f32_v *r) {
+    const u32_v root_of_half = 0x3F3504F3u, bits = AS(u32_v, x < 0x1p-126f ? x * 0x1p24f : x) - root_of_half;
+    const f32_v m = AS(f32_v, (bits & 0x7FFFFFu) + root_of_half) - 1.0f, s = m * m;
+    *n = CAST(f32_v, AS(i32_v, bits) >> 23) - (x < 0x1p-126f ? (f32_v)24.0f : (f32_v)0.0f);
+    *r = m;
+    return ((((0.12760855f * s + 0.14201882f) * s + 0.2000122f) * s + 0.3333333f) * m + ((((-0.07632271f * s - 0.13160636f) * s - 0.16623327f) * s - 0.25000823f) * s - 0.5f)) * s;
+}
+
+// A logarithm of x: `finite` if it is that.
+INLINE f32_v logarithm_v(f32_v x, f32_v finite) {
+    return x > 0.0f ? (x < INFINITY ? finite : x) : x == 0.0f ? (f32_v)-INFINITY : (f32_v)NAN;
+}
+
+INLINE f32_v log_f32_v(f32_v x) {
+    f32_v n, r;
+    const f32_v rest = log_parts_v(x, &n, &r);
+    return logarithm_v(x, n * LN_2_HIGH + ((n * LN_2_LOW + rest) + r));
+}
+
+INLINE f32_v log2_f32_v(f32_v x) {
+    f32_v n, r;
+    const f32_v rest = log_parts_v(x, &n, &r);
+    return logarithm_v(x, ((rest * LOG2_E + r * 0.44269504f) + r) + n);
+}
+
+INLINE f32_v log1p_f32_v(f32_v x) {
+    f32_v n, r;
+    const f32_v sum = x + 1.0f, rest = log_parts_v(sum, &n, &r), lost = (x - (sum - 1.0f)) / sum;
+    return sum == 1.0f ? x : logarithm_v(sum, n * LN_2_HIGH + ((n * LN_2_LOW + (rest + lost)) + r));
+}
+
+#if X86
+#define sqrt_f32 __builtin_sqrtf
+INLINE f32_v sqrt_f32_v(f32_v x) {
+    BY_LANE(f32) roots = {x};
+    UNROLL for (int lane = 0; lane < VEC; lane++) roots.lane[lane] = __builtin_sqrtf(roots.lane[lane]);
+    return roots.all;
+}
+#define rsqrt_f32(x) (1.0f / sqrt_f32(x))
+#define rsqrt_f32_v(x) (1.0f / sqrt_f32_v(x))
+#else
+#define sqrt_f32 sqrt
+#define sqrt_f32_v sqrt
+#define rsqrt_f32 rsqrt
+#define rsqrt_f32_v rsqrt
+#endif
+#endif
 
 // ---- Between stored and wide types ----
 
@@ -397,6 +712,25 @@ INLINE u16_v to_f16_v(f32_v v) {
     UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = to_f16(given.lane[lane]);
     return made.all;
 }
+#elif X86 && VEC != 2
+// The instructions take 4 or 8 lanes, and round as their last operand says: 0 is to the nearest.
+INLINE f32 from_f16(u16 bits) { return __builtin_ia32_vcvtph2ps((short8)as_short(bits))[0]; }
+INLINE u16 to_f16(f32 v) { return __builtin_ia32_vcvtps2ph((float4)v, 0)[0]; }
+#define FROM_8_HALVES(bits) as_float8(__builtin_ia32_vcvtph2ps256(as_short8(bits)))
+#define TO_8_HALVES(v) as_ushort8(__builtin_ia32_vcvtps2ph256(v, 0))
+#if VEC == 16
+INLINE f32_v from_f16_v(u16_v bits) { return (f32_v)(FROM_8_HALVES(bits.lo), FROM_8_HALVES(bits.hi)); }
+INLINE u16_v to_f16_v(f32_v v) { return (u16_v)(TO_8_HALVES(v.lo), TO_8_HALVES(v.hi)); }
+#elif VEC == 8
+INLINE f32_v from_f16_v(u16_v bits) { return FROM_8_HALVES(bits); }
+INLINE u16_v to_f16_v(f32_v v) { return TO_8_HALVES(v); }
+#elif VEC == 4
+INLINE f32_v from_f16_v(u16_v bits) { return FROM_8_HALVES((ushort8)(bits, bits)).lo; }
+INLINE u16_v to_f16_v(f32_v v) { return TO_8_HALVES((float8)(v, v)).lo; }
+#elif VEC == 1
+INLINE f32_v from_f16_v(u16_v bits) { return from_f16(bits); }
+INLINE u16_v to_f16_v(f32_v v) { return to_f16(v); }
+#endif
 #else
 INLINE f32 from_f16(u16 bits) { return vload_half(0, (const half *)&bits); }
 INLINE u16 to_f16(f32 v) {
@@ -437,11 +771,6 @@ INLINE u16_v to_bf16_v(f32_v v) {
         return CAST(SIGNED_OF(t), v >= (f)beyond) ? (t)HIGHEST(t) : CAST(t, inside); \
     }
 
-// Adding this to a small float rounds it, half to even, to an integer that the low bits then hold. That is
-// faster than converting, either way.
-#define ROUNDER 12582912.0f
-#define ROUNDER_BITS 0x4B400000
-
 INLINE f32 dequantize(i32 code, f32 scale, i32 zero_point) {
     return (AS(f32, code + ROUNDER_BITS) - (ROUNDER + zero_point)) * scale;
 }
@@ -467,6 +796,15 @@ INLINE f32_v dequantize_v(i32_v code, f32 scale, i32 zero_point) {
 
 INLINE i32_v quantize_f32_v(f32_v v, f32 scale, i32 zero_point, i32 low, i32 high) {
     const f32 least = low - zero_point, most = high - zero_point;
+#if X86 && VEC == 16
+    if (high - low == 255) {
+        // NaN converts to the lowest integer. That packs to one whose low byte is 0, as its steps should be.
+        const f32_v clamped = within_v(v / scale, least, most);
+        const short16 packed = as_short16(__builtin_ia32_packssdw256(__builtin_ia32_cvtps2dq256(clamped.lo), __builtin_ia32_cvtps2dq256(clamped.hi)));
+        const u8_v bytes = CAST(u8_v, packed).s012389ab4567cdef + (u8)zero_point;
+        return low < 0 ? CAST(i32_v, AS(i8_v, bytes)) : CAST(i32_v, bytes);
+    }
+#endif
     f32_v steps = v != v ? (f32_v)0 : v;
     if (GPU && scale > 0x1p-60f && scale < 0x1p60f) {
         // A product with the reciprocal, corrected by its remainder, rounds as the quotient does.
@@ -581,18 +919,17 @@ DEFINE_ODD(f64_v, f32_v)
 // and 1 into tiles of `run` by `rows`, and numbers the tiles. Unused axes have extent 1.
 
 #define AXES 8
-// Most calls need no more axes than this, and skip the others' arithmetic.
-#define FEW_AXES 3
 
 typedef struct { ix value, multiplier, shift; } Divisor;
 typedef struct {
     ix rank, count, run, rows;
     // For a schedule with teams: their size; and if it is split, the parts, this launch's number, and where partial results go.
+    // A map has its DEPTH in `parts`.
     ix team, parts, phase, partials_at;
     ix extent[AXES];
     Divisor tiles[AXES];
 } Nest;
-typedef struct { ix at[AXES]; bool many_axes; } Point;
+typedef struct { ix at[AXES]; } Point;
 // base + sum(step * at): an address, or the value of one of the spec's indices.
 typedef struct { ix base, step[AXES]; } Form;
 typedef struct { ix low[AXES], high[AXES]; } Box;
@@ -636,36 +973,43 @@ INLINE ix peel(ix *number, const Divisor count) {
     return coordinate;
 }
 
-// The first point of a tile.
+// The first point of a tile, by its number.
 INLINE Point locate(const Nest *nest, ix number) {
-    Point p = {{0}, nest->rank > FEW_AXES};
-    p.at[0] = peel(&number, nest->tiles[0]) * nest->run;
-    p.at[1] = peel(&number, nest->tiles[1]) * nest->rows;
-    if (p.many_axes) {
-        UNROLL for (int d = 2; d < AXES; d++) p.at[d] = peel(&number, nest->tiles[d]);
-    } else {
-        p.at[2] = number;
+    Point p = {{0}};
+    UNROLL for (int turn = 0; turn < RANK; turn++) {
+        // Across, the lanes' axis 0 is an outer one, and comes third in the numbering.
+        const int d = ACROSS && turn < 3 ? (turn + 1) % 3 : turn;
+        p.at[d] = turn < RANK - 1 ? peel(&number, nest->tiles[d]) : number;
     }
+    p.at[0] *= nest->run;
+    p.at[1] *= nest->rows;
     return p;
 }
 
+// The terms that change least come first, so that a compiler can lift them out of loops.
 INLINE ix form_at(const Form *form, const Point p) {
     ix value = form->base;
-    UNROLL for (int d = 0; d < FEW_AXES; d++) value += p.at[d] * form->step[d];
-    if (p.many_axes) {
-        UNROLL for (int d = FEW_AXES; d < AXES; d++) value += p.at[d] * form->step[d];
-    }
+    if (RANK > 7) value += p.at[7] * form->step[7];
+    if (RANK > 6) value += p.at[6] * form->step[6];
+    if (RANK > 5) value += p.at[5] * form->step[5];
+    if (RANK > 4) value += p.at[4] * form->step[4];
+    if (RANK > 3) value += p.at[3] * form->step[3];
+    if (RANK > 2) value += p.at[2] * form->step[2];
+    if (RANK > 1) value += p.at[1] * form->step[1];
+    if (RANK > 0) value += p.at[0] * form->step[0];
     return value;
 }
 
 INLINE bool outer_axes_in(const Box *box, const Point p) {
     bool inside = true;
-    UNROLL for (int d = 1; d < FEW_AXES; d++) inside &= (p.at[d] >= box->low[d]) & (p.at[d] < box->high[d]);
-    if (p.many_axes) {
-        UNROLL for (int d = FEW_AXES; d < AXES; d++) inside &= (p.at[d] >= box->low[d]) & (p.at[d] < box->high[d]);
-    }
+    UNROLL for (int d = 1; d < RANK; d++) inside &= (p.at[d] >= box->low[d]) & (p.at[d] < box->high[d]);
     return inside;
 }
+
+// A map's tile has DEPTH points along axis 3. These loops move `p` through them, and through some vectors along axis 0.
+#define DEPTH (GPU ? 1 : g->nest.parts)
+#define EACH_LAYER for (ix layers_ = DEPTH; layers_ > 0; layers_--, p.at[3]++)
+#define EACH_IN_RUN(first, count) for (ix left_ = (p.at[0] = (first), count); left_ > 0; left_--, p.at[0] += VEC)
 
 #define LANES_FROM(first) ((first) + CAST(ix_v, LANE))
 #define AT(form) form_at(&(form), p)
@@ -690,16 +1034,42 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 #define READ(t, buffer, at, step) AS(t, CAT(read_, BITS(t))(RAW(t, buffer), at, step, live, g->buffer##_reach))
 #define READ_IF(t, buffer, at, step, mask) \
     AS(t, CAT(read_if_, BITS(t))(RAW(t, buffer), at, step, (mask) && LIVE_LANES, g->buffer##_reach))
-#define GATHER(t, buffer, at, mask) AS(t, CAT(gather_, BITS(t))(RAW(t, buffer), at, (mask) && LIVE_LANES))
+#define GATHER(t, buffer, at, mask) AS(t, CAT(gather_, BITS(t))(RAW(t, buffer), at, (mask) && LIVE_LANES, g->buffer##_reach))
 #define WRITE(t, buffer, at, step, value) \
     CAT(write_, BITS(t))((__global SCALAR_OF(UNSIGNED_OF(t)) *)buffer, at, step, live, AS(UNSIGNED_OF(t), (t)(value)))
 #define RAW(t, buffer) (__global const SCALAR_OF(UNSIGNED_OF(t)) *)buffer
+
+// Transposes a square of VEC vectors. Each round moves one bit of an element's row number into its column number.
+#define TRANSPOSE(t, block) \
+    UNROLL for (int round_ = 1; round_ < VEC; round_ *= 2) { \
+        t next_[VEC]; \
+        UNROLL for (int row_ = 0; row_ < VEC / 2; row_++) { \
+            next_[2 * row_] = ZIP(t, block[row_].lo, block[row_ + VEC / 2].lo); \
+            next_[2 * row_ + 1] = ZIP(t, block[row_].hi, block[row_ + VEC / 2].hi); \
+        } \
+        UNROLL for (int row_ = 0; row_ < VEC; row_++) block[row_] = next_[row_]; \
+    }
+#if VEC == 16
+#define ZIP(t, a, b) ((t)(a, b)).s08192a3b4c5d6e7f
+#elif VEC == 8
+#define ZIP(t, a, b) ((t)(a, b)).s04152637
+#elif VEC == 4
+#define ZIP(t, a, b) ((t)(a, b)).s0213
+#endif
+
+// While it computes on one row, a CPU fetches the next; or a later one, if rows are too short to hide the wait.
+#define FETCH_NEXT_ROW(buffer, form, k) \
+    if (STEP && STEP_OF(form) != 0) \
+        PREFETCH_PAST(buffer, sizeof(*buffer) * ((long)AT(form) + (STEP_OF(form) < 512 ? 4L : 1L) * STEP_OF(form) + (k)))
 
 // A failed read leaves its number for the host to raise.
 #define REPORT(fault) if (fault) atomic_cmpxchg(status, 0, token + (fault) - 1)
 #define REPORT_LANES(faults) \
     if (ANY((faults) != 0 && LIVE_LANES)) REPORT(ACROSS_LANES(i32_v, MAX, LIVE_LANES ? (faults) : (i32_v)0))
 
+#if X86
+typedef struct __attribute__((packed, may_alias)) { uint8 all; } Window;
+#endif
 
 // A GPU moves an aligned vector fastest as whole words.
 #if VEC == 1
@@ -735,27 +1105,39 @@ RARE u8_v pick_lanes_8(__global const u8 *buffer, ix_v at, truth_v mask) {
     return found.all;
 }
 
-INLINE u8_v gather_8(__global const u8 *buffer, ix_v at, truth_v mask) {
+RARE u8_v stride_through_8(__global const u8 *first, ix step) {
+    BY_LANE(u8) found;
+    UNROLL for (int lane = 0; lane < VEC; lane++) found.lane[lane] = first[lane * step];
+    return found.all;
+}
+
+INLINE u8_v gather_8(__global const u8 *buffer, ix_v at, truth_v mask, const Reach reach) {
     if (!GPU && !ANY(!mask || MASK(ix_v, at != LANES_FROM(FIRST(at))))) return load_8(buffer + FIRST(at));
     return pick_lanes_8(buffer, at, mask);
 }
 
 INLINE u8_v read_whole_8(__global const u8 *buffer, ix at, ix step) {
-    if (VEC == 1 || STEP == 1 || (!STEP && step == 1 && (!GPU || at % VEC == 0))) return load_8(buffer + at);
+    if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
+        // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
+        if (AHEAD && (AHEAD < 1024 || VEC * 8 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        return load_8(buffer + at);
+    }
 #if STEP == 2 && VEC > 1
+    if (AHEAD) { PREFETCH_PAST(buffer + at, AHEAD); PREFETCH_PAST(buffer + at + VEC, AHEAD); }
     return (u8_v)(load_8(buffer + at).even, load_8(buffer + at + (VEC - 1)).odd);
 #else
-    if (step == 0) return (u8_v)buffer[at];
-    return pick_lanes_8(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true));
+    if (!ACROSS && step == 0) return (u8_v)buffer[at];
+    return GPU ? pick_lanes_8(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_8(buffer + at, step);
 #endif
 }
 
 INLINE u8_v read_if_8(__global const u8 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u8_v)buffer[at] : (u8_v)0;
-    if (!ANY(!mask)) return read_whole_8(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u8_v, mask, read_whole_8(buffer, at, step), (u8_v)0);
+    if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_8(buffer, at, step);
     return pick_lanes_8(buffer, at + CAST(ix_v, LANE) * step, mask);
 }
 
@@ -768,8 +1150,30 @@ RARE void write_lanes_8(__global u8 *buffer, ix at, ix step, int live, u8_v valu
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
 
+// The first `live` lanes, fewer than VEC, in pieces whose sizes are powers of two.
+RARE void write_first_8(__global u8 *to, int live, u8_v value) {
+    const BY_LANE(u8) values = {value};
+    UNROLL for (int piece = VEC / 2; piece > 0; piece /= 2) {
+        const int done = live & -(2 * piece);
+        if (live & piece) UNROLL for (int lane = 0; lane < piece; lane++) (to + done)[lane] = (values.lane + done)[lane];
+    }
+}
+
+INLINE void write_whole_8(__global u8 *to, u8_v value) {
+#if X86 && STREAM && VEC * 8 >= 128
+    if ((size_t)to % 16 == 0) {
+        const union { u8_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
+        UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)to + n);
+        return;
+    }
+#endif
+    store_8(value, to);
+}
+
 INLINE void write_8(__global u8 *buffer, ix at, ix step, int live, u8_v value) {
-    if (live == VEC && (VEC == 1 || STEP || (step == 1 && (!GPU || at % VEC == 0)))) store_8(value, buffer + at);
+    const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
+    if (dense && live == VEC) write_whole_8(buffer + at, value);
+    else if (dense && !GPU) write_first_8(buffer + at, live, value);
     else write_lanes_8(buffer, at, step, live, value);
 }
 
@@ -809,27 +1213,39 @@ RARE u16_v pick_lanes_16(__global const u16 *buffer, ix_v at, truth_v mask) {
     return found.all;
 }
 
-INLINE u16_v gather_16(__global const u16 *buffer, ix_v at, truth_v mask) {
+RARE u16_v stride_through_16(__global const u16 *first, ix step) {
+    BY_LANE(u16) found;
+    UNROLL for (int lane = 0; lane < VEC; lane++) found.lane[lane] = first[lane * step];
+    return found.all;
+}
+
+INLINE u16_v gather_16(__global const u16 *buffer, ix_v at, truth_v mask, const Reach reach) {
     if (!GPU && !ANY(!mask || MASK(ix_v, at != LANES_FROM(FIRST(at))))) return load_16(buffer + FIRST(at));
     return pick_lanes_16(buffer, at, mask);
 }
 
 INLINE u16_v read_whole_16(__global const u16 *buffer, ix at, ix step) {
-    if (VEC == 1 || STEP == 1 || (!STEP && step == 1 && (!GPU || at % VEC == 0))) return load_16(buffer + at);
+    if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
+        // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
+        if (AHEAD && (AHEAD < 1024 || VEC * 16 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        return load_16(buffer + at);
+    }
 #if STEP == 2 && VEC > 1
+    if (AHEAD) { PREFETCH_PAST(buffer + at, AHEAD); PREFETCH_PAST(buffer + at + VEC, AHEAD); }
     return (u16_v)(load_16(buffer + at).even, load_16(buffer + at + (VEC - 1)).odd);
 #else
-    if (step == 0) return (u16_v)buffer[at];
-    return pick_lanes_16(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true));
+    if (!ACROSS && step == 0) return (u16_v)buffer[at];
+    return GPU ? pick_lanes_16(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_16(buffer + at, step);
 #endif
 }
 
 INLINE u16_v read_if_16(__global const u16 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u16_v)buffer[at] : (u16_v)0;
-    if (!ANY(!mask)) return read_whole_16(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u16_v, mask, read_whole_16(buffer, at, step), (u16_v)0);
+    if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_16(buffer, at, step);
     return pick_lanes_16(buffer, at + CAST(ix_v, LANE) * step, mask);
 }
 
@@ -842,8 +1258,30 @@ RARE void write_lanes_16(__global u16 *buffer, ix at, ix step, int live, u16_v v
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
 
+// The first `live` lanes, fewer than VEC, in pieces whose sizes are powers of two.
+RARE void write_first_16(__global u16 *to, int live, u16_v value) {
+    const BY_LANE(u16) values = {value};
+    UNROLL for (int piece = VEC / 2; piece > 0; piece /= 2) {
+        const int done = live & -(2 * piece);
+        if (live & piece) UNROLL for (int lane = 0; lane < piece; lane++) (to + done)[lane] = (values.lane + done)[lane];
+    }
+}
+
+INLINE void write_whole_16(__global u16 *to, u16_v value) {
+#if X86 && STREAM && VEC * 16 >= 128
+    if ((size_t)to % 16 == 0) {
+        const union { u16_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
+        UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)to + n);
+        return;
+    }
+#endif
+    store_16(value, to);
+}
+
 INLINE void write_16(__global u16 *buffer, ix at, ix step, int live, u16_v value) {
-    if (live == VEC && (VEC == 1 || STEP || (step == 1 && (!GPU || at % VEC == 0)))) store_16(value, buffer + at);
+    const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
+    if (dense && live == VEC) write_whole_16(buffer + at, value);
+    else if (dense && !GPU) write_first_16(buffer + at, live, value);
     else write_lanes_16(buffer, at, step, live, value);
 }
 
@@ -873,27 +1311,48 @@ RARE u32_v pick_lanes_32(__global const u32 *buffer, ix_v at, truth_v mask) {
     return found.all;
 }
 
-INLINE u32_v gather_32(__global const u32 *buffer, ix_v at, truth_v mask) {
+RARE u32_v stride_through_32(__global const u32 *first, ix step) {
+    BY_LANE(u32) found;
+    UNROLL for (int lane = 0; lane < VEC; lane++) found.lane[lane] = first[lane * step];
+    return found.all;
+}
+
+INLINE u32_v gather_32(__global const u32 *buffer, ix_v at, truth_v mask, const Reach reach) {
+#if X86 && VEC == 16 && INDEX == 32
+    // If each 8 lanes lie within 8 elements of their first, those are read and shuffled.
+    const i32_v firsts = at.s0000000088888888, offsets = SUB(i32_v, at, firsts);
+    if (!ANY(!mask || (offsets & ~7) != 0) && max(at.s0, at.s8) <= reach.high - 7) {
+        const int8 low = as_int8(((__global const Window *)(buffer + at.s0))->all);
+        const int8 high = as_int8(((__global const Window *)(buffer + at.s8))->all);
+        return (u32_v)(as_uint8(__builtin_ia32_permvarsi256(low, offsets.lo)), as_uint8(__builtin_ia32_permvarsi256(high, offsets.hi)));
+    }
+#endif
     if (!GPU && !ANY(!mask || MASK(ix_v, at != LANES_FROM(FIRST(at))))) return load_32(buffer + FIRST(at));
     return pick_lanes_32(buffer, at, mask);
 }
 
 INLINE u32_v read_whole_32(__global const u32 *buffer, ix at, ix step) {
-    if (VEC == 1 || STEP == 1 || (!STEP && step == 1 && (!GPU || at % VEC == 0))) return load_32(buffer + at);
+    if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
+        // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
+        if (AHEAD && (AHEAD < 1024 || VEC * 32 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        return load_32(buffer + at);
+    }
 #if STEP == 2 && VEC > 1
+    if (AHEAD) { PREFETCH_PAST(buffer + at, AHEAD); PREFETCH_PAST(buffer + at + VEC, AHEAD); }
     return (u32_v)(load_32(buffer + at).even, load_32(buffer + at + (VEC - 1)).odd);
 #else
-    if (step == 0) return (u32_v)buffer[at];
-    return pick_lanes_32(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true));
+    if (!ACROSS && step == 0) return (u32_v)buffer[at];
+    return GPU ? pick_lanes_32(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_32(buffer + at, step);
 #endif
 }
 
 INLINE u32_v read_if_32(__global const u32 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u32_v)buffer[at] : (u32_v)0;
-    if (!ANY(!mask)) return read_whole_32(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u32_v, mask, read_whole_32(buffer, at, step), (u32_v)0);
+    if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_32(buffer, at, step);
     return pick_lanes_32(buffer, at + CAST(ix_v, LANE) * step, mask);
 }
 
@@ -906,8 +1365,30 @@ RARE void write_lanes_32(__global u32 *buffer, ix at, ix step, int live, u32_v v
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
 
+// The first `live` lanes, fewer than VEC, in pieces whose sizes are powers of two.
+RARE void write_first_32(__global u32 *to, int live, u32_v value) {
+    const BY_LANE(u32) values = {value};
+    UNROLL for (int piece = VEC / 2; piece > 0; piece /= 2) {
+        const int done = live & -(2 * piece);
+        if (live & piece) UNROLL for (int lane = 0; lane < piece; lane++) (to + done)[lane] = (values.lane + done)[lane];
+    }
+}
+
+INLINE void write_whole_32(__global u32 *to, u32_v value) {
+#if X86 && STREAM && VEC * 32 >= 128
+    if ((size_t)to % 16 == 0) {
+        const union { u32_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
+        UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)to + n);
+        return;
+    }
+#endif
+    store_32(value, to);
+}
+
 INLINE void write_32(__global u32 *buffer, ix at, ix step, int live, u32_v value) {
-    if (live == VEC && (VEC == 1 || STEP || (step == 1 && (!GPU || at % VEC == 0)))) store_32(value, buffer + at);
+    const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
+    if (dense && live == VEC) write_whole_32(buffer + at, value);
+    else if (dense && !GPU) write_first_32(buffer + at, live, value);
     else write_lanes_32(buffer, at, step, live, value);
 }
 
@@ -937,27 +1418,39 @@ RARE u64_v pick_lanes_64(__global const u64 *buffer, ix_v at, truth_v mask) {
     return found.all;
 }
 
-INLINE u64_v gather_64(__global const u64 *buffer, ix_v at, truth_v mask) {
+RARE u64_v stride_through_64(__global const u64 *first, ix step) {
+    BY_LANE(u64) found;
+    UNROLL for (int lane = 0; lane < VEC; lane++) found.lane[lane] = first[lane * step];
+    return found.all;
+}
+
+INLINE u64_v gather_64(__global const u64 *buffer, ix_v at, truth_v mask, const Reach reach) {
     if (!GPU && !ANY(!mask || MASK(ix_v, at != LANES_FROM(FIRST(at))))) return load_64(buffer + FIRST(at));
     return pick_lanes_64(buffer, at, mask);
 }
 
 INLINE u64_v read_whole_64(__global const u64 *buffer, ix at, ix step) {
-    if (VEC == 1 || STEP == 1 || (!STEP && step == 1 && (!GPU || at % VEC == 0))) return load_64(buffer + at);
+    if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
+        // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
+        if (AHEAD && (AHEAD < 1024 || VEC * 64 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        return load_64(buffer + at);
+    }
 #if STEP == 2 && VEC > 1
+    if (AHEAD) { PREFETCH_PAST(buffer + at, AHEAD); PREFETCH_PAST(buffer + at + VEC, AHEAD); }
     return (u64_v)(load_64(buffer + at).even, load_64(buffer + at + (VEC - 1)).odd);
 #else
-    if (step == 0) return (u64_v)buffer[at];
-    return pick_lanes_64(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true));
+    if (!ACROSS && step == 0) return (u64_v)buffer[at];
+    return GPU ? pick_lanes_64(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_64(buffer + at, step);
 #endif
 }
 
 INLINE u64_v read_if_64(__global const u64 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u64_v)buffer[at] : (u64_v)0;
-    if (!ANY(!mask)) return read_whole_64(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u64_v, mask, read_whole_64(buffer, at, step), (u64_v)0);
+    if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_64(buffer, at, step);
     return pick_lanes_64(buffer, at + CAST(ix_v, LANE) * step, mask);
 }
 
@@ -970,8 +1463,30 @@ RARE void write_lanes_64(__global u64 *buffer, ix at, ix step, int live, u64_v v
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
 
+// The first `live` lanes, fewer than VEC, in pieces whose sizes are powers of two.
+RARE void write_first_64(__global u64 *to, int live, u64_v value) {
+    const BY_LANE(u64) values = {value};
+    UNROLL for (int piece = VEC / 2; piece > 0; piece /= 2) {
+        const int done = live & -(2 * piece);
+        if (live & piece) UNROLL for (int lane = 0; lane < piece; lane++) (to + done)[lane] = (values.lane + done)[lane];
+    }
+}
+
+INLINE void write_whole_64(__global u64 *to, u64_v value) {
+#if X86 && STREAM && VEC * 64 >= 128
+    if ((size_t)to % 16 == 0) {
+        const union { u64_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
+        UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)to + n);
+        return;
+    }
+#endif
+    store_64(value, to);
+}
+
 INLINE void write_64(__global u64 *buffer, ix at, ix step, int live, u64_v value) {
-    if (live == VEC && (VEC == 1 || STEP || (step == 1 && (!GPU || at % VEC == 0)))) store_64(value, buffer + at);
+    const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
+    if (dense && live == VEC) write_whole_64(buffer + at, value);
+    else if (dense && !GPU) write_first_64(buffer + at, live, value);
     else write_lanes_64(buffer, at, step, live, value);
 }
 
@@ -979,18 +1494,42 @@ INLINE void write_64(__global u64 *buffer, ix at, ix step, int live, u64_v value
 
 // A sum goes up a ladder: each rung takes 64 values and then empties into the next. That bounds how many
 // additions, and so roundings, a term goes through.
-#define LADDER(t, sum) struct { t rung[4]; uint count; } sum = {{(t)0, (t)0, (t)0, (t)0}, 0}
-#define EMPTY_RUNG(t, sum, n) (sum.rung[n + 1] = ADD(t, sum.rung[n + 1], sum.rung[n]), sum.rung[n] = (t)0)
+// It may stand in a loop that is a macro's argument, so it has no comma outside brackets.
+#if X86
+// The upper rungs stay out of the few registers, and a short sum never touches them.
+#define LADDER(t, sum) \
+    struct { t low; volatile t upper[3]; ulong count; } sum; \
+    (sum.low = (t)0, sum.count = 0)
 #define CLIMB(t, sum, term) \
     do { \
+        sum.low = ADD(t, sum.low, term); \
+        if (__builtin_expect(++sum.count % 64 != 0, 1)) break; \
+        if (sum.count == 64) sum.upper[0] = (t)0, sum.upper[1] = (t)0, sum.upper[2] = (t)0; \
+        sum.upper[0] = ADD(t, sum.upper[0], sum.low), sum.low = (t)0; \
+        if (sum.count % 4096 == 0) sum.upper[1] = ADD(t, sum.upper[1], sum.upper[0]), sum.upper[0] = (t)0; \
+        if (sum.count % 262144 == 0) sum.upper[2] = ADD(t, sum.upper[2], sum.upper[1]), sum.upper[1] = (t)0; \
+    } while (0)
+#define CLIMB_SHARED CLIMB
+#define TOTAL(t, sum) (sum.count < 64 ? sum.low : ADD(t, ADD(t, ADD(t, sum.low, sum.upper[0]), sum.upper[1]), sum.upper[2]))
+#else
+#define LADDER(t, sum) \
+    struct { t rung[4]; uint count; } sum; \
+    (sum.rung[0] = sum.rung[1] = sum.rung[2] = sum.rung[3] = (t)0, sum.count = 0)
+#define EMPTY_RUNG(t, sum, n) (sum.rung[n + 1] = ADD(t, sum.rung[n + 1], sum.rung[n]), sum.rung[n] = (t)0)
+#define CLIMB(t, sum, term) CLIMB_BY(t, sum, term, 1)
+// In a shared loop, a GPU counts a whole set of rounds at once, and has too few to count if it holds its values.
+#define CLIMB_SHARED(t, sum, term) CLIMB_BY(t, sum, term, (!GPU ? 1 : !HELD && slot == SLOTS - 1 ? SLOTS : 0))
+#define CLIMB_BY(t, sum, term, terms) \
+    do { \
         sum.rung[0] = ADD(t, sum.rung[0], term); \
-        if (++sum.count % 64 != 0) break; \
+        if (terms == 0 || (sum.count += terms) % 64 != 0) break; \
         EMPTY_RUNG(t, sum, 0); \
         if (sum.count % 4096 != 0) break; \
         EMPTY_RUNG(t, sum, 1); \
         if (sum.count % 262144 == 0) EMPTY_RUNG(t, sum, 2); \
     } while (0)
 #define TOTAL(t, sum) (sum.count < 64 ? sum.rung[0] : ADD(t, ADD(t, ADD(t, sum.rung[0], sum.rung[1]), sum.rung[2]), sum.rung[3]))
+#endif
 
 // ACROSS_LANES(t, OP, v) reduces a vector's lanes, by halves, to one scalar.
 #define ACROSS_LANES(t, OP, v) CAT(across_##OP##_, t)(v)
@@ -1021,16 +1560,20 @@ DEFINE_ACROSS(f64)
 
 // argmax and argmin keep the `best` value and `where` it is, -1 at first. Terms come in order, so the first of
 // equals stays, and so does the first NaN.
-#define BEATS_MAX(a, b) ((a) > (b))
-#define BEATS_MIN(a, b) ((a) < (b))
+#define HOLDS_MAX(a, b) ((a) >= (b))
+#define HOLDS_MIN(a, b) ((a) <= (b))
 #define CHOOSE(t, mask, a, b) CAT(CHOOSE_, WIDTH(t))(t, mask, a, b)
 #define CHOOSE_ONE(t, mask, a, b) ((mask) ? (a) : (b))
 #define CHOOSE_MANY SELECT
+#define ANY_ONE(truth) (truth)
+#define ANY_MANY ANY
+// Wins soon become rare, so a CPU tests for them: then no term waits for the one before.
 #define CONSIDER(t, OP, best, where, term, position, counts) \
     do { \
         const t term_ = term; \
         const LIKE(t, truth) wins_ = (counts) && \
-            (MASK(t, BEATS_##OP(term_, best) || (term_ != term_ && best == best)) || MASK(INDEX_LIKE(t), where < 0)); \
+            (MASK(t, !HOLDS_##OP(best, term_) && best == best) || MASK(INDEX_LIKE(t), where < 0)); \
+        if (!GPU && !CAT(ANY_, WIDTH(t))(wins_)) break; \
         best = CHOOSE(t, wins_, term_, best); \
         where = CHOOSE(INDEX_LIKE(t), wins_, position, where); \
     } while (0)
@@ -1089,17 +1632,22 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
 
 // EACH_VECTOR and EACH_STEP(k, n, body) run the work-item's share of a long loop, with the lanes along it or not.
 // In the body, `slot` counts the rounds, and `due` is false in a round that is only there to keep the code straight.
+#define SLOTS (HELD ? HELD : VEC == 1 ? 8 : 4)
 #if GPU
-#define SLOTS (HELD ? HELD : VEC >= 8 ? 2 : VEC == 1 ? 8 : 4)
+// SLOTS rounds go at a time, so that their reads are in flight together.
+#define ROUNDS(k, width, position, is_due, body) \
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) { \
+        const ix next_ = from_ + slot * (TEAM * width), k = position; \
+        const bool due = is_due && team.active; \
+        body \
+    }
 #define EACH(k, n, width, body) \
-    for (ix from_ = PART_START(n) + team.member * width, stop_ = PART_STOP(n); from_ < stop_; \
-         from_ += SLOTS * team.size * width) { \
-        UNROLL for (int slot = 0; slot < SLOTS; slot++) { \
-            const ix next_ = from_ + slot * team.size * width, k = MIN(ix, next_, stop_ - width); \
-            const bool due = next_ < stop_ && team.active; \
-            body \
-        } \
-        if (HELD) break; \
+    { \
+        const ix stop_ = PART_STOP(n); \
+        ix from_ = PART_START(n) + team.member * width; \
+        for (; !HELD && from_ + (SLOTS - 1) * TEAM * width < stop_; from_ += SLOTS * TEAM * width) \
+            ROUNDS(k, width, next_, true, body) \
+        if (HELD || from_ < stop_) ROUNDS(k, width, MIN(ix, next_, stop_ - width), next_ < stop_, body) \
     }
 #define EACH_VECTOR(k, n, body) EACH(k, n, VEC, body)
 #define EACH_STEP(k, n, body) EACH(k, n, 1, body)
@@ -1123,6 +1671,8 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
     }
 #define DUE_LANES LIVE_LANES
 #endif
+// The distance between a shared loop's elements, which is a constant where STEP says so.
+#define STRIDE(step) (STEP ? STEP : (step))
 
 #define HOLD(t, values) t values[HELD ? HELD : 1]
 #define KEEP(values, value) values[slot] = value
@@ -1180,7 +1730,7 @@ INLINE u64 exchange_64(u64 own, int distance) { return upsample(exchange_32(own 
     ((__global SCALAR_OF(UNSIGNED_OF(t)) *)(team.partials + ((number) * team.parts + (part)) * team.points))
 #define PARTIAL(t, number, part) CAT(PARTIAL_, WIDTH(t))(t, PARTIALS(t, number, part))
 #define PARTIAL_ONE(t, values) AS(t, values[team.point])
-#define PARTIAL_MANY(t, values) AS(t, CAT(gather_, BITS(t))(values, LANES_FROM(team.point), LIVE_LANES))
+#define PARTIAL_MANY(t, values) AS(t, CAT(gather_, BITS(t))(values, LANES_FROM(team.point), LIVE_LANES, ((Reach){0, team.points - 1})))
 #define LEAVE(t, pass, number, value) \
     if (team.phase == pass && LEADS) CAT(LEAVE_, WIDTH(t))(t, PARTIALS(t, number, team.part), AS(UNSIGNED_OF(t), value))
 #define LEAVE_ONE(t, values, value) values[team.point] = value
@@ -1212,3 +1762,103 @@ INLINE u64 exchange_64(u64 own, int distance) { return upsample(exchange_32(own 
         LEAVE(t, pass, number, best); \
         LEAVE(INDEX_LIKE(t), pass, number + 1, where); \
     } while (0)
+
+// ---- Sums of products ----
+//
+// ROWS, COLUMNS  the tile of sums that a CPU work-item, or a GPU work-group, has in registers
+// SLAB           how many terms of each sum a GPU work-group has in local memory
+// PANEL          how many rows of the result a CPU work-item has at most
+// SWAP           whether the right factor gives the rows, and the left one the columns
+#ifdef SWAP
+
+// A factor's axes are 3 of its own, 3 of the sum and 2 of the batch. The output's are 3 of columns, 3 of rows and the batch.
+typedef struct {
+    // Whether neighbouring terms lie closer in memory than neighbouring rows.
+    ix along_sum;
+    Divisor axes[AXES];
+} Side;
+typedef struct {
+    ix rows, columns, depth, tile_rows, tile_columns;
+    Divisor across, down, axes[AXES];
+    Side left, right;
+} Product;
+
+// The point that has these flat numbers on axes 0 to 2, axes 3 to 5, and the batch.
+INLINE Point unravel_axes(const Divisor *axes, ix first, ix second, ix batch) {
+    Point p;
+    p.at[0] = peel(&first, axes[0]);
+    p.at[1] = peel(&first, axes[1]);
+    p.at[2] = first;
+    p.at[3] = peel(&second, axes[3]);
+    p.at[4] = peel(&second, axes[4]);
+    p.at[5] = second;
+    p.at[6] = peel(&batch, axes[6]);
+    p.at[7] = batch;
+    return p;
+}
+
+// A factor's form is the sum of these two parts, so each is worked out once for a whole row or column of a tile.
+#define ROW_PART(form) ((form).base + PART_OF(form, 0) + p.at[6] * (form).step[6] + p.at[7] * (form).step[7])
+#define TERM_PART(form) PART_OF(form, 3)
+#define PART_OF(form, d) (p.at[d] * (form).step[d] + p.at[d + 1] * (form).step[d + 1] + p.at[d + 2] * (form).step[d + 2])
+
+// A form's value in each lane. They are `dense` if they count up from `first`.
+typedef struct { ix_v all; ix first; bool dense; } Listed;
+INLINE Listed listed(ix_v values) {
+    const Listed found = {values, FIRST(values), !ANY(MASK(ix_v, values != LANES_FROM(FIRST(values))))};
+    return found;
+}
+INLINE Listed listed_plus(const Listed values, ix more) {
+    const Listed found = {values.all + more, values.first + more, values.dense};
+    return found;
+}
+
+#define LISTED(form) p.form.all
+#define FETCH(t, buffer, form, mask) AS(t, CAT(fetch_, BITS(t))(RAW(t, buffer), p.form, mask, g->buffer##_reach))
+INLINE u8_v fetch_8(__global const u8 *buffer, const Listed at, truth_v mask, const Reach reach) {
+    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
+    if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
+        return SELECT(u8_v, mask, load_8(buffer + at.first), (u8_v)0);
+    return pick_lanes_8(buffer, at.all, mask);
+}
+INLINE u16_v fetch_16(__global const u16 *buffer, const Listed at, truth_v mask, const Reach reach) {
+    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
+    if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
+        return SELECT(u16_v, mask, load_16(buffer + at.first), (u16_v)0);
+    return pick_lanes_16(buffer, at.all, mask);
+}
+INLINE u32_v fetch_32(__global const u32 *buffer, const Listed at, truth_v mask, const Reach reach) {
+    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
+    if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
+        return SELECT(u32_v, mask, load_32(buffer + at.first), (u32_v)0);
+    return pick_lanes_32(buffer, at.all, mask);
+}
+INLINE u64_v fetch_64(__global const u64 *buffer, const Listed at, truth_v mask, const Reach reach) {
+    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
+    if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
+        return SELECT(u64_v, mask, load_64(buffer + at.first), (u64_v)0);
+    return pick_lanes_64(buffer, at.all, mask);
+}
+
+// A float sum takes RUN terms in a register. It then joins a counter of two digits in memory, each of which carries
+// after RUNG values; so no term goes through more than RUN + 2 * RUNG additions. `runs` is how many went before.
+#define RUN 192
+#define RUNG 48
+#define CARRY(runs, last, level, add_level) \
+    do { \
+        int digits_ = (runs); \
+        _Pragma("unroll 1") for (level = 0; level < 2; level++, digits_ /= RUNG) { \
+            if (digits_ % RUNG != 0) add_level \
+            if (!(last) && (digits_ + 1) % RUNG != 0) break; \
+        } \
+        level %= 2; \
+    } while (0)
+
+#if !GPU
+// The width of a work-item's tile, and a list of one part of a form for each of its rows, columns or terms.
+#define MOST_VECTORS 16
+#define MOST_LISTED 272
+typedef union { ix each[MOST_LISTED]; ix_v vector[MOST_LISTED / VEC]; } List;
+#endif
+
+#endif
