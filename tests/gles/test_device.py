@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import opkiln
 from opkiln import DeviceError, ops
 from opkiln.cli import main
+from opkiln_runtime.opencl import drivers
 from opkiln_runtime.steering import Steering, steer
 from tests.runtime.specs import run_python
 
@@ -161,3 +162,12 @@ def test_without_egl_the_error_says_what_to_install(breakage):
     printed = run_python(script)
     assert "opkiln[gles]" in printed
     assert "libegl-mesa0" in printed
+
+
+def test_opencl_drivers_still_build_after_mesa_has_loaded_its_own_llvm(gles):
+    names = ["gles", *["oclgrind"] * bool(drivers.oclgrind()), ""]
+    script = f"""
+        import opkiln
+        print([opkiln.ops.relu(opkiln.device(name).tensor([-1.0, 2.0])).numpy().tolist() for name in {names}])
+    """
+    assert run_python(script) == str([[0.0, 2.0]] * len(names))

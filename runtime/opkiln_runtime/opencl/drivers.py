@@ -123,7 +123,8 @@ def oclgrind() -> tuple[Any, ...]:
     forking.starting_driver()
     for path in filter(os.path.exists, _OCLGRIND):
         with contextlib.suppress(OSError):
-            find = ctypes.CDLL(path).clGetExtensionFunctionAddress
+            # Mesa's GL driver makes its LLVM global, and a driver with another LLVM crashes if it binds to that one.
+            find = ctypes.CDLL(path, getattr(os, "RTLD_DEEPBIND", 0)).clGetExtensionFunctionAddress
             find.restype = ctypes.c_void_p
             signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p)
             platform = ctypes.c_void_p()
