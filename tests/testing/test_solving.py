@@ -86,3 +86,8 @@ def test_a_fold_of_constant_length_does_not_limit_the_call():
     fold = "fold(s + x[n] for k in 100 with s = 0.0)"
     calls = drawn(f"op total(x: f32[N]) -> (y: f32[N]) {{\n for n in N {{\n y[n] = {fold}\n }}\n}}\n", rounds=1)
     assert max(call["N"] for call in calls) > 200
+
+
+def test_some_calls_have_the_highest_rank_with_no_axis_of_one():
+    calls = drawn("op both(a: f32[*A], b: f32[*B]) -> (y: f32[*broadcast(A, B)]) {\n y = a + b\n}\n")
+    assert sum(call["A"] == (2,) * 8 for call in calls) == 3

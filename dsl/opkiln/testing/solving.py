@@ -24,6 +24,7 @@ _NUDGES = 12
 _HINTS = 24
 _GROWTH = {
     "small": (),
+    "deep": (),
     "vector": (chance.VECTOR_EDGES,),
     "tile": (chance.TILE_EDGES,),
     "vectors": (chance.VECTOR_EDGES, chance.VECTOR_EDGES + chance.TILE_EDGES),
@@ -37,7 +38,7 @@ _GROWTH = {
 # Sizes take turns in this order, so that even a few cases differ in kind.
 SIZES = (
     *("tile", "vectors", "long", "tiles", "small", "group", "vector", "round"),
-    *("tiles", "long", "vectors", "group", "small", "empty", "tile", "round"),
+    *("tiles", "long", "vectors", "group", "deep", "empty", "tile", "round"),
 )
 
 
@@ -68,6 +69,8 @@ def construct(
         first = Draft(unknowns, statics, start or {}, search if attempt else rng, busy)
         if start:
             first = first.changed(_smaller(first, search), search)
+        if size == "deep" and attempt < 2:
+            first = first.changed(_deepened(first), search)
         if any(_hopeless(first, problem) for problem in first.problems):
             return None
         draft = repair(first, search)
@@ -137,6 +140,16 @@ def _allowed(draft: Draft, name: str, value: Any, may_be_empty: bool) -> bool:
         return all(abs(size) < 1 << 62 for size in sizes if isinstance(size, int))
     may_be_empty = may_be_empty or any(size == 0 for other, _, size in lengths(draft) if other in draft.unknowns.sizes)
     return len(sizes) <= chance.MAX_RANK and all((0 if may_be_empty else 1) <= size < 1 << 31 for size in sizes)
+
+
+def _deepened(draft: Draft) -> Choices:
+    """Groups of short axes that bring each tensor up to the highest rank. A pinned axis may cut one short."""
+    changes = {}
+    for name, (tensor, _) in draft.unknowns.sizes.items():
+        if isinstance(sizes := draft.value(name), tuple):
+            groups = sum(axes.size.vector for axes in tensor.axes)
+            changes[name] = (2,) * (len(sizes) + (chance.MAX_RANK - len(draft.shape(tensor.name))) // groups)
+    return changes
 
 
 def _smaller(draft: Draft, rng: Random) -> Choices:

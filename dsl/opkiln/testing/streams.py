@@ -85,7 +85,8 @@ class Stream:
             turns[(start + number) % len(turns)]
             for turns, start in zip((solving.SIZES, placement.STYLES, values.KINDS), self._starts, strict=True)
         )
-        draft, case = self._accepted(size, style)
+        # Planners merge the axes that all tensors lay out alike, which would leave few of many.
+        draft, case = self._accepted(size, "crossed" if size == "deep" else style)
         astray = number % _ASTRAY_EVERY == 1
         return cases.filled(self._rig.subject, draft, case, self._rng, kind, astray=astray)
 
