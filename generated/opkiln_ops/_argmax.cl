@@ -40,7 +40,7 @@ INLINE void argmax_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const ix_v sum = g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * LANES_FROM(k);
-            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->N)));
+            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->N)));
             CONSIDER(T_wide_t_v, MAX, argmax_of_best, argmax_of_so_far, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), LANES_FROM(k), DUE_LANES);
         })
     }

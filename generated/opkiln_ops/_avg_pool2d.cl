@@ -140,7 +140,7 @@ INLINE void avg_pool2d_stencil_at(
             const T_derived1_t_v mod_of = MOD(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, value));
             const T_derived1_t_v lacking = SUB(T_derived1_t_v, SPLAT(T_derived1_t_v, value), mod_of);
             const T_derived1_t_v sum_5 = ADD(T_derived1_t_v, CONVERT(T_derived1_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived1_t_v, rest, SPLAT(T_derived1_t_v, value)));
-            const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) || (MASK(T_derived1_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_5, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+            const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) | (MASK(T_derived1_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_5, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
             chosen_4 = SELECT(T_derived1_t_v, up, ADD(T_derived1_t_v, sum_5, SPLAT(T_derived1_t_v, (T_derived1_t)1)), sum_5);
         } else {
             const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
@@ -226,11 +226,11 @@ INLINE void avg_pool2d_stencil_masked_at(
         LADDER(T_derived1_t_v, total_so_far);
         UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
             const ix_v sum = top + u * (ix)OPT_dilation_0;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->H));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->H));
             LADDER(T_derived1_t_v, sum_of_so_far);
             UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
                 const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
-                const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W)));
+                const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W)));
                 const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                 const T_wide_t_v chosen = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
                 CLIMB(T_derived1_t_v, sum_of_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
@@ -248,11 +248,11 @@ INLINE void avg_pool2d_stencil_masked_at(
                 LADDER(T_wide_t_v, shares_so_far);
                 UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
                     const ix_v sum_3 = top + u2 * (ix)OPT_dilation_0;
-                    const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_3 < g->H));
+                    const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->H));
                     LADDER(T_wide_t_v, sum_of_2_so_far);
                     UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                         const ix_v sum_4 = left + v2 * (ix)OPT_dilation_1;
-                        const truth_v test_4 = test_3 && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_4)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_4 < g->W)));
+                        const truth_v test_4 = test_3 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->W)));
                         const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
                         const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, test_4, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
                         CLIMB(T_wide_t_v, sum_of_2_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, value_2) : chosen_2);
@@ -269,7 +269,7 @@ INLINE void avg_pool2d_stencil_masked_at(
             const T_derived1_t_v mod_of = MOD(T_derived1_t_v, rest, value);
             const T_derived1_t_v lacking = SUB(T_derived1_t_v, value, mod_of);
             const T_derived1_t_v sum_5 = ADD(T_derived1_t_v, CONVERT(T_derived1_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived1_t_v, rest, value));
-            const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) || (MASK(T_derived1_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_5, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+            const truth_v up = MASK(T_derived1_t_v, lacking < mod_of) | (MASK(T_derived1_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived1_t_v, sum_5, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
             chosen_4 = SELECT(T_derived1_t_v, up, ADD(T_derived1_t_v, sum_5, SPLAT(T_derived1_t_v, (T_derived1_t)1)), sum_5);
         } else {
             const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);

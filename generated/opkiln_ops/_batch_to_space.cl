@@ -121,13 +121,13 @@ INLINE void batch_to_space_map_masked_at(
     const ix_v floordiv_of_2 = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_block_1));
     const ix_v n = AT_LANES(g->n_at);
     const ix_v source = (mod_of * (ix)OPT_block_1 + mod_of_2) * g->N + n;
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, source < g->M);
-    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, floordiv_of < g->H);
-    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, floordiv_of_2 < g->W);
-    const truth_v test_4 = MASK(ix_v, 0 <= source) && test && (MASK(ix_v, 0 <= floordiv_of) && test_2) && (MASK(ix_v, 0 <= floordiv_of_2) && test_3);
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, source < g->M);
+    const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, floordiv_of < g->H);
+    const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, floordiv_of_2 < g->W);
+    const truth_v test_4 = ((MASK(ix_v, 0 <= source) & test) & (MASK(ix_v, 0 <= floordiv_of) & test_2)) & (MASK(ix_v, 0 <= floordiv_of_2) & test_3);
     EACH_LAYER {
         const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, test_4);
-        REPORT_LANES(interior ? SPLAT(i32_v, 0) : test && test_2 && test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
+        REPORT_LANES(interior ? SPLAT(i32_v, 0) : (test & test_2) & test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }

@@ -28,9 +28,9 @@ INLINE T_t_v concat_map_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at), test);
-    const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && (SPLAT(truth_v, interior) || LANES_IN(g->box_3)));
+    const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at), (SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & (SPLAT(truth_v, interior) | LANES_IN(g->box_3)));
     const T_t_v chosen = SELECT(T_t_v, test, MOVE(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)), MOVE(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     return chosen;
 }

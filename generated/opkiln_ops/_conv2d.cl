@@ -204,7 +204,7 @@ INLINE T_derived5_t_v conv2d_1_contraction_at_left(const Geometry *g, __global c
     const ix_v c = LISTED(c_at);
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
-    const truth_v test = MASK(ix_v, c < g->P) && (MASK(ix_v, 0 <= subscript) && MASK(ix_v, subscript < g->Q)) && (MASK(ix_v, 0 <= subscript_2) && MASK(ix_v, subscript_2 < g->R));
+    const truth_v test = (MASK(ix_v, c < g->P) & (MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->Q))) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
     T_derived5_t_v chosen;
     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -630,14 +630,14 @@ INLINE void conv2d_1_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->R));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->R));
             LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
                 LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
-                    const truth_v test_3 = SPLAT(truth_v, test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q))) && test;
+                    const truth_v test_3 = SPLAT(truth_v, test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q))) & test;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * STRIDE(g->my_x_per_v0), STRIDE(g->my_x_per_v0), test_3);
                     T_derived2_t_v chosen;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -1082,14 +1082,14 @@ INLINE void conv2d_1_column_masked_at(
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->R));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->R));
             LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
                 LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_2 = top + u * g->dilation_0;
-                    const truth_v test_3 = SPLAT(truth_v, test_2) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->Q))) && test;
+                    const truth_v test_3 = (SPLAT(truth_v, test_2) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->Q)))) & test;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -1671,7 +1671,7 @@ INLINE T_derived5_t_v conv2d_2_contraction_at_left(const Geometry *g, __global c
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v c = LISTED(c_at);
-    const truth_v test = MASK(ix_v, 0 <= subscript) && MASK(ix_v, subscript < g->P) && (MASK(ix_v, 0 <= subscript_2) && MASK(ix_v, subscript_2 < g->Q)) && MASK(ix_v, c < g->R);
+    const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & MASK(ix_v, c < g->R);
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
     T_derived5_t_v chosen;
     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -2097,14 +2097,14 @@ INLINE void conv2d_2_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->Q));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->Q));
             LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
                 LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
-                    const truth_v test_3 = SPLAT(truth_v, (interior || 0 <= sum_2) && (interior || sum_2 < g->P)) && test && SPLAT(truth_v, test_2);
+                    const truth_v test_3 = (SPLAT(truth_v, (interior || 0 <= sum_2) && (interior || sum_2 < g->P)) & test) & SPLAT(truth_v, test_2);
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * STRIDE(g->my_x_per_v0) + c * g->x_per_c, STRIDE(g->my_x_per_v0), test_3);
                     T_derived2_t_v chosen;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -2549,14 +2549,14 @@ INLINE void conv2d_2_column_masked_at(
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->Q));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->Q));
             LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
                 LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_2 = top + u * g->dilation_0;
-                    const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->P)) && test && SPLAT(truth_v, test_2);
+                    const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->P))) & test) & SPLAT(truth_v, test_2);
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -3028,7 +3028,7 @@ INLINE void conv2d_3_contraction_at(
     if (!OPT_has_bias) {
         chosen_3 = chosen;
     } else {
-        const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) && (MASK(ix_v, 0 <= o) && test));
+        const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & (MASK(ix_v, 0 <= o) & test));
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         T_wide_t_v chosen_2;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -3150,7 +3150,7 @@ INLINE T_derived5_t_v conv2d_3_contraction_at_left(const Geometry *g, __global c
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v subscript_3 = LISTED(subscript_at_3);
-    const truth_v test = MASK(ix_v, 0 <= subscript) && MASK(ix_v, subscript < g->P) && (MASK(ix_v, 0 <= subscript_2) && MASK(ix_v, subscript_2 < g->Q)) && (MASK(ix_v, 0 <= subscript_3) && MASK(ix_v, subscript_3 < g->R));
+    const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & (MASK(ix_v, 0 <= subscript_3) & MASK(ix_v, subscript_3 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
     T_derived5_t_v chosen;
     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -3596,14 +3596,14 @@ INLINE void conv2d_3_row_at(
             for (ix c = 0; c < g->C; c++) {
                 const ix sum_2 = product + c;
                 const ix_v chosen = OPT_layout == is_NCHW ? sum : SPLAT(ix_v, sum_2);
-                const truth_v test_3 = MASK(ix_v, 0 <= chosen) && MASK(ix_v, chosen < g->R);
+                const truth_v test_3 = MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->R);
                 LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_3 = top + u * g->dilation_0;
                     const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
                     const ix_v chosen_3 = OPT_layout == is_NCHW ? SPLAT(ix_v, sum_3) : sum;
-                    const truth_v test_4 = SPLAT(truth_v, 0 <= chosen_2 && chosen_2 < g->P) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, chosen_3 < g->Q)));
-                    const truth_v test_5 = test_4 && test_3;
+                    const truth_v test_4 = SPLAT(truth_v, 0 <= chosen_2 && chosen_2 < g->P) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->Q)));
+                    const truth_v test_5 = test_4 & test_3;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * STRIDE(g->my_x_per_v0), STRIDE(g->my_x_per_v0), test_5);
                     T_derived2_t_v chosen_4;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -4045,8 +4045,8 @@ INLINE void conv2d_3_column_masked_at(
     const ix_v top = i * g->stride_0 - g->pad_0;
     const ix_v j = OPT_layout == is_NCHW ? r : q;
     const ix_v left = j * g->stride_1 - g->pad_1;
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, o < g->O);
-    const truth_v test_2 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= o)) && test;
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, o < g->O);
+    const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test;
     // Pass 1: total.
     LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
@@ -4056,14 +4056,14 @@ INLINE void conv2d_3_column_masked_at(
             for (ix c = 0; c < g->C; c++) {
                 const ix_v sum_2 = product + c;
                 const ix_v chosen = OPT_layout == is_NCHW ? sum : sum_2;
-                const truth_v test_3 = MASK(ix_v, 0 <= chosen) && MASK(ix_v, chosen < g->R);
+                const truth_v test_3 = MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->R);
                 LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_3 = top + u * g->dilation_0;
                     const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
                     const ix_v chosen_3 = OPT_layout == is_NCHW ? sum_3 : sum;
-                    const truth_v test_4 = MASK(ix_v, 0 <= chosen_2) && MASK(ix_v, chosen_2 < g->P) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, chosen_3 < g->Q)));
-                    const truth_v test_5 = test_4 && test_3;
+                    const truth_v test_4 = (MASK(ix_v, 0 <= chosen_2) & MASK(ix_v, chosen_2 < g->P)) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->Q)));
+                    const truth_v test_5 = test_4 & test_3;
                     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, test_5);
                     T_derived2_t_v chosen_4;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -4098,7 +4098,7 @@ INLINE void conv2d_3_column_masked_at(
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
         } else {
-            const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) && test_2);
+            const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             T_wide_t_v chosen_7;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {

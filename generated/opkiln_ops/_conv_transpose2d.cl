@@ -81,7 +81,7 @@ INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, 
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v subscript_3 = LISTED(subscript_at_3);
-    const T_t_v x_read = FETCH(T_t_v, x, x_at, MASK(ix_v, 0 <= subscript) && MASK(ix_v, 0 <= subscript_2) && MASK(ix_v, 0 <= subscript_3));
+    const T_t_v x_read = FETCH(T_t_v, x, x_at, (MASK(ix_v, 0 <= subscript) & MASK(ix_v, 0 <= subscript_2)) & MASK(ix_v, 0 <= subscript_3));
     T_derived1_t_v chosen;
     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
@@ -498,7 +498,7 @@ INLINE void conv_transpose2d_1_row_at(
             const ix_v sum = product + LANES_FROM(c);
             const ix_v chosen_2 = OPT_layout == is_NCHW ? sum : SPLAT(ix_v, i);
             const ix_v chosen_3 = OPT_layout == is_NCHW ? SPLAT(ix_v, j) : sum;
-            const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, chosen_2 < g->P)) && SPLAT(truth_v, test_2) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, chosen_3 < g->R)));
+            const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_2 < g->P))) & SPLAT(truth_v, test_2)) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->R)));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * STRIDE(g->x_per_c), STRIDE(g->x_per_c), test_3);
             T_derived1_t_v chosen_4;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -507,7 +507,7 @@ INLINE void conv_transpose2d_1_row_at(
             } else {
                 chosen_4 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
             }
-            const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * STRIDE(g->w_per_c), STRIDE(g->w_per_c), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->I)));
+            const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * STRIDE(g->w_per_c), STRIDE(g->w_per_c), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived1_t_v chosen_5;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
@@ -673,8 +673,8 @@ INLINE void conv_transpose2d_1_column_masked_at(
     const ix_v i = AT_LANES(g->i_at);
     const ix_v j = AT_LANES(g->j_at);
     const ix_v chosen = OPT_layout == is_NCHW ? i : j;
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, chosen < g->Q);
-    const truth_v test_2 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen)) && test;
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, chosen < g->Q);
+    const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen)) & test;
     // Pass 1: sum_of.
     LADDER(T_derived1_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -682,7 +682,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             const ix_v sum = product + c;
             const ix_v chosen_2 = OPT_layout == is_NCHW ? sum : i;
             const ix_v chosen_3 = OPT_layout == is_NCHW ? j : sum;
-            const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, chosen_2 < g->P)) && test_2 && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, chosen_3 < g->R)));
+            const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_2 < g->P))) & test_2) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->R)));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c, STEP_OF(g->x_at), test_3);
             T_derived1_t_v chosen_4;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
@@ -691,7 +691,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             } else {
                 chosen_4 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
             }
-            const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->I)));
+            const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived1_t_v chosen_5;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
@@ -712,7 +712,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             i32_v max_of = SPLAT(i32_v, LOWEST(i32));
             for (ix c2 = 0; c2 < g->C; c2++) {
                 const ix_v sum_2 = product + c2;
-                const truth_v test_4 = MASK(ix_v, (OPT_layout == is_NCHW ? sum_2 : i) < g->P) && test && MASK(ix_v, (OPT_layout == is_NCHW ? j : sum_2) < g->R);
+                const truth_v test_4 = (MASK(ix_v, (OPT_layout == is_NCHW ? sum_2 : i) < g->P) & test) & MASK(ix_v, (OPT_layout == is_NCHW ? j : sum_2) < g->R);
                 max_of = MAX(i32_v, max_of, MAX(i32_v, test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), MASK(ix_v, sum_2 < g->I) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)));
             }
             chosen_6 = MAX(i32_v, max_of, SPLAT(i32_v, 0));
@@ -929,8 +929,8 @@ INLINE void conv_transpose2d_2_row_at(
             const ix_v floordiv_of = FLOORDIV(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1));
             const truth_v test_5 = MASK(ix_v, floordiv_of < g->KW);
             const ix_v difference = j - LANES_FROM(my_t);
-            const truth_v test_6 = MASK(ix_v, 0 <= difference) && MASK(ix_v, difference < g->W);
-            const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) && test_5;
+            const truth_v test_6 = MASK(ix_v, 0 <= difference) & MASK(ix_v, difference < g->W);
+            const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) & test_5;
             const truth_v test_8 = MASK(ix_v, MOD(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1)) == 0);
             LADDER(T_derived0_t_v, sum_of_so_far);
             for (ix s = 0; s < g->host_2; s++) {
@@ -939,14 +939,14 @@ INLINE void conv_transpose2d_2_row_at(
                 const truth test_9 = floordiv_of_2 < g->KH;
                 const ix difference_2 = i - s;
                 const truth test_10 = 0 <= difference_2 && difference_2 < g->H;
-                const truth_v test_11 = SPLAT(truth_v, test_3 && test_9) && test_5 && SPLAT(truth_v, test_10) && test_6;
+                const truth_v test_11 = ((SPLAT(truth_v, test_3 && test_9) & test_5) & SPLAT(truth_v, test_10)) & test_6;
                 T_derived0_t_v chosen_2 = SPLAT(T_derived0_t_v, (T_derived0_t)0);
                 if (ANY(test_11)) {
-                    const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + LANES_FROM(my_t) * g->my_stamps_per_t0, SPLAT(truth_v, test_4 && (0 <= floordiv_of_2 && test_9)) && test_7 && SPLAT(truth_v, test_10) && test_6);
+                    const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + LANES_FROM(my_t) * g->my_stamps_per_t0, ((SPLAT(truth_v, test_4 && (0 <= floordiv_of_2 && test_9)) & test_7) & SPLAT(truth_v, test_10)) & test_6);
                     chosen_2 = stamps_read;
                 }
                 if (ANY(!test_11)) chosen_2 = SELECT(T_derived0_t_v, test_11, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0));
-                CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, SPLAT(truth_v, MOD(ix, sum_2, (ix)OPT_dilation_0) == 0) && test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
+                CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, SPLAT(truth_v, MOD(ix, sum_2, (ix)OPT_dilation_0) == 0) & test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
             }
             T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
             CLIMB_SHARED(T_derived0_t_v, total_so_far, SELECT(T_derived0_t_v, DUE_LANES, sum_of, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
@@ -1316,7 +1316,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
     const truth_v test = MASK(ix_v, value < g->groups);
     const ix_v chosen = g->host_3 != 0 ? SPLAT(ix_v, 0) : o - value * g->M;
     const truth_v test_2 = MASK(ix_v, chosen < g->M);
-    const truth_v test_3 = test && test_2;
+    const truth_v test_3 = test & test_2;
     const ix_v q = AT_LANES(g->q_at);
     const ix_v row = OPT_layout == is_NCHW ? q + g->pad_0 : my_p + g->pad_0;
     const ix_v u = MOD(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
@@ -1324,7 +1324,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
     const ix_v v = MOD(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
     const ix_v i = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
     const ix_v j = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
-    const truth_v test_4 = MASK(ix_v, 0 <= value) && test && (MASK(ix_v, 0 <= chosen) && test_2);
+    const truth_v test_4 = (MASK(ix_v, 0 <= value) & test) & (MASK(ix_v, 0 <= chosen) & test_2);
     // Pass 1: total.
     LADDER(T_derived0_t_v, total_so_far);
     if (RUNS(0)) {
@@ -1333,8 +1333,8 @@ INLINE void conv_transpose2d_2_column_masked_at(
             const ix_v floordiv_of = FLOORDIV(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1));
             const truth_v test_5 = MASK(ix_v, floordiv_of < g->KW);
             const ix_v difference = j - my_t;
-            const truth_v test_6 = MASK(ix_v, 0 <= difference) && MASK(ix_v, difference < g->W);
-            const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) && test_5;
+            const truth_v test_6 = MASK(ix_v, 0 <= difference) & MASK(ix_v, difference < g->W);
+            const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) & test_5;
             const truth_v test_8 = MASK(ix_v, MOD(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1)) == 0);
             LADDER(T_derived0_t_v, sum_of_so_far);
             for (ix s = 0; s < g->host_2; s++) {
@@ -1342,15 +1342,15 @@ INLINE void conv_transpose2d_2_column_masked_at(
                 const ix_v floordiv_of_2 = FLOORDIV(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0));
                 const truth_v test_9 = MASK(ix_v, floordiv_of_2 < g->KH);
                 const ix_v difference_2 = i - s;
-                const truth_v test_10 = MASK(ix_v, 0 <= difference_2) && MASK(ix_v, difference_2 < g->H);
-                const truth_v test_11 = test_3 && test_9 && test_5 && test_10 && test_6;
+                const truth_v test_10 = MASK(ix_v, 0 <= difference_2) & MASK(ix_v, difference_2 < g->H);
+                const truth_v test_11 = (((test_3 & test_9) & test_5) & test_10) & test_6;
                 T_derived0_t_v chosen_2 = SPLAT(T_derived0_t_v, (T_derived0_t)0);
                 if (ANY(test_11)) {
-                    const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT_LANES(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, test_4 && (MASK(ix_v, 0 <= floordiv_of_2) && test_9) && test_7 && test_10 && test_6);
+                    const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT_LANES(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, (((test_4 & (MASK(ix_v, 0 <= floordiv_of_2) & test_9)) & test_7) & test_10) & test_6);
                     chosen_2 = stamps_read;
                 }
                 if (ANY(!test_11)) chosen_2 = SELECT(T_derived0_t_v, test_11, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0));
-                CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, MASK(ix_v, MOD(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0)) == 0) && test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
+                CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, MASK(ix_v, MOD(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0)) == 0) & test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
             }
             T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
             if (due) CLIMB_SHARED(T_derived0_t_v, total_so_far, sum_of);
@@ -1361,12 +1361,12 @@ INLINE void conv_transpose2d_2_column_masked_at(
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
-        const truth_v test_12 = SPLAT(truth_v, interior) || MASK(ix_v, o < g->host_4);
+        const truth_v test_12 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->host_4);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= o)) && test_12));
+            const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_12));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {

@@ -37,10 +37,10 @@ INLINE f32_v crop_map_at(
     const Geometry *g, __global const T_t *restrict x, __global f32 *restrict y,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = (SPLAT(truth_v, interior) || LANES_IN(g->box)) && (SPLAT(truth_v, interior) || LANES_IN(g->box_2));
-    const truth_v test_2 = (SPLAT(truth_v, interior) || LANES_IN(g->box_3)) && (SPLAT(truth_v, interior) || LANES_IN(g->box_4));
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), SPLAT(truth_v, g->host != 0) && test && test_2);
-    const T_derived1_t_v chosen = SELECT(T_derived1_t_v, test && test_2, CAST(T_derived1_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))), SPLAT(T_derived1_t_v, SCALAR(T_derived1_t, g->outside)));
+    const truth_v test = (SPLAT(truth_v, interior) | LANES_IN(g->box)) & (SPLAT(truth_v, interior) | LANES_IN(g->box_2));
+    const truth_v test_2 = (SPLAT(truth_v, interior) | LANES_IN(g->box_3)) & (SPLAT(truth_v, interior) | LANES_IN(g->box_4));
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), (SPLAT(truth_v, g->host != 0) & test) & test_2);
+    const T_derived1_t_v chosen = SELECT(T_derived1_t_v, test & test_2, CAST(T_derived1_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))), SPLAT(T_derived1_t_v, SCALAR(T_derived1_t, g->outside)));
     return CAST(f32_v, chosen);
 }
 #endif

@@ -66,10 +66,10 @@ INLINE f32_v crop_resize_transpose_at(
         const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->host_8 - j) * step_2;
         column = chosen_2;
     }
-    const truth_v test = 0.0f <= row && row <= SCALAR(f32, g->host) && (0.0f <= column && column <= SCALAR(f32, g->host_3));
+    const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->host))) & ((0.0f <= column) & (column <= SCALAR(f32, g->host_3)));
     const I_t_v batch_read = READ(I_t_v, batch, AT(g->batch_at), STEP_OF(g->batch_at));
     const ix_v n = CAST(ix_v, WIDEN(I_t_v, batch_read, 1.0f, 0));
-    const truth_v test_2 = MASK(ix_v, 0 <= n) && MASK(ix_v, n < g->N);
+    const truth_v test_2 = MASK(ix_v, 0 <= n) & MASK(ix_v, n < g->N);
     const truth_v test_21 = test;
     f32_v chosen_8 = SPLAT(f32_v, 0.0f);
     if (ANY(test_21)) {
@@ -81,7 +81,7 @@ INLINE f32_v crop_resize_transpose_at(
         if (OPT_method == is_nearest) {
             const ix_v value = CAST(ix_v, ADD(i32_v, top, CONVERT(i32_v, truth_v, 0.5f <= down, 1.0f, 0)));
             const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
-            const truth_v test_3 = test_2 && (MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->H)) && (MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->W));
+            const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
             const truth_v test_4 = test_3;
             T_wide_t_v nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
             if (ANY(test_4)) {
@@ -93,10 +93,10 @@ INLINE f32_v crop_resize_transpose_at(
         } else {
             const truth_v test_5 = across == 0.0f;
             const ix_v value_3 = CAST(ix_v, top);
-            const truth_v test_6 = test_2 && (MASK(ix_v, 0 <= value_3) && MASK(ix_v, value_3 < g->H));
+            const truth_v test_6 = test_2 & (MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->H));
             const ix_v value_4 = CAST(ix_v, left);
-            const truth_v test_7 = MASK(ix_v, 0 <= value_4) && MASK(ix_v, value_4 < g->W);
-            const truth_v test_8 = test_6 && test_7;
+            const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->W);
+            const truth_v test_8 = test_6 & test_7;
             const truth_v test_9 = test_8;
             T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
             if (ANY(test_9)) {
@@ -107,12 +107,12 @@ INLINE f32_v crop_resize_transpose_at(
             const f32_v value_5 = CAST(f32_v, chosen_3);
             const f32_v difference = 1.0f - across;
             const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
-            const truth_v test_10 = MASK(ix_v, 0 <= value_6) && MASK(ix_v, value_6 < g->W);
+            const truth_v test_10 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->W);
             const truth_v test_13 = test_5;
             f32_v upper = SPLAT(f32_v, 0.0f);
             if (ANY(test_13)) upper = value_5;
             if (ANY(!test_13)) {
-                const truth_v test_11 = test_6 && test_10;
+                const truth_v test_11 = test_6 & test_10;
                 const truth_v test_12 = test_11;
                 T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
                 if (ANY(test_12)) {
@@ -127,8 +127,8 @@ INLINE f32_v crop_resize_transpose_at(
             if (ANY(test_20)) chosen_7 = upper;
             if (ANY(!test_20)) {
                 const ix_v value_7 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
-                const truth_v test_14 = test_2 && (MASK(ix_v, 0 <= value_7) && MASK(ix_v, value_7 < g->H));
-                const truth_v test_15 = test_14 && test_7;
+                const truth_v test_14 = test_2 & (MASK(ix_v, 0 <= value_7) & MASK(ix_v, value_7 < g->H));
+                const truth_v test_15 = test_14 & test_7;
                 const truth_v test_16 = test_15;
                 T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
                 if (ANY(test_16)) {
@@ -141,7 +141,7 @@ INLINE f32_v crop_resize_transpose_at(
                 f32_v lower = SPLAT(f32_v, 0.0f);
                 if (ANY(test_19)) lower = value_8;
                 if (ANY(!test_19)) {
-                    const truth_v test_17 = test_14 && test_10;
+                    const truth_v test_17 = test_14 & test_10;
                     const truth_v test_18 = test_17;
                     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
                     if (ANY(test_18)) {
@@ -451,10 +451,10 @@ INLINE void crop_resize_map_masked_at(
         const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->host_8 - j) * step_2;
         column = chosen_2;
     }
-    const truth_v test = 0.0f <= row && row <= SCALAR(f32, g->host) && (0.0f <= column && column <= SCALAR(f32, g->host_3));
+    const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->host))) & ((0.0f <= column) & (column <= SCALAR(f32, g->host_3)));
     const I_t_v batch_read = READ(I_t_v, batch, AT(g->batch_at), STEP_OF(g->batch_at));
     const ix_v n = CAST(ix_v, WIDEN(I_t_v, batch_read, 1.0f, 0));
-    const truth_v test_2 = MASK(ix_v, 0 <= n) && MASK(ix_v, n < g->N);
+    const truth_v test_2 = MASK(ix_v, 0 <= n) & MASK(ix_v, n < g->N);
     EACH_LAYER {
         const truth_v test_21 = test;
         f32_v chosen_8 = SPLAT(f32_v, 0.0f);
@@ -467,7 +467,7 @@ INLINE void crop_resize_map_masked_at(
             if (OPT_method == is_nearest) {
                 const ix_v value = CAST(ix_v, ADD(i32_v, top, CONVERT(i32_v, truth_v, 0.5f <= down, 1.0f, 0)));
                 const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
-                const truth_v test_3 = test_2 && (MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->H)) && (MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->W));
+                const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
                 const truth_v test_4 = test_3;
                 T_wide_t_v nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
                 if (ANY(test_4)) {
@@ -479,10 +479,10 @@ INLINE void crop_resize_map_masked_at(
             } else {
                 const truth_v test_5 = across == 0.0f;
                 const ix_v value_3 = CAST(ix_v, top);
-                const truth_v test_6 = test_2 && (MASK(ix_v, 0 <= value_3) && MASK(ix_v, value_3 < g->H));
+                const truth_v test_6 = test_2 & (MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->H));
                 const ix_v value_4 = CAST(ix_v, left);
-                const truth_v test_7 = MASK(ix_v, 0 <= value_4) && MASK(ix_v, value_4 < g->W);
-                const truth_v test_8 = test_6 && test_7;
+                const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->W);
+                const truth_v test_8 = test_6 & test_7;
                 const truth_v test_9 = test_8;
                 T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
                 if (ANY(test_9)) {
@@ -493,12 +493,12 @@ INLINE void crop_resize_map_masked_at(
                 const f32_v value_5 = CAST(f32_v, chosen_3);
                 const f32_v difference = 1.0f - across;
                 const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
-                const truth_v test_10 = MASK(ix_v, 0 <= value_6) && MASK(ix_v, value_6 < g->W);
+                const truth_v test_10 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->W);
                 const truth_v test_13 = test_5;
                 f32_v upper = SPLAT(f32_v, 0.0f);
                 if (ANY(test_13)) upper = value_5;
                 if (ANY(!test_13)) {
-                    const truth_v test_11 = test_6 && test_10;
+                    const truth_v test_11 = test_6 & test_10;
                     const truth_v test_12 = test_11;
                     T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
                     if (ANY(test_12)) {
@@ -513,8 +513,8 @@ INLINE void crop_resize_map_masked_at(
                 if (ANY(test_20)) chosen_7 = upper;
                 if (ANY(!test_20)) {
                     const ix_v value_7 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
-                    const truth_v test_14 = test_2 && (MASK(ix_v, 0 <= value_7) && MASK(ix_v, value_7 < g->H));
-                    const truth_v test_15 = test_14 && test_7;
+                    const truth_v test_14 = test_2 & (MASK(ix_v, 0 <= value_7) & MASK(ix_v, value_7 < g->H));
+                    const truth_v test_15 = test_14 & test_7;
                     const truth_v test_16 = test_15;
                     T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
                     if (ANY(test_16)) {
@@ -527,7 +527,7 @@ INLINE void crop_resize_map_masked_at(
                     f32_v lower = SPLAT(f32_v, 0.0f);
                     if (ANY(test_19)) lower = value_8;
                     if (ANY(!test_19)) {
-                        const truth_v test_17 = test_14 && test_10;
+                        const truth_v test_17 = test_14 & test_10;
                         const truth_v test_18 = test_17;
                         T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
                         if (ANY(test_18)) {

@@ -122,7 +122,7 @@ INLINE void cumsum_1_stencil_masked_at(
         UNROLL_SOME for (ix member = 0; member < 8; member++) {
             const ix_v sum = product + member;
             const ix_v difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->N));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference < g->N));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at), test);
             CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, sum < g->N), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
         }
@@ -1026,7 +1026,7 @@ INLINE void cumsum_7_stencil_masked_at(
         LADDER(U_wide_t_v, sum_of_so_far);
         UNROLL_SOME for (ix back = 0; back < 8; back++) {
             const ix_v difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->N));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference < g->N));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at), test);
             CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, back <= mod_of), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
         }
@@ -1034,7 +1034,7 @@ INLINE void cumsum_7_stencil_masked_at(
         U_wide_t_v chosen;
         if (g->host != 0) {
             const ix_v floordiv_of = FLOORDIV(ix_v, n, SPLAT(ix_v, 8));
-            const U_wide_t_v carries_3_read = GATHER(U_wide_t_v, carries_3, AT_LANES(g->carries_3_at) + floordiv_of * g->carries_3_per_step, MASK(ix_v, 0 <= floordiv_of) && MASK(ix_v, floordiv_of < g->host_2));
+            const U_wide_t_v carries_3_read = GATHER(U_wide_t_v, carries_3, AT_LANES(g->carries_3_at) + floordiv_of * g->carries_3_per_step, MASK(ix_v, 0 <= floordiv_of) & MASK(ix_v, floordiv_of < g->host_2));
             chosen = ADD(U_wide_t_v, carries_3_read, sum_of);
         } else {
             chosen = sum_of;

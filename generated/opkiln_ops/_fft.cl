@@ -395,8 +395,8 @@ INLINE void fft_3_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->N);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->N);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const T_wide_t_v p_pair_read = READ_IF(T_wide_t_v, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * STRIDE(g->p_pair_per_j), STRIDE(g->p_pair_per_j), test_2);
             const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, test, p_pair_read, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             ix_v chosen_3;
@@ -561,8 +561,8 @@ INLINE void fft_3_column_masked_at(
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
             const ix_v sum = first + j * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->N);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->N);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
             T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             if (ANY(test_3)) {

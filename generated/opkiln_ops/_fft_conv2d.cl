@@ -377,16 +377,16 @@ INLINE void fft_conv2d_2_map_masked_at(
     const ix_v b1 = AT_LANES(g->b1_at);
     const ix_v a = AT_LANES(g->a_at);
     const ix_v chosen = OPT_layout == is_NCHW ? b1 : a;
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, chosen < g->P);
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, chosen < g->P);
     const ix_v n = AT_LANES(g->n_at);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? a : n;
-    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, chosen_2 < g->Q);
+    const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, chosen_2 < g->Q);
     const ix_v chosen_3 = OPT_layout == is_NCHW ? n : b1;
-    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, chosen_3 < g->R);
+    const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->R);
     EACH_LAYER {
-        const truth_v test_4 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen)) && test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_2)) && test_2) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= chosen_3)) && test_3);
+        const truth_v test_4 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen)) & test) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_2)) & test_2)) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & test_3);
         const f32_v x_read = READ_IF(f32_v, x, AT(g->x_at), STEP_OF(g->x_at), test_4);
-        WRITE(f32_v, fft_p_pair, AT(g->fft_p_pair_at), STEP_OF(g->fft_p_pair_at), test && test_2 && test_3 ? x_read : SPLAT(f32_v, 0.0f));
+        WRITE(f32_v, fft_p_pair, AT(g->fft_p_pair_at), STEP_OF(g->fft_p_pair_at), (test & test_2) & test_3 ? x_read : SPLAT(f32_v, 0.0f));
         WRITE(f32_v, fft_q_pair, AT(g->fft_q_pair_at), STEP_OF(g->fft_q_pair_at), SPLAT(f32_v, 0.0f));
     }
 }
@@ -523,8 +523,8 @@ INLINE void fft_conv2d_3_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FW);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_pair_read = READ_IF(f32_v, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * STRIDE(g->fft_p_pair_per_j), STRIDE(g->fft_p_pair_per_j), test_2);
             const f32_v chosen_2 = test ? fft_p_pair_read : SPLAT(f32_v, 0.0f);
             ix_v chosen_3;
@@ -689,8 +689,8 @@ INLINE void fft_conv2d_3_column_masked_at(
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
             const ix_v sum = first + j * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FW);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
             f32_v chosen_2 = SPLAT(f32_v, 0.0f);
             if (ANY(test_3)) {
@@ -1147,10 +1147,10 @@ INLINE void fft_conv2d_5_map_at(
     const Geometry *g, __global const f32 *restrict fft_p_pair, __global const f32 *restrict fft_q_pair, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
-    const truth_v test_2 = SPLAT(truth_v, interior) || LANES_IN(g->box_2);
-    const truth_v test_3 = test && test_2;
-    const truth_v test_4 = SPLAT(truth_v, g->host != 0) && test && test_2;
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
+    const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box_2);
+    const truth_v test_3 = test & test_2;
+    const truth_v test_4 = (SPLAT(truth_v, g->host != 0) & test) & test_2;
     const f32_v fft_p_pair_read = READ_IF(f32_v, fft_p_pair, AT(g->fft_p_pair_at), STEP_OF(g->fft_p_pair_at), test_4);
     const f32_v fft_q_pair_read = READ_IF(f32_v, fft_q_pair, AT(g->fft_q_pair_at), STEP_OF(g->fft_q_pair_at), test_4);
     WRITE(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at), test_3 ? fft_p_pair_read : SPLAT(f32_v, 0.0f));
@@ -1291,8 +1291,8 @@ INLINE void fft_conv2d_6_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FH);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_2_pair_read = READ_IF(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * STRIDE(g->fft_p_2_pair_per_j), STRIDE(g->fft_p_2_pair_per_j), test_2);
             const f32_v chosen_2 = test ? fft_p_2_pair_read : SPLAT(f32_v, 0.0f);
             ix_v chosen_3;
@@ -1457,8 +1457,8 @@ INLINE void fft_conv2d_6_column_masked_at(
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
             const ix_v sum = first + j * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FH);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
             f32_v chosen_2 = SPLAT(f32_v, 0.0f);
             if (ANY(test_3)) {
@@ -4259,8 +4259,8 @@ INLINE void fft_conv2d_14_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FH);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_3_pair_read = READ_IF(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * STRIDE(g->fft_p_3_pair_per_j), STRIDE(g->fft_p_3_pair_per_j), test_2);
             const f32_v chosen_2 = test ? fft_p_3_pair_read : SPLAT(f32_v, 0.0f);
             ix_v chosen_3;
@@ -4425,8 +4425,8 @@ INLINE void fft_conv2d_14_column_masked_at(
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
             const ix_v sum = first + j * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FH);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
             f32_v chosen_2 = SPLAT(f32_v, 0.0f);
             if (ANY(test_3)) {
@@ -4717,7 +4717,7 @@ INLINE void fft_conv2d_15_map_masked_at(
         const ix_v difference = a - g->pad_0;
         row = difference - QUOTIENT(ix_v, difference, g->by_FH) * g->FH_2;
     }
-    const truth_v test_2 = SPLAT(truth_v, g->host_2 != 0) && (MASK(ix_v, 0 <= row) && MASK(ix_v, row < g->FH_2)) && (MASK(ix_v, 0 <= column) && test);
+    const truth_v test_2 = (SPLAT(truth_v, g->host_2 != 0) & (MASK(ix_v, 0 <= row) & MASK(ix_v, row < g->FH_2))) & (MASK(ix_v, 0 <= column) & test);
     EACH_LAYER {
         const truth_v test_3 = test;
         f32_v chosen = SPLAT(f32_v, 0.0f);
@@ -4880,8 +4880,8 @@ INLINE void fft_conv2d_16_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FW);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_4_pair_read = READ_IF(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * STRIDE(g->fft_p_4_pair_per_j), STRIDE(g->fft_p_4_pair_per_j), test_2);
             const f32_v chosen_2 = test ? fft_p_4_pair_read : SPLAT(f32_v, 0.0f);
             ix_v chosen_3;
@@ -5046,8 +5046,8 @@ INLINE void fft_conv2d_16_column_masked_at(
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
             const ix_v sum = first + j * g->runs;
-            const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->FW);
-            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) && test;
+            const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
+            const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
             f32_v chosen_2 = SPLAT(f32_v, 0.0f);
             if (ANY(test_3)) {
@@ -5244,12 +5244,12 @@ INLINE f32_v fft_conv2d_17_transpose_at(
     const ix_v q = AT_LANES(g->q_at);
     const ix_v my_p = AT_LANES(g->p_at);
     const ix_v i = OPT_layout == is_NCHW ? q : my_p;
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, i < g->OH);
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, i < g->OH);
     const ix_v r = AT_LANES(g->r_at);
     const ix_v o = OPT_layout == is_NCHW ? my_p : r;
-    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, o < g->O);
-    const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= o)) && test_2;
-    const truth_v test_5 = test && test_2;
+    const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->O);
+    const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_2;
+    const truth_v test_5 = test & test_2;
     f32_v chosen_2 = SPLAT(f32_v, 0.0f);
     if (ANY(test_5)) {
         ix_v chosen;
@@ -5260,13 +5260,13 @@ INLINE f32_v fft_conv2d_17_transpose_at(
             const ix_v difference = j - g->pad_1;
             chosen = difference - QUOTIENT(ix_v, difference, g->by_FW) * g->FW_2;
         }
-        const truth_v test_4 = SPLAT(truth_v, g->host_2 != 0) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= i)) && test) && (MASK(ix_v, 0 <= chosen) && MASK(ix_v, chosen < g->FW_2));
-        const f32_v fft_p_4_pair_read = GATHER(f32_v, fft_p_4_pair, AT_LANES(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step, test_4 && test_3);
+        const truth_v test_4 = (SPLAT(truth_v, g->host_2 != 0) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= i)) & test)) & (MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->FW_2));
+        const f32_v fft_p_4_pair_read = GATHER(f32_v, fft_p_4_pair, AT_LANES(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step, test_4 & test_3);
         chosen_2 = fft_p_4_pair_read / SCALAR(f32, g->FW);
     }
     if (ANY(!test_5)) chosen_2 = test_5 ? chosen_2 : SPLAT(f32_v, 0.0f);
-    const f32_v bias_read = READ_IF(f32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) && test_3);
-    return chosen_2 + (SPLAT(truth_v, OPT_has_bias) && test_2 ? bias_read : SPLAT(f32_v, 0.0f));
+    const f32_v bias_read = READ_IF(f32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & test_3);
+    return chosen_2 + (SPLAT(truth_v, OPT_has_bias) & test_2 ? bias_read : SPLAT(f32_v, 0.0f));
 }
 #endif
 
@@ -5448,13 +5448,13 @@ INLINE void fft_conv2d_17_map_masked_at(
     const ix_v q = AT_LANES(g->q_at);
     const ix_v my_p = AT_LANES(g->p_at);
     const ix_v i = OPT_layout == is_NCHW ? q : my_p;
-    const truth_v test = SPLAT(truth_v, interior) || MASK(ix_v, i < g->OH);
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, i < g->OH);
     const ix_v r = AT_LANES(g->r_at);
     const ix_v o = OPT_layout == is_NCHW ? my_p : r;
-    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, o < g->O);
-    const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= o)) && test_2;
+    const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->O);
+    const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_2;
     EACH_LAYER {
-        const truth_v test_5 = test && test_2;
+        const truth_v test_5 = test & test_2;
         f32_v chosen_2 = SPLAT(f32_v, 0.0f);
         if (ANY(test_5)) {
             ix_v chosen;
@@ -5465,13 +5465,13 @@ INLINE void fft_conv2d_17_map_masked_at(
                 const ix_v difference = j - g->pad_1;
                 chosen = difference - QUOTIENT(ix_v, difference, g->by_FW) * g->FW_2;
             }
-            const truth_v test_4 = SPLAT(truth_v, g->host_2 != 0) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= i)) && test) && (MASK(ix_v, 0 <= chosen) && MASK(ix_v, chosen < g->FW_2));
-            const f32_v fft_p_4_pair_read = GATHER(f32_v, fft_p_4_pair, AT_LANES(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step, test_4 && test_3);
+            const truth_v test_4 = (SPLAT(truth_v, g->host_2 != 0) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= i)) & test)) & (MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->FW_2));
+            const f32_v fft_p_4_pair_read = GATHER(f32_v, fft_p_4_pair, AT_LANES(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step, test_4 & test_3);
             chosen_2 = fft_p_4_pair_read / SCALAR(f32, g->FW);
         }
         if (ANY(!test_5)) chosen_2 = test_5 ? chosen_2 : SPLAT(f32_v, 0.0f);
-        const f32_v bias_read = READ_IF(f32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) && test_3);
-        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2 + (SPLAT(truth_v, OPT_has_bias) && test_2 ? bias_read : SPLAT(f32_v, 0.0f)));
+        const f32_v bias_read = READ_IF(f32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & test_3);
+        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2 + (SPLAT(truth_v, OPT_has_bias) & test_2 ? bias_read : SPLAT(f32_v, 0.0f)));
     }
 }
 #endif

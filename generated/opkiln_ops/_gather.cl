@@ -47,7 +47,7 @@ INLINE T_t_v gather_transpose_at(
     const I_wide_t_v index = WIDEN(I_t_v, indices_read, 1.0f, 0);
     const I_derived3_t_v position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
     const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->N);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
     REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
     return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
@@ -208,7 +208,7 @@ INLINE void gather_map_masked_at(
     const I_wide_t_v index = WIDEN(I_t_v, indices_read, 1.0f, 0);
     const I_derived3_t_v position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
     const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->N);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
     EACH_LAYER {
         const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
         REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));

@@ -129,8 +129,8 @@ INLINE void generate_proposals_1_map_masked_at(
     const truth_v test_2 = MASK(ix_v, chosen_4 < g->Q);
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : chosen;
     const truth_v test_3 = MASK(ix_v, chosen_5 < g->R);
-    const truth_v test_4 = test && test_2 && test_3;
-    const truth_v test_5 = MASK(ix_v, 0 <= chosen_2) && test && (MASK(ix_v, 0 <= chosen_4) && test_2) && (MASK(ix_v, 0 <= chosen_5) && test_3);
+    const truth_v test_4 = (test & test_2) & test_3;
+    const truth_v test_5 = ((MASK(ix_v, 0 <= chosen_2) & test) & (MASK(ix_v, 0 <= chosen_4) & test_2)) & (MASK(ix_v, 0 <= chosen_5) & test_3);
     EACH_LAYER {
         const T_t_v scores_read = GATHER(T_t_v, scores, AT_LANES(g->scores_at) + chosen * g->scores_per_step + value_2 * g->scores_per_step_2 + chosen_3 * g->scores_per_step_3, test_5);
         const T_wide_t_v score = SELECT(T_wide_t_v, test_4, WIDEN(T_t_v, scores_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -588,51 +588,51 @@ INLINE void generate_proposals_3_stencil_masked_at(
     for (ix e = 0; e < g->host; e++) {
         const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
-        const truth_v test = MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->host_4);
+        const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->host_4);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_2)) {
-            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) && test);
+            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test);
             last = WIDEN(T_t_v, top_k_keys_read, 1.0f, 0);
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
-        const truth_v test_3 = MASK(ix_v, 0 <= value_3) && MASK(ix_v, value_3 < g->host_4);
+        const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->host_4);
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_t_v top_k_keys_read_2 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) && test_3);
+            const T_t_v top_k_keys_read_2 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test_3);
             rival = WIDEN(T_t_v, top_k_keys_read_2, 1.0f, 0);
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const i32_v chosen = more <= min_of && !(MASK(T_wide_t_v, last < rival) || (MASK(T_wide_t_v, isnan(rival)) && !MASK(T_wide_t_v, isnan(last)))) ? more : found;
+        const i32_v chosen = (more <= min_of) & !(MASK(T_wide_t_v, last < rival) | (MASK(T_wide_t_v, isnan(rival)) & !MASK(T_wide_t_v, isnan(last)))) ? more : found;
         found = chosen;
     }
     const i32_v my_p = ADD(i32_v, left, found);
     const ix_v value_4 = CAST(ix_v, my_p);
-    const truth_v test_5 = MASK(ix_v, 0 <= value_4) && MASK(ix_v, value_4 < g->host_4);
+    const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->host_4);
     const truth_v test_6 = test_5;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_6)) {
-        const T_t_v top_k_keys_read_3 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) && test_5);
+        const T_t_v top_k_keys_read_3 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test_5);
         chosen_2 = WIDEN(T_t_v, top_k_keys_read_3, 1.0f, 0);
     }
     if (ANY(!test_6)) chosen_2 = SELECT(T_wide_t_v, test_6, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const i32_v q = SUB(i32_v, sum, found);
     const ix_v value_5 = CAST(ix_v, q);
-    const truth_v test_7 = MASK(ix_v, 0 <= value_5) && MASK(ix_v, value_5 < g->host_4);
+    const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->host_4);
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_8)) {
-        const T_t_v top_k_keys_read_4 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) && test_7);
+        const T_t_v top_k_keys_read_4 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test_7);
         chosen_3 = WIDEN(T_t_v, top_k_keys_read_4, 1.0f, 0);
     }
     if (ANY(!test_8)) chosen_3 = SELECT(T_wide_t_v, test_8, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v overtakes = MASK(T_wide_t_v, chosen_2 < chosen_3) || (MASK(T_wide_t_v, isnan(chosen_3)) && !MASK(T_wide_t_v, isnan(chosen_2)));
-    const i32_v source = found == lefts || (SUB(i32_v, before, found) < rights && overtakes) ? q : my_p;
+    const truth_v overtakes = MASK(T_wide_t_v, chosen_2 < chosen_3) | (MASK(T_wide_t_v, isnan(chosen_3)) & !MASK(T_wide_t_v, isnan(chosen_2)));
+    const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
-    const truth_v test_9 = MASK(ix_v, 0 <= value_6) && MASK(ix_v, value_6 < g->host_4);
-    const truth_v test_10 = SPLAT(truth_v, g->host_5 != 0) && test_9;
+    const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->host_4);
+    const truth_v test_10 = SPLAT(truth_v, g->host_5 != 0) & test_9;
     const truth_v test_11 = test_9;
     T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_11)) {
@@ -841,12 +841,12 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
 ) {
     const ix_v my_p = AT_LANES(g->p_at);
     const truth_v test = MASK(ix_v, my_p == 3);
-    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), SPLAT(truth_v, g->host_4 != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_5 != 0));
+    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0));
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
     const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
     const truth_v test_2 = MASK(ix_v, a < g->host_6);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) && test_2;
+    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_4)) {
@@ -862,19 +862,19 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 && MASK(ix_v, chosen_2 < g->host_7);
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_7);
     const ix_v chosen_3 = g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 && MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 && test_8;
+    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
+    const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_9);
-    const truth_v test_11 = test_9 && test_10;
+    const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 && (MASK(ix_v, 0 <= chosen_5) && test_10));
+        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -890,15 +890,15 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const ix_v sum_3 = product + 3;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 && MASK(ix_v, chosen_8 < g->host_7);
-    const truth_v test_16 = test_15 && test_8;
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_7);
+    const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_9);
-    const truth_v test_18 = test_16 && test_17;
+    const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 && (MASK(ix_v, 0 <= chosen_9) && test_17));
+        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -906,19 +906,19 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const truth_v test_20 = MASK(ix_v, my_p == 2);
     const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_11);
-    const truth_v test_22 = test_21 && MASK(ix_v, chosen_11 < g->host_7);
-    const truth_v test_23 = test_22 && test_8;
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_11 < g->host_7);
+    const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
     const truth_v test_24 = MASK(ix_v, chosen_12 < g->host_9);
-    const truth_v test_25 = test_23 && test_24;
+    const truth_v test_25 = test_23 & test_24;
     const ix_v sum_4 = product + 2;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_26 = MASK(ix_v, 0 <= chosen_13);
-    const truth_v test_27 = test_26 && MASK(ix_v, chosen_13 < g->host_7);
-    const truth_v test_28 = test_27 && test_8;
+    const truth_v test_27 = test_26 & MASK(ix_v, chosen_13 < g->host_7);
+    const truth_v test_28 = test_27 & test_8;
     const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
     const truth_v test_29 = MASK(ix_v, chosen_14 < g->host_9);
-    const truth_v test_30 = test_28 && test_29;
+    const truth_v test_30 = test_28 & test_29;
     const truth_v test_31 = MASK(ix_v, my_p == 1);
     const truth_v test_36 = test;
     T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -939,7 +939,7 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
         const truth_v test_33 = test_25;
         T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_33)) {
-            const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 && (MASK(ix_v, 0 <= chosen_12) && test_24));
+            const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_12) & test_24));
             chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
         }
         if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -955,7 +955,7 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
         const truth_v test_35 = test_30;
         T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_35)) {
-            const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_28 && (MASK(ix_v, 0 <= chosen_14) && test_29));
+            const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_28 & (MASK(ix_v, 0 <= chosen_14) & test_29));
             chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
         }
         if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1074,12 +1074,12 @@ INLINE void generate_proposals_4_map_at(
     const truth test_3 = my_p == 1;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), SPLAT(truth_v, g->host_4 != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_5 != 0));
+        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0));
         const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
         const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
         const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
         const truth_v test_4 = MASK(ix_v, a < g->host_6);
-        const truth_v test_5 = MASK(ix_v, 0 <= a) && test_4;
+        const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
         const truth_v test_6 = test_4;
         T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_6)) {
@@ -1095,19 +1095,19 @@ INLINE void generate_proposals_4_map_at(
         const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
         const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
         const truth_v test_7 = MASK(ix_v, 0 <= chosen_2);
-        const truth_v test_8 = test_7 && MASK(ix_v, chosen_2 < g->host_7);
+        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_7);
         const ix_v chosen_3 = g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
         const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
         const truth_v test_9 = MASK(ix_v, 0 <= chosen_4);
-        const truth_v test_10 = test_9 && MASK(ix_v, chosen_4 < g->Q);
-        const truth_v test_11 = test_8 && test_10;
+        const truth_v test_10 = test_9 & MASK(ix_v, chosen_4 < g->Q);
+        const truth_v test_11 = test_8 & test_10;
         const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
         const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_9);
-        const truth_v test_13 = test_11 && test_12;
+        const truth_v test_13 = test_11 & test_12;
         const truth_v test_14 = test_13;
         T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_14)) {
-            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 && (MASK(ix_v, 0 <= chosen_5) && test_12));
+            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 & (MASK(ix_v, 0 <= chosen_5) & test_12));
             chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
         }
         if (ANY(!test_14)) chosen_6 = SELECT(T_wide_t_v, test_14, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1123,34 +1123,34 @@ INLINE void generate_proposals_4_map_at(
         const ix_v sum_3 = product + 3;
         const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
         const truth_v test_16 = MASK(ix_v, 0 <= chosen_8);
-        const truth_v test_17 = test_16 && MASK(ix_v, chosen_8 < g->host_7);
-        const truth_v test_18 = test_17 && test_10;
+        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_7);
+        const truth_v test_18 = test_17 & test_10;
         const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
         const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_9);
-        const truth_v test_20 = test_18 && test_19;
+        const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
         T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_21)) {
-            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 && (MASK(ix_v, 0 <= chosen_9) && test_19));
+            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
             chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
         }
         if (ANY(!test_21)) chosen_10 = SELECT(T_wide_t_v, test_21, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
         const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
         const truth_v test_22 = MASK(ix_v, 0 <= chosen_11);
-        const truth_v test_23 = test_22 && MASK(ix_v, chosen_11 < g->host_7);
-        const truth_v test_24 = test_23 && test_10;
+        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_7);
+        const truth_v test_24 = test_23 & test_10;
         const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
         const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_9);
-        const truth_v test_26 = test_24 && test_25;
+        const truth_v test_26 = test_24 & test_25;
         const ix_v sum_4 = product + 2;
         const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
         const truth_v test_27 = MASK(ix_v, 0 <= chosen_13);
-        const truth_v test_28 = test_27 && MASK(ix_v, chosen_13 < g->host_7);
-        const truth_v test_29 = test_28 && test_10;
+        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_7);
+        const truth_v test_29 = test_28 & test_10;
         const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
         const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_9);
-        const truth_v test_31 = test_29 && test_30;
+        const truth_v test_31 = test_29 & test_30;
         T_wide_t_v chosen_21;
         if (test) {
             const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
@@ -1168,7 +1168,7 @@ INLINE void generate_proposals_4_map_at(
             const truth_v test_33 = test_26;
             T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             if (ANY(test_33)) {
-                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 && (MASK(ix_v, 0 <= chosen_12) && test_25));
+                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
                 chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
             }
             if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1184,7 +1184,7 @@ INLINE void generate_proposals_4_map_at(
             const truth_v test_35 = test_31;
             T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             if (ANY(test_35)) {
-                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 && (MASK(ix_v, 0 <= chosen_14) && test_30));
+                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
                 chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
             }
             if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1292,12 +1292,12 @@ INLINE void generate_proposals_4_map_masked_at(
     const truth_v test_2 = MASK(ix_v, my_p == 2);
     const truth_v test_3 = MASK(ix_v, my_p == 1);
     EACH_LAYER {
-        const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), SPLAT(truth_v, g->host_4 != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_5 != 0));
+        const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0));
         const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
         const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
         const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
         const truth_v test_4 = MASK(ix_v, a < g->host_6);
-        const truth_v test_5 = MASK(ix_v, 0 <= a) && test_4;
+        const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
         const truth_v test_6 = test_4;
         T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_6)) {
@@ -1313,19 +1313,19 @@ INLINE void generate_proposals_4_map_masked_at(
         const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
         const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
         const truth_v test_7 = MASK(ix_v, 0 <= chosen_2);
-        const truth_v test_8 = test_7 && MASK(ix_v, chosen_2 < g->host_7);
+        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_7);
         const ix_v chosen_3 = g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
         const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
         const truth_v test_9 = MASK(ix_v, 0 <= chosen_4);
-        const truth_v test_10 = test_9 && MASK(ix_v, chosen_4 < g->Q);
-        const truth_v test_11 = test_8 && test_10;
+        const truth_v test_10 = test_9 & MASK(ix_v, chosen_4 < g->Q);
+        const truth_v test_11 = test_8 & test_10;
         const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
         const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_9);
-        const truth_v test_13 = test_11 && test_12;
+        const truth_v test_13 = test_11 & test_12;
         const truth_v test_14 = test_13;
         T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_14)) {
-            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 && (MASK(ix_v, 0 <= chosen_5) && test_12));
+            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 & (MASK(ix_v, 0 <= chosen_5) & test_12));
             chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
         }
         if (ANY(!test_14)) chosen_6 = SELECT(T_wide_t_v, test_14, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1341,34 +1341,34 @@ INLINE void generate_proposals_4_map_masked_at(
         const ix_v sum_3 = product + 3;
         const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
         const truth_v test_16 = MASK(ix_v, 0 <= chosen_8);
-        const truth_v test_17 = test_16 && MASK(ix_v, chosen_8 < g->host_7);
-        const truth_v test_18 = test_17 && test_10;
+        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_7);
+        const truth_v test_18 = test_17 & test_10;
         const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
         const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_9);
-        const truth_v test_20 = test_18 && test_19;
+        const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
         T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_21)) {
-            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 && (MASK(ix_v, 0 <= chosen_9) && test_19));
+            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
             chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
         }
         if (ANY(!test_21)) chosen_10 = SELECT(T_wide_t_v, test_21, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
         const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
         const truth_v test_22 = MASK(ix_v, 0 <= chosen_11);
-        const truth_v test_23 = test_22 && MASK(ix_v, chosen_11 < g->host_7);
-        const truth_v test_24 = test_23 && test_10;
+        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_7);
+        const truth_v test_24 = test_23 & test_10;
         const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
         const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_9);
-        const truth_v test_26 = test_24 && test_25;
+        const truth_v test_26 = test_24 & test_25;
         const ix_v sum_4 = product + 2;
         const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
         const truth_v test_27 = MASK(ix_v, 0 <= chosen_13);
-        const truth_v test_28 = test_27 && MASK(ix_v, chosen_13 < g->host_7);
-        const truth_v test_29 = test_28 && test_10;
+        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_7);
+        const truth_v test_29 = test_28 & test_10;
         const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
         const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_9);
-        const truth_v test_31 = test_29 && test_30;
+        const truth_v test_31 = test_29 & test_30;
         const truth_v test_36 = test;
         T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_36)) {
@@ -1388,7 +1388,7 @@ INLINE void generate_proposals_4_map_masked_at(
             const truth_v test_33 = test_26;
             T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             if (ANY(test_33)) {
-                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 && (MASK(ix_v, 0 <= chosen_12) && test_25));
+                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
                 chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
             }
             if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1404,7 +1404,7 @@ INLINE void generate_proposals_4_map_masked_at(
             const truth_v test_35 = test_31;
             T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             if (ANY(test_35)) {
-                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 && (MASK(ix_v, 0 <= chosen_14) && test_30));
+                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
                 chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
             }
             if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1703,13 +1703,13 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, g->host_4 != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_5 != 0);
+    const truth_v test = (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0);
     const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test);
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
     const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
     const truth_v test_2 = MASK(ix_v, a < g->host_6);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) && test_2;
+    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_4)) {
@@ -1724,19 +1724,19 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 && MASK(ix_v, chosen_2 < g->host_8);
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_8);
     const ix_v chosen_3 = g->host_9 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 && MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 && test_8;
+    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
+    const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_10);
-    const truth_v test_11 = test_9 && test_10;
+    const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 && (MASK(ix_v, 0 <= chosen_5) && test_10));
+        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1752,15 +1752,15 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const ix_v sum_2 = product + 2;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 && MASK(ix_v, chosen_8 < g->host_8);
-    const truth_v test_16 = test_15 && test_8;
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_8);
+    const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_10);
-    const truth_v test_18 = test_16 && test_17;
+    const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 && (MASK(ix_v, 0 <= chosen_9) && test_17));
+        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1779,15 +1779,15 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const ix_v sum_4 = product + 1;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 && MASK(ix_v, chosen_12 < g->host_8);
-    const truth_v test_23 = test_22 && test_8;
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_8);
+    const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
     const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_10);
-    const truth_v test_25 = test_23 && test_24;
+    const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
     T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_26)) {
-        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 && (MASK(ix_v, 0 <= chosen_13) && test_24));
+        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
         chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1803,15 +1803,15 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const ix_v sum_5 = product + 3;
     const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 && MASK(ix_v, chosen_16 < g->host_8);
-    const truth_v test_30 = test_29 && test_8;
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_8);
+    const truth_v test_30 = test_29 & test_8;
     const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
     const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_10);
-    const truth_v test_32 = test_30 && test_31;
+    const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_33)) {
-        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 && (MASK(ix_v, 0 <= chosen_17) && test_31));
+        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1924,13 +1924,13 @@ INLINE void generate_proposals_5_map_at(
     const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, g->host_4 != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_5 != 0);
+    const truth_v test = (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0);
     const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), test);
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
     const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
     const truth_v test_2 = MASK(ix_v, a < g->host_6);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) && test_2;
+    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_4)) {
@@ -1945,19 +1945,19 @@ INLINE void generate_proposals_5_map_at(
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 && MASK(ix_v, chosen_2 < g->host_8);
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_8);
     const ix_v chosen_3 = g->host_9 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 && MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 && test_8;
+    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
+    const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_10);
-    const truth_v test_11 = test_9 && test_10;
+    const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 && (MASK(ix_v, 0 <= chosen_5) && test_10));
+        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1973,15 +1973,15 @@ INLINE void generate_proposals_5_map_at(
     const ix_v sum_2 = product + 2;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 && MASK(ix_v, chosen_8 < g->host_8);
-    const truth_v test_16 = test_15 && test_8;
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_8);
+    const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_10);
-    const truth_v test_18 = test_16 && test_17;
+    const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 && (MASK(ix_v, 0 <= chosen_9) && test_17));
+        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2000,15 +2000,15 @@ INLINE void generate_proposals_5_map_at(
     const ix_v sum_4 = product + 1;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 && MASK(ix_v, chosen_12 < g->host_8);
-    const truth_v test_23 = test_22 && test_8;
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_8);
+    const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
     const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_10);
-    const truth_v test_25 = test_23 && test_24;
+    const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
     T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_26)) {
-        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 && (MASK(ix_v, 0 <= chosen_13) && test_24));
+        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
         chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2024,15 +2024,15 @@ INLINE void generate_proposals_5_map_at(
     const ix_v sum_5 = product + 3;
     const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 && MASK(ix_v, chosen_16 < g->host_8);
-    const truth_v test_30 = test_29 && test_8;
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_8);
+    const truth_v test_30 = test_29 & test_8;
     const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
     const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_10);
-    const truth_v test_32 = test_30 && test_31;
+    const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_33)) {
-        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 && (MASK(ix_v, 0 <= chosen_17) && test_31));
+        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2114,13 +2114,13 @@ INLINE void generate_proposals_5_map_masked_at(
     const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, g->host_4 != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_5 != 0);
+    const truth_v test = (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0);
     const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test);
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
     const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
     const truth_v test_2 = MASK(ix_v, a < g->host_6);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) && test_2;
+    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_4)) {
@@ -2135,19 +2135,19 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 && MASK(ix_v, chosen_2 < g->host_8);
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_8);
     const ix_v chosen_3 = g->host_9 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 && MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 && test_8;
+    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
+    const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_10);
-    const truth_v test_11 = test_9 && test_10;
+    const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 && (MASK(ix_v, 0 <= chosen_5) && test_10));
+        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2163,15 +2163,15 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v sum_2 = product + 2;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 && MASK(ix_v, chosen_8 < g->host_8);
-    const truth_v test_16 = test_15 && test_8;
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_8);
+    const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_10);
-    const truth_v test_18 = test_16 && test_17;
+    const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 && (MASK(ix_v, 0 <= chosen_9) && test_17));
+        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2190,15 +2190,15 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v sum_4 = product + 1;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 && MASK(ix_v, chosen_12 < g->host_8);
-    const truth_v test_23 = test_22 && test_8;
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_8);
+    const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
     const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_10);
-    const truth_v test_25 = test_23 && test_24;
+    const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
     T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_26)) {
-        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 && (MASK(ix_v, 0 <= chosen_13) && test_24));
+        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
         chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2214,15 +2214,15 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v sum_5 = product + 3;
     const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 && MASK(ix_v, chosen_16 < g->host_8);
-    const truth_v test_30 = test_29 && test_8;
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_8);
+    const truth_v test_30 = test_29 & test_8;
     const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
     const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_10);
-    const truth_v test_32 = test_30 && test_31;
+    const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_33)) {
-        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 && (MASK(ix_v, 0 <= chosen_17) && test_31));
+        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2819,51 +2819,51 @@ INLINE void generate_proposals_7_stencil_masked_at(
     for (ix e = 0; e < g->host; e++) {
         const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
-        const truth_v test = MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->K);
+        const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->K);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_2)) {
-            const T_wide_t_v top_k_keys_2_read = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) && test);
+            const T_wide_t_v top_k_keys_2_read = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test);
             last = top_k_keys_2_read;
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
-        const truth_v test_3 = MASK(ix_v, 0 <= value_3) && MASK(ix_v, value_3 < g->K);
+        const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->K);
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_wide_t_v top_k_keys_2_read_2 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) && test_3);
+            const T_wide_t_v top_k_keys_2_read_2 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test_3);
             rival = top_k_keys_2_read_2;
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const i32_v chosen = more <= min_of && !(MASK(T_wide_t_v, last < rival) || (MASK(T_wide_t_v, isnan(rival)) && !MASK(T_wide_t_v, isnan(last)))) ? more : found;
+        const i32_v chosen = (more <= min_of) & !(MASK(T_wide_t_v, last < rival) | (MASK(T_wide_t_v, isnan(rival)) & !MASK(T_wide_t_v, isnan(last)))) ? more : found;
         found = chosen;
     }
     const i32_v my_p = ADD(i32_v, left, found);
     const ix_v value_4 = CAST(ix_v, my_p);
-    const truth_v test_5 = MASK(ix_v, 0 <= value_4) && MASK(ix_v, value_4 < g->K);
+    const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->K);
     const truth_v test_6 = test_5;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_6)) {
-        const T_wide_t_v top_k_keys_2_read_3 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) && test_5);
+        const T_wide_t_v top_k_keys_2_read_3 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test_5);
         chosen_2 = top_k_keys_2_read_3;
     }
     if (ANY(!test_6)) chosen_2 = SELECT(T_wide_t_v, test_6, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const i32_v q = SUB(i32_v, sum, found);
     const ix_v value_5 = CAST(ix_v, q);
-    const truth_v test_7 = MASK(ix_v, 0 <= value_5) && MASK(ix_v, value_5 < g->K);
+    const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->K);
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_8)) {
-        const T_wide_t_v top_k_keys_2_read_4 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) && test_7);
+        const T_wide_t_v top_k_keys_2_read_4 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test_7);
         chosen_3 = top_k_keys_2_read_4;
     }
     if (ANY(!test_8)) chosen_3 = SELECT(T_wide_t_v, test_8, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v overtakes = MASK(T_wide_t_v, chosen_2 < chosen_3) || (MASK(T_wide_t_v, isnan(chosen_3)) && !MASK(T_wide_t_v, isnan(chosen_2)));
-    const i32_v source = found == lefts || (SUB(i32_v, before, found) < rights && overtakes) ? q : my_p;
+    const truth_v overtakes = MASK(T_wide_t_v, chosen_2 < chosen_3) | (MASK(T_wide_t_v, isnan(chosen_3)) & !MASK(T_wide_t_v, isnan(chosen_2)));
+    const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
-    const truth_v test_9 = MASK(ix_v, 0 <= value_6) && MASK(ix_v, value_6 < g->K);
-    const truth_v test_10 = SPLAT(truth_v, g->host_4 != 0) && test_9;
+    const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->K);
+    const truth_v test_10 = SPLAT(truth_v, g->host_4 != 0) & test_9;
     const truth_v test_11 = test_9;
     T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_11)) {
@@ -3257,17 +3257,17 @@ INLINE T_wide_t_v generate_proposals_9_transpose_at(
     const Point p, const int live, const bool interior
 ) {
     const ix_v d = AT_LANES(g->d_at);
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
-    const i32_v top_k_places_2_read = READ_IF(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), SPLAT(truth_v, g->host != 0) && test && SPLAT(truth_v, g->host_2 != 0));
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
+    const i32_v top_k_places_2_read = READ_IF(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
     const i32_v box = CAST(i32_v, SELECT(i64_v, test, CAST(i64_v, top_k_places_2_read), SPLAT(i64_v, (i64)-1)));
     const ix_v value = CAST(ix_v, box);
     const truth_v test_2 = MASK(ix_v, 0 <= value);
-    const truth_v test_3 = test_2 && MASK(ix_v, value < g->K);
+    const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
     const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
     const truth_v test_4 = test_3;
     T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_4)) {
-        const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= mod_of) && MASK(ix_v, mod_of < 4)));
+        const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
         my_p = boxes_read + CAST(T_wide_t_v, FLOORDIV(ix_v, mod_of, SPLAT(ix_v, 2)));
     }
     if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -3275,7 +3275,7 @@ INLINE T_wide_t_v generate_proposals_9_transpose_at(
     T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_5)) {
         const ix_v sum = mod_of + 2;
-        const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < 4)));
+        const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
         q = boxes_read_2 + CAST(T_wide_t_v, FLOORDIV(ix_v, sum, SPLAT(ix_v, 2)));
     }
     if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -3378,22 +3378,22 @@ INLINE void generate_proposals_9_map_at(
     const ix mod_of = MOD(ix, d, 2);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
+        const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
         const truth_v test_2 = test;
         i64_v chosen = SPLAT(i64_v, (i64)0);
         if (ANY(test_2)) {
-            const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, SPLAT(ix_v, AT(g->top_k_places_2_at)), SPLAT(truth_v, g->host != 0) && test && SPLAT(truth_v, g->host_2 != 0));
+            const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, SPLAT(ix_v, AT(g->top_k_places_2_at)), (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
             chosen = CAST(i64_v, top_k_places_2_read);
         }
         if (ANY(!test_2)) chosen = SELECT(i64_v, test_2, chosen, SPLAT(i64_v, (i64)-1));
         const i32_v box = CAST(i32_v, chosen);
         const ix_v value = CAST(ix_v, box);
         const truth_v test_3 = MASK(ix_v, 0 <= value);
-        const truth_v test_4 = test_3 && MASK(ix_v, value < g->K);
+        const truth_v test_4 = test_3 & MASK(ix_v, value < g->K);
         const truth_v test_5 = test_4;
         T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_5)) {
-            const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_4 && SPLAT(truth_v, 0 <= mod_of && mod_of < 4));
+            const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_4 & SPLAT(truth_v, 0 <= mod_of && mod_of < 4));
             my_p = boxes_read + CAST(T_wide_t, FLOORDIV(ix, mod_of, 2));
         }
         if (ANY(!test_5)) my_p = SELECT(T_wide_t_v, test_5, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -3401,7 +3401,7 @@ INLINE void generate_proposals_9_map_at(
         T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_6)) {
             const ix sum = mod_of + 2;
-            const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_4 && SPLAT(truth_v, 0 <= sum && sum < 4));
+            const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_4 & SPLAT(truth_v, 0 <= sum && sum < 4));
             q = boxes_read_2 + CAST(T_wide_t, FLOORDIV(ix, sum, 2));
         }
         if (ANY(!test_6)) q = SELECT(T_wide_t_v, test_6, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -3475,16 +3475,16 @@ INLINE void generate_proposals_9_map_masked_at(
     const ix_v d = AT_LANES(g->d_at);
     const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
     EACH_LAYER {
-        const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
-        const i32_v top_k_places_2_read = READ_IF(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), SPLAT(truth_v, g->host != 0) && test && SPLAT(truth_v, g->host_2 != 0));
+        const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
+        const i32_v top_k_places_2_read = READ_IF(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         const i32_v box = CAST(i32_v, SELECT(i64_v, test, CAST(i64_v, top_k_places_2_read), SPLAT(i64_v, (i64)-1)));
         const ix_v value = CAST(ix_v, box);
         const truth_v test_2 = MASK(ix_v, 0 <= value);
-        const truth_v test_3 = test_2 && MASK(ix_v, value < g->K);
+        const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
         const truth_v test_4 = test_3;
         T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= mod_of) && MASK(ix_v, mod_of < 4)));
+            const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
             my_p = boxes_read + CAST(T_wide_t_v, FLOORDIV(ix_v, mod_of, SPLAT(ix_v, 2)));
         }
         if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -3492,7 +3492,7 @@ INLINE void generate_proposals_9_map_masked_at(
         T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_5)) {
             const ix_v sum = mod_of + 2;
-            const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < 4)));
+            const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
             q = boxes_read_2 + CAST(T_wide_t_v, FLOORDIV(ix_v, sum, SPLAT(ix_v, 2)));
         }
         if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -3996,10 +3996,10 @@ INLINE void generate_proposals_12_column_at(
     }
     COMBINE(i32_v, MAX, max_of, 0, 0);
     if (RUNS(1) && LEADS) {
-        const truth_v test_2 = SPLAT(truth_v, interior) || LANES_IN(g->box);
-        const T_wide_t_v top_k_values_2_read = READ_IF(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && test_2);
+        const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box);
+        const T_wide_t_v top_k_values_2_read = READ_IF(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), (SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test_2);
         const truth_v beaten = 0 < max_of;
-        WRITE(b8_v, nms_open, AT(g->nms_open_at), STEP_OF(g->nms_open_at), CONVERT(b8_v, truth_v, MASK(T_wide_t_v, (T_wide_t)-INFINITY < SELECT(T_wide_t_v, test_2, top_k_values_2_read, SPLAT(T_wide_t_v, (T_wide_t)-INFINITY))) && !beaten, 1.0f, 0));
+        WRITE(b8_v, nms_open, AT(g->nms_open_at), STEP_OF(g->nms_open_at), CONVERT(b8_v, truth_v, MASK(T_wide_t_v, (T_wide_t)-INFINITY < SELECT(T_wide_t_v, test_2, top_k_values_2_read, SPLAT(T_wide_t_v, (T_wide_t)-INFINITY))) & !beaten, 1.0f, 0));
     }
 }
 #endif
@@ -4132,7 +4132,7 @@ INLINE void generate_proposals_13_stencil_at(
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
             const u64_v nms_rivals_read = READ(u64_v, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e, STEP_OF(g->nms_rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, SPLAT(truth_v, e <= c) && WIDEN(b8_v, nms_open_read, 1.0f, 0) && MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            const u64_v chosen_2 = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
             word = chosen_2;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
@@ -4209,7 +4209,7 @@ INLINE void generate_proposals_13_stencil_masked_at(
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
             const u64_v nms_rivals_read = READ(u64_v, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e, STEP_OF(g->nms_rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, MASK(ix_v, e <= c) && WIDEN(b8_v, nms_open_read, 1.0f, 0) && MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            const u64_v chosen_2 = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
             word = chosen_2;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
@@ -4355,7 +4355,7 @@ INLINE void generate_proposals_14_stencil_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
         const i32_v nms_totals_read_2 = READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at));
-        const truth_v fills = nms_kept_read < 0 && MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
+        const truth_v fills = (nms_kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
         T_wide_t_v chosen;
         if (test) {
             const T_wide_t_v nms_corners_read = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -4456,11 +4456,11 @@ INLINE void generate_proposals_14_stencil_masked_at(
     }
     const i32_v n = ADD(i32_v, SPLAT(i32_v, SCALAR(i32, g->host)), sum_of);
     const ix_v value = CAST(ix_v, n);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->host_2);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->host_2);
     EACH_LAYER {
         const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
         const i32_v nms_totals_read_2 = READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at));
-        const truth_v fills = nms_kept_read < 0 && MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
+        const truth_v fills = (nms_kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
         const truth_v test_3 = fills;
         T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_3)) {
@@ -4715,17 +4715,17 @@ INLINE T_t_v generate_proposals_15_transpose_at(
 ) {
     const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
     const ix_v value = CAST(ix_v, nms_kept_read);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->K);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
     i64_v chosen = SPLAT(i64_v, (i64)0);
     if (ANY(test_2)) {
-        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, SPLAT(truth_v, g->host != 0) && test && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
     }
     if (ANY(!test_2)) chosen = SELECT(i64_v, test_2, chosen, SPLAT(i64_v, (i64)-1));
     const ix_v value_2 = SATURATE(ix_v, i64_v, chosen, 1.0f, 0);
     const truth_v test_3 = MASK(ix_v, 0 <= value_2);
-    const truth_v test_4 = test_3 && MASK(ix_v, value_2 < g->K);
+    const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
     const truth_v test_5 = test_4;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_5)) {
@@ -4919,17 +4919,17 @@ INLINE void generate_proposals_15_map_masked_at(
 ) {
     const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
     const ix_v value = CAST(ix_v, nms_kept_read);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->K);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
     i64_v chosen = SPLAT(i64_v, (i64)0);
     if (ANY(test_2)) {
-        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, SPLAT(truth_v, g->host != 0) && test && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
     }
     if (ANY(!test_2)) chosen = SELECT(i64_v, test_2, chosen, SPLAT(i64_v, (i64)-1));
     const ix_v value_2 = SATURATE(ix_v, i64_v, chosen, 1.0f, 0);
     const truth_v test_3 = MASK(ix_v, 0 <= value_2);
-    const truth_v test_4 = test_3 && MASK(ix_v, value_2 < g->K);
+    const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
     i32_v chosen_3;
     if (interior) {
         chosen_3 = SPLAT(i32_v, 0);
@@ -5086,21 +5086,21 @@ INLINE T_t_v generate_proposals_16_transpose_at(
 ) {
     const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
     const ix_v value = CAST(ix_v, nms_kept_read);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->K);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
     i64_v chosen = SPLAT(i64_v, (i64)0);
     if (ANY(test_2)) {
-        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, SPLAT(truth_v, g->host != 0) && test && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
     }
     if (ANY(!test_2)) chosen = SELECT(i64_v, test_2, chosen, SPLAT(i64_v, (i64)-1));
     const ix_v value_2 = SATURATE(ix_v, i64_v, chosen, 1.0f, 0);
     const truth_v test_3 = MASK(ix_v, 0 <= value_2);
-    const truth_v test_4 = test_3 && MASK(ix_v, value_2 < g->K);
+    const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
     const truth_v test_5 = test_4;
     T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_5)) {
-        const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) && (test_3 && MASK(ix_v, value_2 < g->host_4)) && SPLAT(truth_v, g->host_2 != 0));
+        const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->host_4))) & SPLAT(truth_v, g->host_2 != 0));
         chosen_2 = top_k_keys_read;
     }
     if (ANY(!test_5)) chosen_2 = SELECT(T_t_v, test_5, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
@@ -5290,17 +5290,17 @@ INLINE void generate_proposals_16_map_masked_at(
 ) {
     const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
     const ix_v value = CAST(ix_v, nms_kept_read);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->K);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
     i64_v chosen = SPLAT(i64_v, (i64)0);
     if (ANY(test_2)) {
-        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, SPLAT(truth_v, g->host != 0) && test && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
     }
     if (ANY(!test_2)) chosen = SELECT(i64_v, test_2, chosen, SPLAT(i64_v, (i64)-1));
     const ix_v value_2 = SATURATE(ix_v, i64_v, chosen, 1.0f, 0);
     const truth_v test_3 = MASK(ix_v, 0 <= value_2);
-    const truth_v test_4 = test_3 && MASK(ix_v, value_2 < g->K);
+    const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
     i32_v chosen_3;
     if (interior) {
         chosen_3 = SPLAT(i32_v, 0);
@@ -5312,7 +5312,7 @@ INLINE void generate_proposals_16_map_masked_at(
         const truth_v test_5 = test_4;
         T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_5)) {
-            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) && (test_3 && MASK(ix_v, value_2 < g->host_4)) && SPLAT(truth_v, g->host_2 != 0));
+            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->host_4))) & SPLAT(truth_v, g->host_2 != 0));
             chosen_4 = top_k_keys_read;
         }
         if (ANY(!test_5)) chosen_4 = SELECT(T_t_v, test_5, chosen_4, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));

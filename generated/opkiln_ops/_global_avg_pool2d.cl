@@ -226,7 +226,7 @@ INLINE void global_avg_pool2d_column_at(
             const T_derived2_t_v mod_of = MOD(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host)));
             const T_derived2_t_v lacking = SUB(T_derived2_t_v, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host)), mod_of);
             const T_derived2_t_v sum = ADD(T_derived2_t_v, CONVERT(T_derived2_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host))));
-            const truth_v up = MASK(T_derived2_t_v, lacking < mod_of) || (MASK(T_derived2_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+            const truth_v up = MASK(T_derived2_t_v, lacking < mod_of) | (MASK(T_derived2_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
             chosen_2 = SELECT(T_derived2_t_v, up, ADD(T_derived2_t_v, sum, SPLAT(T_derived2_t_v, (T_derived2_t)1)), sum);
         } else {
             const T_derived5_t_v value = CAST(T_derived5_t_v, total);

@@ -152,9 +152,9 @@ INLINE void group_norm_1_column_at(
 ) {
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->M;
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && test && SPLAT(truth_v, g->host_3 != 0));
-    const T_wide_t_v origin = SELECT(T_wide_t_v, test && SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host_3 != 0));
+    const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -261,9 +261,9 @@ INLINE void group_norm_1_column_masked_at(
 ) {
     const ix_v my_g = AT_LANES(g->g_at);
     const ix_v product = my_g * g->M;
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && test && SPLAT(truth_v, g->host_3 != 0));
-    const T_wide_t_v origin = SELECT(T_wide_t_v, test && SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host_3 != 0));
+    const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -271,7 +271,7 @@ INLINE void group_norm_1_column_masked_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix_v sum = product + m;
-                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->C)) && SPLAT(truth_v, g->host_2 != 0));
+                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->C))) & SPLAT(truth_v, g->host_2 != 0));
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -288,7 +288,7 @@ INLINE void group_norm_1_column_masked_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix_v sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->C)) && SPLAT(truth_v, g->host_2 != 0));
+                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->C))) & SPLAT(truth_v, g->host_2 != 0));
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
@@ -533,15 +533,15 @@ INLINE T_t_v group_norm_2_transpose_at(
     const ix_v my_g = QUOTIENT(ix_v, c, g->by_M);
     const ix_v product = my_g * g->M;
     const truth_v test = MASK(ix_v, product < g->C);
-    const truth_v test_2 = test && SPLAT(truth_v, g->host != 0);
+    const truth_v test_2 = test & SPLAT(truth_v, g->host != 0);
     T_wide_t_v origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_2)) {
-        const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + my_g * g->x_per_g, MASK(ix_v, 0 <= product) && test && SPLAT(truth_v, g->host != 0));
+        const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + my_g * g->x_per_g, (MASK(ix_v, 0 <= product) & test) & SPLAT(truth_v, g->host != 0));
         origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
     }
     if (ANY(!test_2)) origin = SELECT(T_wide_t_v, test_2, origin, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, my_g < g->groups);
-    const truth_v test_4 = MASK(ix_v, 0 <= my_g) && test_3;
+    const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, my_g < g->groups);
+    const truth_v test_4 = MASK(ix_v, 0 <= my_g) & test_3;
     const T_wide_t_v centres_read = GATHER(T_wide_t_v, centres, AT_LANES(g->centres_at) + my_g * g->centres_per_g, test_4);
     const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_4);
     T_wide_t_v chosen;
@@ -742,14 +742,14 @@ INLINE void group_norm_2_map_masked_at(
     const ix_v my_g = QUOTIENT(ix_v, c, g->by_M);
     const ix_v product = my_g * g->M;
     const truth_v test = MASK(ix_v, product < g->C);
-    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, my_g < g->groups);
-    const truth_v test_3 = MASK(ix_v, 0 <= my_g) && test_2;
+    const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, my_g < g->groups);
+    const truth_v test_3 = MASK(ix_v, 0 <= my_g) & test_2;
     EACH_LAYER {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-        const truth_v test_4 = test && SPLAT(truth_v, g->host != 0);
+        const truth_v test_4 = test & SPLAT(truth_v, g->host != 0);
         T_wide_t_v origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + my_g * g->x_per_g, MASK(ix_v, 0 <= product) && test && SPLAT(truth_v, g->host != 0));
+            const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + my_g * g->x_per_g, (MASK(ix_v, 0 <= product) & test) & SPLAT(truth_v, g->host != 0));
             origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
         }
         if (ANY(!test_4)) origin = SELECT(T_wide_t_v, test_4, origin, SPLAT(T_wide_t_v, (T_wide_t)0.0f));

@@ -143,11 +143,11 @@ INLINE void l2_pool2d_stencil_masked_at(
         LADDER(T_wide_t_v, total_so_far);
         UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
             const ix_v sum = top + u * (ix)OPT_dilation_0;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->H));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->H));
             LADDER(T_wide_t_v, sum_of_so_far);
             UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
                 const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
-                const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->W)));
+                const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W)));
                 const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                 const T_wide_t_v chosen = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
                 CLIMB(T_wide_t_v, sum_of_so_far, chosen * chosen);

@@ -36,7 +36,7 @@ INLINE T_t_v logical_or_map_at(
 ) {
     const T_t_v a_read = READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at));
     const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
-    return CONVERT(T_t_v, T_wide_t_v, WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, truth_v, CONVERT(truth_v, T_wide_t_v, WIDEN(T_t_v, a_read, 1.0f, 0), 1.0f, 0) || CONVERT(truth_v, T_wide_t_v, WIDEN(T_t_v, b_read, 1.0f, 0), 1.0f, 0), 1.0f, 0), 1.0f, 0), 1.0f, 0);
+    return CONVERT(T_t_v, T_wide_t_v, WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, truth_v, CONVERT(truth_v, T_wide_t_v, WIDEN(T_t_v, a_read, 1.0f, 0), 1.0f, 0) | CONVERT(truth_v, T_wide_t_v, WIDEN(T_t_v, b_read, 1.0f, 0), 1.0f, 0), 1.0f, 0), 1.0f, 0), 1.0f, 0);
 }
 #endif
 

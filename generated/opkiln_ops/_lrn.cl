@@ -156,15 +156,15 @@ INLINE void lrn_stencil_masked_at(
         LADDER(T_wide_t_v, squares_so_far);
         UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
             const ix_v difference = my_p + my_t - floordiv_of;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference < g->P));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference < g->P));
             LADDER(T_wide_t_v, sum_of_so_far);
             UNROLL_SOME for (ix u = 0; u < window_2; u++) {
                 const ix_v difference_2 = q + u - floordiv_of_2;
-                const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference_2 < g->Q)));
+                const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference_2 < g->Q)));
                 LADDER(T_wide_t_v, sum_of_2_so_far);
                 UNROLL_SOME for (ix v = 0; v < window_3; v++) {
                     const ix_v difference_3 = r + v - floordiv_of_3;
-                    const truth_v test_3 = test_2 && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= difference_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, difference_3 < g->R)));
+                    const truth_v test_3 = test_2 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference_3 < g->R)));
                     const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2), test_3);
                     const T_wide_t_v chosen = SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
                     CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);

@@ -1646,22 +1646,22 @@ INLINE void lstm_5_map_at(
     const Point p, const int live, const bool interior
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const truth_v test_2 = SPLAT(truth_v, interior) || LANES_IN(g->box);
-    const truth_v test_3 = SPLAT(truth_v, interior) || LANES_IN(g->box_2);
-    const T_wide_t_v own = READ_IF(T_wide_t_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), test_2 && test_3);
-    const truth_v test_4 = SPLAT(truth_v, interior) || LANES_IN(g->box_3);
-    const truth_v test_5 = SPLAT(truth_v, interior) || LANES_IN(g->box_4);
+    const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box);
+    const truth_v test_3 = SPLAT(truth_v, interior) | LANES_IN(g->box_2);
+    const T_wide_t_v own = READ_IF(T_wide_t_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), test_2 & test_3);
+    const truth_v test_4 = SPLAT(truth_v, interior) | LANES_IN(g->box_3);
+    const truth_v test_5 = SPLAT(truth_v, interior) | LANES_IN(g->box_4);
     const T_wide_t_v cell_read = READ_IF(T_wide_t_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), test_5);
     T_wide_t_v forget;
     if (test) {
-        const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at), STEP_OF(g->peephole_at), SPLAT(truth_v, OPT_has_peephole) && (test_2 && test_4));
+        const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at), STEP_OF(g->peephole_at), SPLAT(truth_v, OPT_has_peephole) & (test_2 & test_4));
         forget = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
     } else {
         forget = own;
     }
     const T_wide_t_v neg_of = -forget;
-    const truth_v test_6 = SPLAT(truth_v, interior) || LANES_IN(g->box_5);
-    const truth_v test_7 = SPLAT(truth_v, interior) || LANES_IN(g->box_6);
+    const truth_v test_6 = SPLAT(truth_v, interior) | LANES_IN(g->box_5);
+    const truth_v test_7 = SPLAT(truth_v, interior) | LANES_IN(g->box_6);
     T_wide_t_v admitted;
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of));
@@ -1669,24 +1669,24 @@ INLINE void lstm_5_map_at(
         const T_wide_t_v own_2 = READ_IF(T_wide_t_v, summed, AT(g->summed_at_2), STEP_OF(g->summed_at_2), test_6);
         T_wide_t_v input;
         if (OPT_has_peephole) {
-            const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2), STEP_OF(g->peephole_at_2), SPLAT(truth_v, OPT_has_peephole) && test_7);
+            const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2), STEP_OF(g->peephole_at_2), SPLAT(truth_v, OPT_has_peephole) & test_7);
             input = own_2 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read;
         } else {
             input = own_2;
         }
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -input));
     }
-    const truth_v test_8 = SPLAT(truth_v, interior) || LANES_IN(g->box_7);
-    const truth_v test_9 = SPLAT(truth_v, interior) || LANES_IN(g->box_8);
-    const T_wide_t_v summed_read = READ_IF(T_wide_t_v, summed, AT(g->summed_at_3), STEP_OF(g->summed_at_3), test_8 && test_9);
+    const truth_v test_8 = SPLAT(truth_v, interior) | LANES_IN(g->box_7);
+    const truth_v test_9 = SPLAT(truth_v, interior) | LANES_IN(g->box_8);
+    const T_wide_t_v summed_read = READ_IF(T_wide_t_v, summed, AT(g->summed_at_3), STEP_OF(g->summed_at_3), test_8 & test_9);
     const T_wide_t_v sum = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of)) * cell_read + admitted * TANH(T_wide_t_v, summed_read);
     const T_wide_t_v next = g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum, SPLAT(T_wide_t_v, -SCALAR(T_wide_t, g->cell_clip))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum;
-    const truth_v test_10 = SPLAT(truth_v, interior) || LANES_IN(g->box_10);
-    const T_wide_t_v summed_read_2 = READ_IF(T_wide_t_v, summed, AT(g->summed_at_4), STEP_OF(g->summed_at_4), (SPLAT(truth_v, interior) || LANES_IN(g->box_9)) && test_10);
-    const truth_v test_11 = SPLAT(truth_v, interior) || LANES_IN(g->box_11);
+    const truth_v test_10 = SPLAT(truth_v, interior) | LANES_IN(g->box_10);
+    const T_wide_t_v summed_read_2 = READ_IF(T_wide_t_v, summed, AT(g->summed_at_4), STEP_OF(g->summed_at_4), (SPLAT(truth_v, interior) | LANES_IN(g->box_9)) & test_10);
+    const truth_v test_11 = SPLAT(truth_v, interior) | LANES_IN(g->box_11);
     T_wide_t_v looked;
     if (OPT_has_peephole) {
-        const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at_3), STEP_OF(g->peephole_at_3), SPLAT(truth_v, OPT_has_peephole) && (test_8 && test_11));
+        const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at_3), STEP_OF(g->peephole_at_3), SPLAT(truth_v, OPT_has_peephole) & (test_8 & test_11));
         looked = WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * next;
     } else {
         looked = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1910,7 +1910,7 @@ INLINE void lstm_6_row_at(
             T_wide_t_v own_2;
             if (test) {
                 const ix_v sum = g->host_6 + LANES_FROM(j);
-                const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->host_7))));
+                const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_7))));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
             } else {
@@ -1935,7 +1935,7 @@ INLINE void lstm_6_row_at(
             T_wide_t_v own_5;
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && (SPLAT(truth_v, interior) || MASK(ix_v, LANES_FROM(j) < g->host_7)));
+                const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_7)));
                 own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
             } else {
                 own_5 = own_4;
@@ -1974,7 +1974,7 @@ INLINE void lstm_6_row_at(
                 T_wide_t_v own_8;
                 if (test) {
                     const ix_v sum_2 = g->host_6 + LANES_FROM(j);
-                    const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->host_7))));
+                    const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_7))));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                     own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
@@ -2010,7 +2010,7 @@ INLINE void lstm_6_row_at(
                 T_wide_t_v own_12;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                    const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && (SPLAT(truth_v, interior) || MASK(ix_v, LANES_FROM(j) < g->host_7)));
+                    const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_7)));
                     own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
                     own_12 = own_11;
@@ -2034,11 +2034,11 @@ INLINE void lstm_6_row_at(
         EACH_VECTOR(j, g->H2, {
             const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const ix_v sum_3 = g->host_6 + LANES_FROM(j);
-            const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, sum_3 < g->host_7);
+            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->host_7);
             const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
             T_wide_t_v own_14;
             if (test) {
-                const T_t_v peephole_read_5 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_3)) && test_2));
+                const T_t_v peephole_read_5 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & test_2));
                 own_14 = own_13 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * cell_read_5;
             } else {
                 own_14 = own_13;
@@ -2059,7 +2059,7 @@ INLINE void lstm_6_row_at(
                 forget = own_14;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, LANES_FROM(j) < g->host_7);
+            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_7);
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
@@ -2067,7 +2067,7 @@ INLINE void lstm_6_row_at(
                 const T_wide_t_v own_15 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_16;
                 if (OPT_has_peephole) {
-                    const T_t_v peephole_read_6 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && test_3);
+                    const T_t_v peephole_read_6 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_3);
                     own_16 = own_15 + WIDEN(T_t_v, peephole_read_6, 1.0f, 0) * cell_read_5;
                 } else {
                     own_16 = own_15;
@@ -3606,7 +3606,7 @@ INLINE void lstm_9_map_at(
     const Geometry *g, __global const T_wide_t *restrict hidden, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->my_interior);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const T_wide_t_v hidden_read = READ_IF(T_wide_t_v, hidden, AT(g->hidden_at), STEP_OF(g->hidden_at), test);
     REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)));
     WRITE(T_wide_t_v, state, AT(g->state_at), STEP_OF(g->state_at), hidden_read);

@@ -910,11 +910,11 @@ def plan(call: Call) -> None:
                 dense = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), vec) and (part_3 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec)))
                 step_2 = call.knob(f"lstm_6_row_{form_name}", "STEP", 1 if dense else 0)
                 group = call.knob(f"lstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"lstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32) - 1), group), group) if target.gpu else 1)
+                team = call.knob(f"lstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32 if H <= 1024 else 4 * vec) - 1), group), group) if target.gpu else 1)
                 vectors = planning.ceildiv(H, team * vec)
                 power = planning.power_of_two(2 * vectors - 1)
-                slots = 0 if vectors > 32 or H <= 0 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-                held = call.knob(f"lstm_6_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and H > 0 and vectors <= 50 else slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+                slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
+                held = call.knob(f"lstm_6_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and vectors <= 50 else slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
                 part_5 = abs(planning.at(summed.strides, 1)) <= 1
                 part_6 = abs(planning.at(peephole.strides, 0)) <= 1
                 part_7 = abs(planning.at(norm.strides, 0)) <= 1
@@ -927,7 +927,7 @@ def plan(call: Call) -> None:
                         (not target.gpu or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
-                        (held == 0 or (vectors <= held and (H > 0 or not target.gpu)), "a row is too long to hold"),
+                        (held == 0 or vectors <= held, "a row is too long to hold"),
                     ),
                     profitable=(
                         ((part_5 and (part_3 or part_6) and abs(planning.at(cell.strides, 1)) <= 1 and (norm is planning.ABSENT or part_7) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or part_8) and (coupled or part_5) and (not (not coupled and peephole is not planning.ABSENT) or part_6) and (not (not coupled and norm is not planning.ABSENT) or part_7) and (part_4 or part_8)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -958,7 +958,7 @@ def plan(call: Call) -> None:
                 team_2 = call.knob(f"lstm_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 16) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 vectors_2 = planning.ceildiv(H, team_2)
                 power_2 = planning.power_of_two(2 * vectors_2 - 1)
-                slots_2 = 0 if vectors_2 > 32 or H <= 0 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
+                slots_2 = 0 if vectors_2 > 32 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
                 held_2 = call.knob(f"lstm_6_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_2 <= 64 else 0) if target.gpu else 1365 if vectors_2 <= 1365 else 0)
                 index_2 = call.knob(f"lstm_6_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -968,7 +968,7 @@ def plan(call: Call) -> None:
                         (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                        (held_2 == 0 or (vectors_2 <= held_2 and (H > 0 or not target.gpu)), "a column is too long to hold"),
+                        (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
                     ),
                 ):
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
@@ -1039,11 +1039,11 @@ def plan(call: Call) -> None:
                 dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec)))
                 step_2 = call.knob(f"lstm_7_row_{form_name}", "STEP", 1 if dense else 0)
                 group = call.knob(f"lstm_7_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"lstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32) - 1), group), group) if target.gpu else 1)
+                team = call.knob(f"lstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32 if H <= 1024 else 4 * vec) - 1), group), group) if target.gpu else 1)
                 vectors = planning.ceildiv(H, team * vec)
                 power = planning.power_of_two(2 * vectors - 1)
-                slots = 0 if vectors > 32 or H <= 0 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-                held = call.knob(f"lstm_7_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and H > 0 and vectors <= 50 else slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+                slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
+                held = call.knob(f"lstm_7_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and vectors <= 50 else slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
                 index = call.knob(f"lstm_7_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"lstm_7_row_{form_name}",
@@ -1052,7 +1052,7 @@ def plan(call: Call) -> None:
                         (not target.gpu or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
-                        (held == 0 or (vectors <= held and (H > 0 or not target.gpu)), "a row is too long to hold"),
+                        (held == 0 or vectors <= held, "a row is too long to hold"),
                     ),
                     profitable=(
                         ((abs(planning.at(summed.strides, 1)) <= 1 and (part_4 or abs(planning.at(peephole.strides, 0)) <= 1) and abs(planning.at(fresh.strides, 1)) <= 1 and (norm is planning.ABSENT or abs(planning.at(norm.strides, 0)) <= 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or abs(planning.at(bias.strides, 0)) <= 1)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1080,7 +1080,7 @@ def plan(call: Call) -> None:
                 team_2 = call.knob(f"lstm_7_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 16) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 vectors_2 = planning.ceildiv(H, team_2)
                 power_2 = planning.power_of_two(2 * vectors_2 - 1)
-                slots_2 = 0 if vectors_2 > 32 or H <= 0 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
+                slots_2 = 0 if vectors_2 > 32 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
                 held_2 = call.knob(f"lstm_7_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_2 <= 64 else 0) if target.gpu else 4096 if vectors_2 <= 4096 else 0)
                 index_2 = call.knob(f"lstm_7_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -1090,7 +1090,7 @@ def plan(call: Call) -> None:
                         (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                        (held_2 == 0 or (vectors_2 <= held_2 and (H > 0 or not target.gpu)), "a column is too long to hold"),
+                        (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
                     ),
                 ):
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)

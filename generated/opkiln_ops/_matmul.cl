@@ -453,7 +453,7 @@ INLINE void matmul_row_at(
     LADDER(T_derived1_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->K, {
-            const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * STRIDE(g->a_per_k), STRIDE(g->a_per_k), SPLAT(truth_v, test) && (SPLAT(truth_v, interior) || MASK(ix_v, LANES_FROM(k) < g->host)));
+            const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * STRIDE(g->a_per_k), STRIDE(g->a_per_k), SPLAT(truth_v, test) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->host)));
             T_derived1_t_v chosen;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
@@ -461,7 +461,7 @@ INLINE void matmul_row_at(
             } else {
                 chosen = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0);
             }
-            const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * STRIDE(g->b_per_k), STRIDE(g->b_per_k), SPLAT(truth_v, test_2) && (SPLAT(truth_v, interior) || MASK(ix_v, LANES_FROM(k) < g->my_B_element)) && SPLAT(truth_v, test_3));
+            const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * STRIDE(g->b_per_k), STRIDE(g->b_per_k), (SPLAT(truth_v, test_2) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->my_B_element))) & SPLAT(truth_v, test_3));
             T_derived1_t_v chosen_2;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
@@ -530,14 +530,14 @@ INLINE void matmul_column_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    const truth_v test = (SPLAT(truth_v, interior) || LANES_IN(g->box)) && (SPLAT(truth_v, interior) || LANES_IN(g->box_2));
-    const truth_v test_2 = SPLAT(truth_v, interior) || LANES_IN(g->box_3);
-    const truth_v test_3 = SPLAT(truth_v, interior) || LANES_IN(g->box_4);
+    const truth_v test = (SPLAT(truth_v, interior) | LANES_IN(g->box)) & (SPLAT(truth_v, interior) | LANES_IN(g->box_2));
+    const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box_3);
+    const truth_v test_3 = SPLAT(truth_v, interior) | LANES_IN(g->box_4);
     // Pass 1: total.
     LADDER(T_derived1_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(k, g->K, {
-            const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * g->a_per_k, STEP_OF(g->a_at), test && SPLAT(truth_v, interior || k < g->host));
+            const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * g->a_per_k, STEP_OF(g->a_at), test & SPLAT(truth_v, interior || k < g->host));
             T_derived1_t_v chosen;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
@@ -545,7 +545,7 @@ INLINE void matmul_column_at(
             } else {
                 chosen = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0);
             }
-            const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * g->b_per_k, STEP_OF(g->b_at), test_2 && SPLAT(truth_v, interior || k < g->my_B_element) && test_3);
+            const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * g->b_per_k, STEP_OF(g->b_at), (test_2 & SPLAT(truth_v, interior || k < g->my_B_element)) & test_3);
             T_derived1_t_v chosen_2;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
@@ -566,7 +566,7 @@ INLINE void matmul_column_at(
         } else {
             i32_v max_of = SPLAT(i32_v, LOWEST(i32));
             for (ix k2 = 0; k2 < g->K; k2++) {
-                const i32_v max_of_2 = MAX(i32_v, test && SPLAT(truth_v, k2 < g->host) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_2 && SPLAT(truth_v, k2 < g->my_B_element) && test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
+                const i32_v max_of_2 = MAX(i32_v, test & SPLAT(truth_v, k2 < g->host) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), (test_2 & SPLAT(truth_v, k2 < g->my_B_element)) & test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
                 max_of = MAX(i32_v, max_of, max_of_2);
             }
             chosen_3 = MAX(i32_v, max_of, SPLAT(i32_v, 0));

@@ -166,7 +166,7 @@ INLINE void max_pool1d_stencil_masked_at(
         T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
         UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
             const ix_v sum = left + v * (ix)OPT_dilation_0;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->W));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->W));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
             max_of = MAX(T_wide_t_v, max_of, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
         }

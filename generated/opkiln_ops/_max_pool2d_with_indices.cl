@@ -180,7 +180,7 @@ INLINE void max_pool2d_with_indices_stencil_masked_at(
         const ix mod_of = MOD(ix, uv, (ix)OPT_kernel_1);
         const ix_v sum = top + floordiv_of * (ix)OPT_dilation_0;
         const ix_v sum_2 = left + mod_of * (ix)OPT_dilation_1;
-        const truth_v test = MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < g->H) && (MASK(ix_v, 0 <= sum_2) && MASK(ix_v, sum_2 < g->W));
+        const truth_v test = (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->H)) & (MASK(ix_v, 0 <= sum_2) & MASK(ix_v, sum_2 < g->W));
         const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + floordiv_of * g->x_per_step + mod_of * g->x_per_step_2, STEP_OF(g->x_at), test);
         CONSIDER(T_wide_t_v, MAX, argmax_of_best, argmax_of, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(ix_v, uv), test);
     }
@@ -193,7 +193,7 @@ INLINE void max_pool2d_with_indices_stencil_masked_at(
     const truth_v test_6 = test_3;
     T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_6)) {
-        const truth_v test_4 = MASK(ix_v, 0 <= row) && MASK(ix_v, row < g->H) && (MASK(ix_v, 0 <= column) && MASK(ix_v, column < g->W));
+        const truth_v test_4 = (MASK(ix_v, 0 <= row) & MASK(ix_v, row < g->H)) & (MASK(ix_v, 0 <= column) & MASK(ix_v, column < g->W));
         const truth_v test_5 = test_4;
         T_t_v chosen = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_5)) {

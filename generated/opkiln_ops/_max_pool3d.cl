@@ -192,15 +192,15 @@ INLINE void max_pool3d_stencil_masked_at(
         T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
         UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
             const ix_v sum = front + my_t * (ix)OPT_dilation_0;
-            const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->D));
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->D));
             T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
             UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
                 const ix_v sum_2 = top + u * (ix)OPT_dilation_1;
-                const truth_v test_2 = test && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_2)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_2 < g->H)));
+                const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->H)));
                 T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
                 UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
                     const ix_v sum_3 = left + v * (ix)OPT_dilation_2;
-                    const truth_v test_3 = test_2 && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_3)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_3 < g->W)));
+                    const truth_v test_3 = test_2 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->W)));
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                     max_of_3 = MAX(T_wide_t_v, max_of_3, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
                 }

@@ -196,13 +196,13 @@ INLINE T_t_v max_unpool2d_3_transpose_at(
     T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_4)) {
         const ix_v value_2 = QUOTIENT(ix_v, source, g->by_W);
-        const truth_v test = MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->H);
+        const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->H);
         const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : source - value_2 * g->W;
         const truth_v test_2 = MASK(ix_v, chosen < g->W);
-        const truth_v test_3 = test && test_2;
+        const truth_v test_3 = test & test_2;
         T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_3)) {
-            const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test && (MASK(ix_v, 0 <= chosen) && test_2));
+            const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test & (MASK(ix_v, 0 <= chosen) & test_2));
             chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
         if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));
@@ -384,13 +384,13 @@ INLINE void max_unpool2d_3_map_masked_at(
         T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_4)) {
             const ix_v value_2 = QUOTIENT(ix_v, source, g->by_W);
-            const truth_v test = MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->H);
+            const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->H);
             const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : source - value_2 * g->W;
             const truth_v test_2 = MASK(ix_v, chosen < g->W);
-            const truth_v test_3 = test && test_2;
+            const truth_v test_3 = test & test_2;
             T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
             if (ANY(test_3)) {
-                const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test && (MASK(ix_v, 0 <= chosen) && test_2));
+                const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test & (MASK(ix_v, 0 <= chosen) & test_2));
                 chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
             }
             if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));

@@ -170,13 +170,13 @@ INLINE U_t_v mul_1_map_at(
         whole = g->host_2 != 0 ? FLOORDIV(T_derived4_t_v, product_2, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of_4;
     }
     const truth_v tie_up = OPT_rounding == is_half_5f_up ? !negative : MASK(T_derived4_t_v, (whole & (T_derived4_t)1) == (T_derived4_t)1);
-    const truth_v test = SPLAT(truth_v, g->host != 0) || MASK(T_derived5_t_v, SCALAR(T_derived5_t, g->my_half) < value) || (SPLAT(truth_v, g->host_3 != 0) && (SPLAT(truth_v, g->host_4 != 0) && MASK(T_derived5_t_v, value == SCALAR(T_derived5_t, g->my_half))) && tie_up);
-    const truth_v up = SPLAT(truth_v, OPT_rounding != is_zero) && test;
+    const truth_v test = (SPLAT(truth_v, g->host != 0) | MASK(T_derived5_t_v, SCALAR(T_derived5_t, g->my_half) < value)) | ((SPLAT(truth_v, g->host_3 != 0) & (SPLAT(truth_v, g->host_4 != 0) & MASK(T_derived5_t_v, value == SCALAR(T_derived5_t, g->my_half)))) & tie_up);
+    const truth_v up = SPLAT(truth_v, OPT_rounding != is_zero) & test;
     const T_derived4_t_v sum = ADD(T_derived4_t_v, whole, SPLAT(T_derived4_t_v, (T_derived4_t)1));
     const T_derived4_t_v larger = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived4_t_v, OPT_overflow == is_saturate ? CAST(u64_v, ADD_SAT(u64_v, CAST(u64_v, whole), SPLAT(u64_v, (u64)1))) : CAST(u64_v, sum)) : sum;
     const T_derived4_t_v chosen_4 = SELECT(T_derived4_t_v, up, larger, whole);
     const T_derived6_t_v below = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? NEG(T_derived6_t_v, CAST(T_derived6_t_v, CAST(i32_v, chosen_4))) : CAST(T_derived6_t_v, CAST(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)-1), SATURATE(i64_v, u64_v, CAST(u64_v, SUB(T_derived4_t_v, chosen_4, SPLAT(T_derived4_t_v, (T_derived4_t)1))), 1.0f, 0))));
-    const U_wide_t_v clamped = SELECT(U_wide_t_v, negative && MASK(T_derived4_t_v, (T_derived4_t)0 < chosen_4), WIDEN(U_derived8_t_v, SATURATE(U_derived8_t_v, T_derived6_t_v, below, 1.0f, 0), 1.0f, 0), WIDEN(U_derived8_t_v, SATURATE(U_derived8_t_v, T_derived4_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_derived4_t_v, CAST(u32_v, chosen_4)) : CAST(T_derived4_t_v, CAST(u64_v, chosen_4)), 1.0f, 0), 1.0f, 0));
+    const U_wide_t_v clamped = SELECT(U_wide_t_v, negative & MASK(T_derived4_t_v, (T_derived4_t)0 < chosen_4), WIDEN(U_derived8_t_v, SATURATE(U_derived8_t_v, T_derived6_t_v, below, 1.0f, 0), 1.0f, 0), WIDEN(U_derived8_t_v, SATURATE(U_derived8_t_v, T_derived4_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_derived4_t_v, CAST(u32_v, chosen_4)) : CAST(T_derived4_t_v, CAST(u64_v, chosen_4)), 1.0f, 0), 1.0f, 0));
     const U_derived9_t_v value_3 = CONVERT(U_derived9_t_v, T_derived4_t_v, chosen_4, 1.0f, 0);
     const U_wide_t_v value_4 = WIDEN(U_derived9_t_v, value_3, 1.0f, 0);
     const U_wide_t_v difference = SUB(U_wide_t_v, SPLAT(U_wide_t_v, (U_wide_t)0), value_4);

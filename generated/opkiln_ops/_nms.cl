@@ -363,51 +363,51 @@ INLINE void nms_2_stencil_masked_at(
     for (ix e = 0; e < g->host; e++) {
         const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
-        const truth_v test = MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->N);
+        const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->N);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_2)) {
-            const T_wide_t_v top_k_keys_read = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test);
+            const T_wide_t_v top_k_keys_read = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test);
             last = top_k_keys_read;
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
-        const truth_v test_3 = MASK(ix_v, 0 <= value_3) && MASK(ix_v, value_3 < g->N);
+        const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->N);
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_wide_t_v top_k_keys_read_2 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test_3);
+            const T_wide_t_v top_k_keys_read_2 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_3);
             rival = top_k_keys_read_2;
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const i32_v chosen = more <= min_of && !(MASK(T_wide_t_v, last < rival) || (MASK(T_wide_t_v, isnan(rival)) && !MASK(T_wide_t_v, isnan(last)))) ? more : found;
+        const i32_v chosen = (more <= min_of) & !(MASK(T_wide_t_v, last < rival) | (MASK(T_wide_t_v, isnan(rival)) & !MASK(T_wide_t_v, isnan(last)))) ? more : found;
         found = chosen;
     }
     const i32_v my_p = ADD(i32_v, left, found);
     const ix_v value_4 = CAST(ix_v, my_p);
-    const truth_v test_5 = MASK(ix_v, 0 <= value_4) && MASK(ix_v, value_4 < g->N);
+    const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->N);
     const truth_v test_6 = test_5;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_6)) {
-        const T_wide_t_v top_k_keys_read_3 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test_5);
+        const T_wide_t_v top_k_keys_read_3 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_5);
         chosen_2 = top_k_keys_read_3;
     }
     if (ANY(!test_6)) chosen_2 = SELECT(T_wide_t_v, test_6, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const i32_v q = SUB(i32_v, sum, found);
     const ix_v value_5 = CAST(ix_v, q);
-    const truth_v test_7 = MASK(ix_v, 0 <= value_5) && MASK(ix_v, value_5 < g->N);
+    const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->N);
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_8)) {
-        const T_wide_t_v top_k_keys_read_4 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test_7);
+        const T_wide_t_v top_k_keys_read_4 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_7);
         chosen_3 = top_k_keys_read_4;
     }
     if (ANY(!test_8)) chosen_3 = SELECT(T_wide_t_v, test_8, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v overtakes = MASK(T_wide_t_v, chosen_2 < chosen_3) || (MASK(T_wide_t_v, isnan(chosen_3)) && !MASK(T_wide_t_v, isnan(chosen_2)));
-    const i32_v source = found == lefts || (SUB(i32_v, before, found) < rights && overtakes) ? q : my_p;
+    const truth_v overtakes = MASK(T_wide_t_v, chosen_2 < chosen_3) | (MASK(T_wide_t_v, isnan(chosen_3)) & !MASK(T_wide_t_v, isnan(chosen_2)));
+    const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
-    const truth_v test_9 = MASK(ix_v, 0 <= value_6) && MASK(ix_v, value_6 < g->N);
-    const truth_v test_10 = SPLAT(truth_v, g->host_4 != 0) && test_9;
+    const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->N);
+    const truth_v test_10 = SPLAT(truth_v, g->host_4 != 0) & test_9;
     const truth_v test_11 = test_9;
     T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_11)) {
@@ -608,7 +608,7 @@ INLINE T_wide_t_v nms_3_map_at(
     const Geometry *g, __global const T_wide_t *restrict top_k_keys, __global T_wide_t *restrict top_k_values, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const T_wide_t_v top_k_keys_read = READ_IF(T_wide_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), SPLAT(truth_v, g->host != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_2 != 0));
+    const T_wide_t_v top_k_keys_read = READ_IF(T_wide_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), (SPLAT(truth_v, g->host != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_2 != 0));
     REPORT(interior ? 0 : g->host_2 != 0 ? 0 : 1);
     return top_k_keys_read;
 }
@@ -806,16 +806,16 @@ INLINE T_wide_t_v nms_4_transpose_at(
     const ix_v d = AT_LANES(g->d_at);
     const ix_v n = AT_LANES(g->n_at);
     const truth_v test = MASK(ix_v, n < g->K);
-    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), SPLAT(truth_v, g->host != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_2 != 0));
+    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_2 != 0));
     const i32_v box = CAST(i32_v, SELECT(i64_v, test, CAST(i64_v, top_k_places_read), SPLAT(i64_v, (i64)-1)));
     const ix_v value = CAST(ix_v, box);
     const truth_v test_2 = MASK(ix_v, 0 <= value);
-    const truth_v test_3 = test_2 && MASK(ix_v, value < g->N);
+    const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
     const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
     const truth_v test_4 = test_3;
     T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_4)) {
-        const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= mod_of) && MASK(ix_v, mod_of < 4)));
+        const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
         my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
     }
     if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -823,7 +823,7 @@ INLINE T_wide_t_v nms_4_transpose_at(
     T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_5)) {
         const ix_v sum = mod_of + 2;
-        const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < 4)));
+        const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
         q = WIDEN(T_t_v, boxes_read_2, 1.0f, 0);
     }
     if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -930,7 +930,7 @@ INLINE void nms_4_map_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         i64_v chosen;
         if (test) {
-            const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), SPLAT(truth_v, g->host != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_2 != 0));
+            const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), (SPLAT(truth_v, g->host != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_2 != 0));
             chosen = CAST(i64_v, top_k_places_read);
         } else {
             chosen = SPLAT(i64_v, (i64)-1);
@@ -938,11 +938,11 @@ INLINE void nms_4_map_at(
         const i32_v box = CAST(i32_v, chosen);
         const ix_v value = CAST(ix_v, box);
         const truth_v test_2 = MASK(ix_v, 0 <= value);
-        const truth_v test_3 = test_2 && MASK(ix_v, value < g->N);
+        const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
         const truth_v test_4 = test_3;
         T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && SPLAT(truth_v, 0 <= mod_of && mod_of < 4));
+            const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & SPLAT(truth_v, 0 <= mod_of && mod_of < 4));
             my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
         }
         if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -950,7 +950,7 @@ INLINE void nms_4_map_at(
         T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_5)) {
             const ix sum = mod_of + 2;
-            const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && SPLAT(truth_v, 0 <= sum && sum < 4));
+            const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & SPLAT(truth_v, 0 <= sum && sum < 4));
             q = WIDEN(T_t_v, boxes_read_2, 1.0f, 0);
         }
         if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1026,15 +1026,15 @@ INLINE void nms_4_map_masked_at(
     const truth_v test = MASK(ix_v, n < g->K);
     const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
     EACH_LAYER {
-        const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), SPLAT(truth_v, g->host != 0) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_2 != 0));
         const i32_v box = CAST(i32_v, SELECT(i64_v, test, CAST(i64_v, top_k_places_read), SPLAT(i64_v, (i64)-1)));
         const ix_v value = CAST(ix_v, box);
         const truth_v test_2 = MASK(ix_v, 0 <= value);
-        const truth_v test_3 = test_2 && MASK(ix_v, value < g->N);
+        const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
         const truth_v test_4 = test_3;
         T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= mod_of) && MASK(ix_v, mod_of < 4)));
+            const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
             my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
         }
         if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1042,7 +1042,7 @@ INLINE void nms_4_map_masked_at(
         T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_5)) {
             const ix_v sum = mod_of + 2;
-            const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 && (MASK(ix_v, 0 <= sum) && MASK(ix_v, sum < 4)));
+            const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
             q = WIDEN(T_t_v, boxes_read_2, 1.0f, 0);
         }
         if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1548,10 +1548,10 @@ INLINE void nms_7_column_at(
     }
     COMBINE(i32_v, MAX, max_of, 0, 0);
     if (RUNS(1) && LEADS) {
-        const truth_v test_2 = SPLAT(truth_v, interior) || LANES_IN(g->box);
-        const T_wide_t_v top_k_values_read = READ_IF(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), (SPLAT(truth_v, interior) || LANES_IN(g->box_2)) && test_2);
+        const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box);
+        const T_wide_t_v top_k_values_read = READ_IF(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), (SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test_2);
         const truth_v beaten = 0 < max_of;
-        WRITE(b8_v, open, AT(g->open_at), STEP_OF(g->open_at), CONVERT(b8_v, truth_v, MASK(T_wide_t_v, SCALAR(T_wide_t, g->score_threshold) < SELECT(T_wide_t_v, test_2, top_k_values_read, SPLAT(T_wide_t_v, (T_wide_t)-INFINITY))) && !beaten, 1.0f, 0));
+        WRITE(b8_v, open, AT(g->open_at), STEP_OF(g->open_at), CONVERT(b8_v, truth_v, MASK(T_wide_t_v, SCALAR(T_wide_t, g->score_threshold) < SELECT(T_wide_t_v, test_2, top_k_values_read, SPLAT(T_wide_t_v, (T_wide_t)-INFINITY))) & !beaten, 1.0f, 0));
     }
 }
 #endif
@@ -1684,7 +1684,7 @@ INLINE void nms_8_stencil_at(
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
             const u64_v rivals_read = READ(u64_v, rivals, AT(g->rivals_at) + e * g->rivals_per_e, STEP_OF(g->rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, SPLAT(truth_v, e <= c) && WIDEN(b8_v, open_read, 1.0f, 0) && MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            const u64_v chosen_2 = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
             word = chosen_2;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
@@ -1761,7 +1761,7 @@ INLINE void nms_8_stencil_masked_at(
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
             const u64_v rivals_read = READ(u64_v, rivals, AT(g->rivals_at) + e * g->rivals_per_e, STEP_OF(g->rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, MASK(ix_v, e <= c) && WIDEN(b8_v, open_read, 1.0f, 0) && MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            const u64_v chosen_2 = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
             word = chosen_2;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
@@ -1907,7 +1907,7 @@ INLINE void nms_9_stencil_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const i32_v kept_read = READ(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at));
         const i32_v totals_read_2 = READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at));
-        const truth_v fills = kept_read < 0 && MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
+        const truth_v fills = (kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
         T_wide_t_v chosen;
         if (test) {
             const T_wide_t_v corners_read = test ? READ(T_wide_t_v, corners, AT(g->corners_at) + value * g->corners_per_step, STEP_OF(g->corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2008,11 +2008,11 @@ INLINE void nms_9_stencil_masked_at(
     }
     const i32_v n = ADD(i32_v, SPLAT(i32_v, SCALAR(i32, g->host)), sum_of);
     const ix_v value = CAST(ix_v, n);
-    const truth_v test = MASK(ix_v, 0 <= value) && MASK(ix_v, value < g->host_2);
+    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->host_2);
     EACH_LAYER {
         const i32_v kept_read = READ(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at));
         const i32_v totals_read_2 = READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at));
-        const truth_v fills = kept_read < 0 && MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
+        const truth_v fills = (kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
         const truth_v test_3 = fills;
         T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_3)) {
@@ -2260,15 +2260,15 @@ INLINE i64_v nms_10_transpose_at(
     const Geometry *g, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const i32_v kept_read = READ_IF(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), test);
     const ix_v value = CAST(ix_v, test ? kept_read : SPLAT(i32_v, -1));
     const truth_v test_2 = MASK(ix_v, 0 <= value);
-    const truth_v test_3 = test_2 && MASK(ix_v, value < g->K);
+    const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
     const truth_v test_4 = test_3;
     i64_v chosen = SPLAT(i64_v, (i64)0);
     if (ANY(test_4)) {
-        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, SPLAT(truth_v, g->host != 0) && (test_2 && MASK(ix_v, value < g->N)) && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, (SPLAT(truth_v, g->host != 0) & (test_2 & MASK(ix_v, value < g->N))) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_read);
     }
     if (ANY(!test_4)) chosen = SELECT(i64_v, test_4, chosen, SPLAT(i64_v, (i64)-1));
@@ -2360,7 +2360,7 @@ INLINE void nms_10_map_at(
     const Geometry *g, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const truth_v test_2 = test;
     i32_v chosen = SPLAT(i32_v, 0);
     if (ANY(test_2)) {
@@ -2370,11 +2370,11 @@ INLINE void nms_10_map_at(
     if (ANY(!test_2)) chosen = test_2 ? chosen : SPLAT(i32_v, -1);
     const ix_v value = CAST(ix_v, chosen);
     const truth_v test_3 = MASK(ix_v, 0 <= value);
-    const truth_v test_4 = test_3 && MASK(ix_v, value < g->K);
+    const truth_v test_4 = test_3 & MASK(ix_v, value < g->K);
     const truth_v test_5 = test_4;
     i64_v chosen_2 = SPLAT(i64_v, (i64)0);
     if (ANY(test_5)) {
-        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, SPLAT(truth_v, g->host != 0) && (test_3 && MASK(ix_v, value < g->N)) && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, (SPLAT(truth_v, g->host != 0) & (test_3 & MASK(ix_v, value < g->N))) & SPLAT(truth_v, g->host_2 != 0));
         chosen_2 = CAST(i64_v, top_k_places_read);
     }
     if (ANY(!test_5)) chosen_2 = SELECT(i64_v, test_5, chosen_2, SPLAT(i64_v, (i64)-1));
@@ -2435,15 +2435,15 @@ INLINE void nms_10_map_masked_at(
     const Geometry *g, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->box);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const i32_v kept_read = READ_IF(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), test);
     const ix_v value = CAST(ix_v, test ? kept_read : SPLAT(i32_v, -1));
     const truth_v test_2 = MASK(ix_v, 0 <= value);
-    const truth_v test_3 = test_2 && MASK(ix_v, value < g->K);
+    const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
     const truth_v test_4 = test_3;
     i64_v chosen = SPLAT(i64_v, (i64)0);
     if (ANY(test_4)) {
-        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, SPLAT(truth_v, g->host != 0) && (test_2 && MASK(ix_v, value < g->N)) && SPLAT(truth_v, g->host_2 != 0));
+        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, (SPLAT(truth_v, g->host != 0) & (test_2 & MASK(ix_v, value < g->N))) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_read);
     }
     if (ANY(!test_4)) chosen = SELECT(i64_v, test_4, chosen, SPLAT(i64_v, (i64)-1));

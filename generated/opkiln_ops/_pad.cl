@@ -168,7 +168,7 @@ INLINE T_t_v pad_transpose_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->my_interior);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_4 = test;
     T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_4)) {
@@ -194,7 +194,7 @@ INLINE T_t_v pad_transpose_at(
                     const ix_v chosen = OPT_mode == is_symmetric ? MIN(ix_v, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix_v, MIN(ix_v, difference, SPLAT(ix_v, pick_table_3(g, axis))), SPLAT(ix_v, pick_table_4(g, axis)));
                     chosen_2 = chosen;
                 }
-                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_2) && MASK(ix_v, chosen_2 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
+                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_2) & MASK(ix_v, chosen_2 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
             }
             const truth_v test_2 = 0 < min_of;
             const truth_v test_3 = test_2;
@@ -315,7 +315,7 @@ INLINE void pad_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->my_interior);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_3 = test;
     T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_3)) {
@@ -431,7 +431,7 @@ INLINE void pad_map_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->my_interior);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_4 = test;
     T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_4)) {
@@ -457,7 +457,7 @@ INLINE void pad_map_masked_at(
                     const ix_v chosen = OPT_mode == is_symmetric ? MIN(ix_v, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix_v, MIN(ix_v, difference, SPLAT(ix_v, pick_table_3(g, axis))), SPLAT(ix_v, pick_table_4(g, axis)));
                     chosen_2 = chosen;
                 }
-                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_2) && MASK(ix_v, chosen_2 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
+                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_2) & MASK(ix_v, chosen_2 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
             }
             const truth_v test_2 = 0 < min_of;
             const truth_v test_3 = test_2;

@@ -1600,7 +1600,7 @@ INLINE void qlstm_5_row_at(
             i32_v product;
             if (test) {
                 const ix_v sum = g->host_11 + LANES_FROM(j);
-                const qi16_v peephole_read = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum < g->host_12))));
+                const qi16_v peephole_read = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_12))));
                 const qi16_v cell_read = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -1637,7 +1637,7 @@ INLINE void qlstm_5_row_at(
             i32_v product_2;
             if (OPT_has_peephole) {
                 const qi16_v cell_read_2 = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                const qi16_v peephole_read_2 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && (SPLAT(truth_v, interior) || MASK(ix_v, LANES_FROM(j) < g->host_12)));
+                const qi16_v peephole_read_2 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_12)));
                 product_2 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_2), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_2), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
                 product_2 = SPLAT(i32_v, 0);
@@ -1703,12 +1703,12 @@ INLINE void qlstm_5_row_at(
             const i16_v summed_read_4 = READ(i16_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_7 = WIDEN(i16_v, summed_read_4, 1.0f, 0);
             const ix_v sum_10 = g->host_11 + LANES_FROM(j);
-            const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, sum_10 < g->host_12);
+            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_10 < g->host_12);
             const qi16_v cell_read_3 = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
             const i32_v value_11 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_3;
             if (test) {
-                const qi16_v peephole_read_3 = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && ((SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_10)) && test_2));
+                const qi16_v peephole_read_3 = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_10)) & test_2));
                 product_3 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_3), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
             } else {
                 product_3 = SPLAT(i32_v, 0);
@@ -1749,10 +1749,10 @@ INLINE void qlstm_5_row_at(
             const i32_v forget = MIN(i32_v, product_4 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper) : upper, SPLAT(i32_v, 32767));
             const i16_v summed_read_5 = READ(i16_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_9 = WIDEN(i16_v, summed_read_5, 1.0f, 0);
-            const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, LANES_FROM(j) < g->host_12);
+            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_12);
             i32_v product_5;
             if (OPT_has_peephole) {
-                const qi16_v peephole_read_4 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) && test_3);
+                const qi16_v peephole_read_4 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_3);
                 product_5 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_4), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
             } else {
                 product_5 = SPLAT(i32_v, 0);
@@ -3538,7 +3538,7 @@ INLINE qi8_v qlstm_8_map_at(
     const Geometry *g, __global const i8 *restrict hidden, __global qi8 *restrict states, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->my_interior);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const i8_v hidden_read = READ_IF(i8_v, hidden, AT(g->hidden_at), STEP_OF(g->hidden_at), test);
     REPORT_LANES(interior ? SPLAT(i32_v, 0) : test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
     return FROM_CODE(qi8_v, WIDEN(i8_v, hidden_read, 1.0f, 0));

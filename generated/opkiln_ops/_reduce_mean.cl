@@ -221,10 +221,10 @@ INLINE void reduce_mean_column_at(
             const T_derived2_t_v mod_of = MOD(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->count_3)));
             truth_v up;
             if (OPT_rounding == is_zero) {
-                up = MASK(T_derived2_t_v, sum < (T_derived2_t)0) && MASK(T_derived2_t_v, (T_derived2_t)0 < mod_of);
+                up = MASK(T_derived2_t_v, sum < (T_derived2_t)0) & MASK(T_derived2_t_v, (T_derived2_t)0 < mod_of);
             } else {
                 const T_derived2_t_v lacking = SUB(T_derived2_t_v, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->count_3)), mod_of);
-                const truth_v chosen = OPT_rounding == is_half_5f_up ? MASK(T_derived2_t_v, lacking <= mod_of) : MASK(T_derived2_t_v, lacking < mod_of) || (MASK(T_derived2_t_v, mod_of == lacking) && MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+                const truth_v chosen = OPT_rounding == is_half_5f_up ? MASK(T_derived2_t_v, lacking <= mod_of) : MASK(T_derived2_t_v, lacking < mod_of) | (MASK(T_derived2_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
                 up = chosen;
             }
             chosen_3 = SELECT(T_derived2_t_v, up, ADD(T_derived2_t_v, sum, SPLAT(T_derived2_t_v, (T_derived2_t)1)), sum);

@@ -123,12 +123,12 @@ INLINE void resize_1_map_masked_at(
     const ix_v numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
     const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, SPLAT(ix_v, 0)), SPLAT(ix_v, g->host_4));
     const ix_v column = QUOTIENT(ix_v, numerator_4 + g->bias_2, g->by_denominator_2);
-    const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= row)) && (SPLAT(truth_v, interior) || MASK(ix_v, row < g->H));
-    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= column);
-    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, column < g->W);
+    const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= row)) & (SPLAT(truth_v, interior) | MASK(ix_v, row < g->H));
+    const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= column);
+    const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, column < g->W);
     EACH_LAYER {
-        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + row * g->x_per_row + column * g->x_per_column, test && (test_2 && test_3));
-        REPORT_LANES(interior ? SPLAT(i32_v, 0) : test && test_2 && test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
+        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + row * g->x_per_row + column * g->x_per_column, test & (test_2 & test_3));
+        REPORT_LANES(interior ? SPLAT(i32_v, 0) : (test & test_2) & test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
@@ -416,34 +416,34 @@ INLINE void resize_2_map_masked_at(
     const ix_v difference_2 = numerator_4 - first_2 * g->denominator_4;
     const T_derived1_t_v across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, difference_2)) : CAST(T_derived1_t_v, CAST(f32_v, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
     const truth_v test_2 = MASK(T_derived1_t_v, across == (T_derived1_t)0.0f);
-    const truth_v test_3 = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= first)) && (SPLAT(truth_v, interior) || MASK(ix_v, first < g->H));
-    const truth_v test_4 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= first_2);
-    const truth_v test_5 = SPLAT(truth_v, interior) || MASK(ix_v, first_2 < g->W);
-    const truth_v test_6 = test_4 && test_5;
+    const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= first)) & (SPLAT(truth_v, interior) | MASK(ix_v, first < g->H));
+    const truth_v test_4 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= first_2);
+    const truth_v test_5 = SPLAT(truth_v, interior) | MASK(ix_v, first_2 < g->W);
+    const truth_v test_6 = test_4 & test_5;
     const T_derived1_t_v difference_3 = (T_derived1_t)1.0f - across;
     const ix_v right = MIN(ix_v, first_2 + 1, SPLAT(ix_v, g->host_3));
-    const truth_v test_7 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= right);
-    const truth_v test_8 = test_7 && MASK(ix_v, right < g->W);
+    const truth_v test_7 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= right);
+    const truth_v test_8 = test_7 & MASK(ix_v, right < g->W);
     const ix_v bottom = MIN(ix_v, first + 1, SPLAT(ix_v, g->host));
-    const truth_v test_9 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= bottom);
+    const truth_v test_9 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= bottom);
     i32_v chosen_4;
     if (interior) {
         chosen_4 = SPLAT(i32_v, 0);
     } else {
-        const i32_v chosen = test_3 && test_4 && test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
-        const i32_v chosen_2 = test_2 ? chosen : MAX(i32_v, chosen, test_3 && test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
-        const i32_v chosen_3 = test_9 && test_4 && test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
-        chosen_4 = test ? chosen_2 : MAX(i32_v, chosen_2, test_2 ? chosen_3 : MAX(i32_v, chosen_3, test_9 && test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4)));
+        const i32_v chosen = (test_3 & test_4) & test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
+        const i32_v chosen_2 = test_2 ? chosen : MAX(i32_v, chosen, test_3 & test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
+        const i32_v chosen_3 = (test_9 & test_4) & test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
+        chosen_4 = test ? chosen_2 : MAX(i32_v, chosen_2, test_2 ? chosen_3 : MAX(i32_v, chosen_3, test_9 & test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4)));
     }
     EACH_LAYER {
-        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, test_3 && test_6);
+        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, test_3 & test_6);
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t_v chosen_5 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
         const truth_v test_10 = test_2;
         T_derived1_t_v upper = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
         if (ANY(test_10)) upper = chosen_5;
         if (ANY(!test_10)) {
-            const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 && test_8);
+            const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 & test_8);
             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             upper = SELECT(T_derived1_t_v, test_10, upper, chosen_5 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across);
         }
@@ -451,15 +451,15 @@ INLINE void resize_2_map_masked_at(
         T_derived1_t_v chosen_7 = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
         if (ANY(test_13)) chosen_7 = upper;
         if (ANY(!test_13)) {
-            const truth_v test_11 = test_9 && MASK(ix_v, bottom < g->H);
-            const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_11 && test_6);
+            const truth_v test_11 = test_9 & MASK(ix_v, bottom < g->H);
+            const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_11 & test_6);
             const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
             const truth_v test_12 = test_2;
             T_derived1_t_v lower = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
             if (ANY(test_12)) lower = chosen_6;
             if (ANY(!test_12)) {
-                const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_11 && test_8);
+                const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_11 & test_8);
                 const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 lower = SELECT(T_derived1_t_v, test_12, lower, chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across);
             }

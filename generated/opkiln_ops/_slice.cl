@@ -29,7 +29,7 @@ INLINE T_t_v slice_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = SPLAT(truth_v, interior) || LANES_IN(g->my_interior);
+    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
     REPORT_LANES(interior ? SPLAT(i32_v, 0) : test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
     return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));

@@ -99,11 +99,11 @@ def plan(call: Call) -> None:
             dense_2 = planning.at(y.strides, len(A)) == 1 and planning.at(x.strides, len(A)) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), vec_2) and planning.aligned(axes, y_at, 0, (), vec_2)))
             step_2 = call.knob(f"softmax_row_{form_name}", "STEP", 1 if dense_2 else 0)
             group_2 = call.knob(f"softmax_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"softmax_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 2 if N <= 16 else 16 if vec_2 == 1 else 32) - 1), group_2), group_2) if target.gpu else 1)
+            team_2 = call.knob(f"softmax_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 2 if N <= 16 else 16 if vec_2 == 1 else 32 if N <= 1024 else 4 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
             vectors = planning.ceildiv(N, team_2 * vec_2)
             power = planning.power_of_two(2 * vectors - 1)
-            slots = 0 if vectors > 32 or N <= 0 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-            held = call.knob(f"softmax_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and widest <= 4 and vectors > 32 and N > 0 and vectors <= 50 else slots if vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+            slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
+            held = call.knob(f"softmax_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and widest <= 4 and vectors > 32 and vectors <= 50 else slots if vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
             index_2 = call.knob(f"softmax_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"softmax_row_{form_name}",
@@ -113,7 +113,7 @@ def plan(call: Call) -> None:
                     (not target.gpu or planning.mod(N, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                    (held == 0 or (vectors <= held and (N > 0 or not target.gpu)), "a row is too long to hold"),
+                    (held == 0 or vectors <= held, "a row is too long to hold"),
                 ),
                 profitable=(
                     (abs(planning.at(x.strides, len(A))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -177,7 +177,7 @@ def plan(call: Call) -> None:
             team_4 = call.knob(f"softmax_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 16) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             vectors_2 = planning.ceildiv(N, team_4)
             power_2 = planning.power_of_two(2 * vectors_2 - 1)
-            slots_2 = 0 if vectors_2 > 32 or N <= 0 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
+            slots_2 = 0 if vectors_2 > 32 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
             held_2 = call.knob(f"softmax_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_4 <= 64 else 0) if target.gpu else 2048 if vectors_2 <= 2048 else 0)
             index_4 = call.knob(f"softmax_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -188,7 +188,7 @@ def plan(call: Call) -> None:
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
                     (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
-                    (held_2 == 0 or (vectors_2 <= held_2 and (N > 0 or not target.gpu)), "a column is too long to hold"),
+                    (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)

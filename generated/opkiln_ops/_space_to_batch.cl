@@ -123,16 +123,16 @@ INLINE void space_to_batch_map_masked_at(
     const ix_v i = AT_LANES(g->i_at);
     const ix_v floordiv_of = FLOORDIV(ix_v, value, SPLAT(ix_v, (ix)OPT_block_1));
     const ix_v row = i * (ix)OPT_block_0 + floordiv_of - g->pad_0;
-    const truth_v test_2 = MASK(ix_v, 0 <= row) && MASK(ix_v, row < g->H);
+    const truth_v test_2 = MASK(ix_v, 0 <= row) & MASK(ix_v, row < g->H);
     const ix_v j = AT_LANES(g->j_at);
     const ix_v mod_of = MOD(ix_v, value, SPLAT(ix_v, (ix)OPT_block_1));
     const ix_v column = j * (ix)OPT_block_1 + mod_of - g->pad_1;
-    const truth_v test_3 = MASK(ix_v, 0 <= column) && MASK(ix_v, column < g->W);
+    const truth_v test_3 = MASK(ix_v, 0 <= column) & MASK(ix_v, column < g->W);
     EACH_LAYER {
-        const truth_v test_4 = test && test_2 && test_3;
+        const truth_v test_4 = (test & test_2) & test_3;
         T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_4)) {
-            const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, MASK(ix_v, 0 <= chosen) && test && test_2 && test_3);
+            const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, ((MASK(ix_v, 0 <= chosen) & test) & test_2) & test_3);
             chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
         if (ANY(!test_4)) chosen_2 = SELECT(T_t_v, test_4, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));

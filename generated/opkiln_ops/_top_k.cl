@@ -465,20 +465,20 @@ INLINE void top_k_2_stencil_masked_at(
     for (ix e = 0; e < g->host; e++) {
         const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
-        const truth_v test = MASK(ix_v, 0 <= value_2) && MASK(ix_v, value_2 < g->N);
+        const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->N);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0);
         if (ANY(test_2)) {
-            const T_t_v keys_read = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_2 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test);
+            const T_t_v keys_read = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_2 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test);
             last = WIDEN(T_t_v, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0));
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
-        const truth_v test_3 = MASK(ix_v, 0 <= value_3) && MASK(ix_v, value_3 < g->N);
+        const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->N);
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0);
         if (ANY(test_4)) {
-            const T_t_v keys_read_2 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_3 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test_3);
+            const T_t_v keys_read_2 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_3 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_3);
             rival = WIDEN(T_t_v, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -487,30 +487,30 @@ INLINE void top_k_2_stencil_masked_at(
         truth_v chosen;
         if (OPT_largest) {
             const truth_v test_5 = MASK(T_wide_t_v, last < rival);
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_5 : test_5 || (isnan_of && !isnan_of_2);
+            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_5 : test_5 | (isnan_of & !isnan_of_2);
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, rival < last);
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_6 : test_6 || (isnan_of_2 && !isnan_of);
+            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_6 : test_6 | (isnan_of_2 & !isnan_of);
         }
-        found = more <= min_of && !chosen ? more : found;
+        found = (more <= min_of) & !chosen ? more : found;
     }
     const i32_v my_p = ADD(i32_v, left, found);
     const ix_v value_4 = CAST(ix_v, my_p);
-    const truth_v test_7 = MASK(ix_v, 0 <= value_4) && MASK(ix_v, value_4 < g->N);
+    const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->N);
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
     if (ANY(test_8)) {
-        const T_t_v keys_read_3 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_4 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test_7);
+        const T_t_v keys_read_3 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_4 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_7);
         chosen_2 = WIDEN(T_t_v, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     }
     if (ANY(!test_8)) chosen_2 = SELECT(T_wide_t_v, test_8, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0));
     const i32_v q = SUB(i32_v, sum, found);
     const ix_v value_5 = CAST(ix_v, q);
-    const truth_v test_9 = MASK(ix_v, 0 <= value_5) && MASK(ix_v, value_5 < g->N);
+    const truth_v test_9 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->N);
     const truth_v test_10 = test_9;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
     if (ANY(test_10)) {
-        const T_t_v keys_read_4 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_5 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) && test_9);
+        const T_t_v keys_read_4 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_5 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_9);
         chosen_3 = WIDEN(T_t_v, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     }
     if (ANY(!test_10)) chosen_3 = SELECT(T_wide_t_v, test_10, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -519,15 +519,15 @@ INLINE void top_k_2_stencil_masked_at(
     truth_v overtakes;
     if (OPT_largest) {
         const truth_v test_11 = MASK(T_wide_t_v, chosen_2 < chosen_3);
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_11 : test_11 || (isnan_of_3 && !isnan_of_4);
+        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_11 : test_11 | (isnan_of_3 & !isnan_of_4);
     } else {
         const truth_v test_12 = MASK(T_wide_t_v, chosen_3 < chosen_2);
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_12 : test_12 || (isnan_of_4 && !isnan_of_3);
+        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_12 : test_12 | (isnan_of_4 & !isnan_of_3);
     }
-    const i32_v source = found == lefts || (SUB(i32_v, before, found) < rights && overtakes) ? q : my_p;
+    const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
-    const truth_v test_13 = MASK(ix_v, 0 <= value_6) && MASK(ix_v, value_6 < g->N);
-    const truth_v test_14 = SPLAT(truth_v, g->host_4 != 0) && test_13;
+    const truth_v test_13 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->N);
+    const truth_v test_14 = SPLAT(truth_v, g->host_4 != 0) & test_13;
     const truth_v test_15 = test_13;
     T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_15)) {
@@ -824,7 +824,7 @@ INLINE void top_k_3_map_at(
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const truth_v test_5 = SPLAT(truth_v, g->host != 0 && test) && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && SPLAT(truth_v, test_2 && test_3);
+        const truth_v test_5 = (SPLAT(truth_v, g->host != 0 && test) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, test_2 && test_3);
         const T_t_v keys_read = READ_IF(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), test_5);
         const i32_v places_read = READ_IF(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), test_5);
         REPORT(chosen);
@@ -894,24 +894,24 @@ INLINE void top_k_3_map_masked_at(
         const ix value = pick_table(g, axis);
         sum_of = sum_of + MOD(ix_v, FLOORDIV(ix_v, a_ordinal, SPLAT(ix_v, value)), SPLAT(ix_v, pick_A(g, axis))) * value;
     }
-    const truth_v test = (SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_of)) && (SPLAT(truth_v, interior) || MASK(ix_v, sum_of < g->size_of_A));
+    const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_of)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_of < g->size_of_A));
     const ix_v b_ordinal = AT_LANES(g->b_ordinal_at);
     ix_v sum_of_2 = SPLAT(ix_v, 0);
     for (ix axis_2 = 0; axis_2 < g->host_3; axis_2++) {
         const ix value_2 = pick_table_2(g, axis_2);
         sum_of_2 = sum_of_2 + MOD(ix_v, FLOORDIV(ix_v, b_ordinal, SPLAT(ix_v, value_2)), SPLAT(ix_v, pick_B(g, axis_2))) * value_2;
     }
-    const truth_v test_2 = SPLAT(truth_v, interior) || MASK(ix_v, 0 <= sum_of_2);
-    const truth_v test_3 = SPLAT(truth_v, interior) || MASK(ix_v, sum_of_2 < g->size_of_B);
+    const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_of_2);
+    const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, sum_of_2 < g->size_of_B);
     i32_v chosen;
     if (interior) {
         chosen = SPLAT(i32_v, 0);
     } else {
-        const truth_v test_4 = test && test_2 && test_3;
+        const truth_v test_4 = (test & test_2) & test_3;
         chosen = MAX(i32_v, test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
     }
     EACH_LAYER {
-        const truth_v test_5 = SPLAT(truth_v, g->host != 0) && test && (SPLAT(truth_v, interior) || LANES_IN(g->box)) && (test_2 && test_3);
+        const truth_v test_5 = ((SPLAT(truth_v, g->host != 0) & test) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & (test_2 & test_3);
         const T_t_v keys_read = READ_IF(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), test_5);
         const i32_v places_read = READ_IF(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), test_5);
         REPORT_LANES(chosen);

@@ -121,7 +121,7 @@ INLINE void upsample_zeros_map_masked_at(
     const ix_v row = i - g->pad_0;
     const ix_v j = AT_LANES(g->j_at);
     const ix_v column = j - g->pad_1;
-    const truth_v hit = MASK(ix_v, MOD(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0)) == 0) && MASK(ix_v, MOD(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1)) == 0);
+    const truth_v hit = MASK(ix_v, MOD(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0)) == 0) & MASK(ix_v, MOD(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1)) == 0);
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     EACH_LAYER {
         const truth_v test_3 = hit;
@@ -129,7 +129,7 @@ INLINE void upsample_zeros_map_masked_at(
         if (ANY(test_3)) {
             const ix_v floordiv_of = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
             const ix_v floordiv_of_2 = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
-            const truth_v test = MASK(ix_v, 0 <= floordiv_of) && MASK(ix_v, floordiv_of < g->H) && (MASK(ix_v, 0 <= floordiv_of_2) && MASK(ix_v, floordiv_of_2 < g->W));
+            const truth_v test = (MASK(ix_v, 0 <= floordiv_of) & MASK(ix_v, floordiv_of < g->H)) & (MASK(ix_v, 0 <= floordiv_of_2) & MASK(ix_v, floordiv_of_2 < g->W));
             const truth_v test_2 = test;
             T_t_v chosen = SPLAT(T_t_v, (T_t)0);
             if (ANY(test_2)) {

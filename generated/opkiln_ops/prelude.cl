@@ -1033,8 +1033,8 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 // Lanes that are `step` apart; READ_IF and GATHER give zero bits where `mask` is false.
 #define READ(t, buffer, at, step) AS(t, CAT(read_, BITS(t))(RAW(t, buffer), at, step, live, g->buffer##_reach))
 #define READ_IF(t, buffer, at, step, mask) \
-    AS(t, CAT(read_if_, BITS(t))(RAW(t, buffer), at, step, (mask) && LIVE_LANES, g->buffer##_reach))
-#define GATHER(t, buffer, at, mask) AS(t, CAT(gather_, BITS(t))(RAW(t, buffer), at, (mask) && LIVE_LANES, g->buffer##_reach))
+    AS(t, CAT(read_if_, BITS(t))(RAW(t, buffer), at, step, (mask) & LIVE_LANES, g->buffer##_reach))
+#define GATHER(t, buffer, at, mask) AS(t, CAT(gather_, BITS(t))(RAW(t, buffer), at, (mask) & LIVE_LANES, g->buffer##_reach))
 #define WRITE(t, buffer, at, step, value) \
     CAT(write_, BITS(t))((__global SCALAR_OF(UNSIGNED_OF(t)) *)buffer, at, step, live, AS(UNSIGNED_OF(t), (t)(value)))
 #define RAW(t, buffer) (__global const SCALAR_OF(UNSIGNED_OF(t)) *)buffer
@@ -1571,7 +1571,7 @@ DEFINE_ACROSS(f64)
 #define CONSIDER(t, OP, best, where, term, position, counts) \
     do { \
         const t term_ = term; \
-        const LIKE(t, truth) wins_ = (counts) && \
+        const LIKE(t, truth) wins_ = (counts) & \
             (MASK(t, !HOLDS_##OP(best, term_) && best == best) || MASK(INDEX_LIKE(t), where < 0)); \
         if (!GPU && !CAT(ANY_, WIDTH(t))(wins_)) break; \
         best = CHOOSE(t, wins_, term_, best); \
@@ -1647,7 +1647,7 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
         ix from_ = PART_START(n) + team.member * width; \
         for (; !HELD && from_ + (SLOTS - 1) * TEAM * width < stop_; from_ += SLOTS * TEAM * width) \
             ROUNDS(k, width, next_, true, body) \
-        if (HELD || from_ < stop_) ROUNDS(k, width, MIN(ix, next_, stop_ - width), next_ < stop_, body) \
+        if (from_ < stop_) ROUNDS(k, width, MIN(ix, next_, stop_ - width), next_ < stop_, body) \
     }
 #define EACH_VECTOR(k, n, body) EACH(k, n, VEC, body)
 #define EACH_STEP(k, n, body) EACH(k, n, 1, body)

@@ -127,10 +127,11 @@ def infer(definition: Definition, bound: Bound) -> dict[str, Layout]:
 
 
 def _chooses_a_type(definition: Definition, bound: Bound) -> bool:
+    # The variable of an optional tensor is no choice either: without that tensor it makes no difference.
     fixed = {
         parameter.type
         for parameter in definition.parameters
-        if isinstance(bound.arguments[parameter.name], Layout) and parameter.name not in bound.literals
+        if parameter.kind == "tensor" and parameter.name not in bound.literals
     }
     return not fixed.issuperset(definition.type_variables)
 

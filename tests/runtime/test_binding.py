@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from opkiln import ArgumentError
+from opkiln import ArgumentError, ops
 from opkiln_runtime.binding import bind
 from opkiln_runtime.host import HostTensor
 from tests.runtime.specs import ramp
@@ -103,3 +103,9 @@ def test_a_plan_needs_only_shapes_and_types(ops, monkeypatch):
     huge = SimpleNamespace(shape=(2**30, 1), dtype=np.dtype(np.int16))
     (output,) = ops.add.plan(huge, SimpleNamespace(shape=[5], dtype="i16")).outputs
     assert (output.shape, output.dtype, output.nbytes) == ((2**30, 5), np.int16, 10 * 2**30)
+
+
+def test_dtype_is_not_spent_on_an_absent_tensors_type():
+    x = np.ones((2, 2), np.float16)
+    with pytest.raises(ArgumentError, match="dtype is f32, but the arguments make the result f16"):
+        ops.dense.plan(x, x, dtype="f32")

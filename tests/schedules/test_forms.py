@@ -51,3 +51,10 @@ def test_a_fold_raises_only_for_a_read_that_it_needs():
     np.testing.assert_array_equal(specs.chase(following, 1), following)
     with pytest.raises(IndexError, match=r"spec\.op:\d+"):
         specs.chase(following, 2)
+
+
+@either_form
+def test_a_chain_of_conditions_on_lanes_and_scalars(gpu):
+    a, b = np.uint32([1, 255, 128, 3] * 4), np.uint32([0, 255, 1, 1] * 4)
+    product = steer(opkiln.ops.mul, Steering(gpu=gpu))(a, b, scale=1 / 255, rounding="half_even")
+    np.testing.assert_array_equal(product, [0, 255, 1, 0] * 4)

@@ -68,6 +68,9 @@ class Printer(CLikePrinter):
         name, varying = node.operation, varies(node)
         if name == "select":
             return self._select(node)
+        if varying and name in ("and", "or"):
+            # NVIDIA's compiler gets some chains of `||` on vectors wrong. A truth's bits all agree, so `|` will do.
+            return self._infixed(f"bit_{name}", *map(splat, node.operands))
         type_ = node.operands[0].type
         if name in ("isnan", "isinf"):
             return self._masked(self._call(name, *node.operands), type_, varying)

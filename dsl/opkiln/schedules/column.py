@@ -67,7 +67,7 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
             "HELD",
             f"(slots if vectors * vec <= 64 else 0) if gpu else {most_held} if vectors <= {most_held} else 0",
         )
-        legal.append(teams.can_hold(stage, "column"))
+        legal.append(host.guard("held == 0 or vectors <= held", "a column is too long to hold"))
         options["HELD"] = "held"
     profitable = []
     if split:

@@ -54,20 +54,24 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     stage.knob(kernel.name, "GROUP", f"power_of_two({most}) if gpu else 1", splits=host(str(bool(split))))
     legal.append(host.guard("group <= largest_group", "the device's work-groups are too small"))
     # How many elements of its row a work-item should take at most: more if it need not hold them.
-    share = "2 if length <= 16 else 16 if vec == 1 else 32" if holds else "4 if length <= 16 else 16 * vec"
+    share = (
+        "2 if length <= 16 else 16 if vec == 1 else 32 if length <= 1024 else 4 * vec"
+        if holds
+        else "4 if length <= 16 else 16 * vec"
+    )
     legal.append(teams.size_knob(stage, kernel, share, "group"))
     options = {"VEC": "vec", "STEP": "step", "TEAM": "team"}
     if holds:
         host.let("vectors", "ceildiv(length, team * vec)")
         teams.name_slots(stage)
         # A row that the cache can keep is read again rather than held one element at a time. A longer one is not.
-        host.bind(outgrows_cache=host("vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and filled"))
+        host.bind(outgrows_cache=host("vec == 1 and group == 1024 and widest <= 4 and vectors > 32"))
         on_gpu = (
             f"({_MOST_SCALARS} if outgrows_cache and vectors <= {_MOST_SCALARS} else "
             "slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0)"
         )
         stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {most_held} if vectors <= {most_held} else 0")
-        legal.append(teams.can_hold(stage, "row"))
+        legal.append(host.guard("held == 0 or vectors <= held", "a row is too long to hold"))
         options["HELD"] = "held"
     along = strides.every(strides.reads, "abs(step) <= 1")
     profitable = [host.guard("along or axes[0] < (4 if gpu else 2)", "it reduces along a strided axis", along=along)]

@@ -124,19 +124,12 @@ def launch(stage: Stage, kernel: Kernel, options: Mapping[str, str], split: bool
 
 
 def name_slots(stage: Stage) -> None:
-    """Names `slots`, the least of `GPU_HELD` that is enough for `vectors` or 0, and `filled`: no loop is empty."""
-    stage.host.bind(filled=build.all_of(stage.host("n > 0", n=length) for length in lengths(stage)))
+    """Names `slots`: the least of `GPU_HELD` that is enough for `vectors`, or 0."""
     stage.host.let("power", "power_of_two(2 * vectors - 1)")
     stage.host.let(
         "slots",
-        f"0 if vectors > {GPU_HELD[-1]} or not filled else power // 4 * 3 if vectors <= power // 4 * 3 else power",
+        f"0 if vectors > {GPU_HELD[-1]} else power // 4 * 3 if vectors <= power // 4 * 3 else power",
     )
-
-
-def can_hold(stage: Stage, what: str) -> Guard:
-    """A GPU work-item fills all its slots without a test, from elements that must exist."""
-    test = "held == 0 or (vectors <= held and (filled or not gpu))"
-    return stage.host.guard(test, f"a {what} is too long to hold")
 
 
 def held_values(routine: Routine, gpu: tuple[int, ...], cpu: tuple[int, ...]) -> dict[str, dict[str, tuple[int, ...]]]:

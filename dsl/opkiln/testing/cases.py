@@ -84,7 +84,7 @@ def outline(subject: Subject, draft: Draft) -> Case | None:
     if scaled:
         scale, zero_point = _rounded(draft, scaled[0])
         options = {"out_scale": scale, "out_zero_point": zero_point if len(unknowns.outputs) == 1 else 0}
-    if dtype := _dtype(subject, types, inputs):
+    if dtype := _dtype(subject, types):
         options["dtype"] = dtype
     try:
         case = with_outputs(subject, Case(types, draft.choices, inputs, {}, settings, options))
@@ -110,17 +110,15 @@ def _rounded(draft: Draft, tensor: str) -> tuple[float, int]:
     return float(np.float32(scale)), zero_point
 
 
-def open_variables(subject: Subject, present: Mapping[str, object]) -> list[str]:
-    """The type variables that `dtype=` sets in a call with these tensors."""
+def open_variables(subject: Subject) -> list[str]:
+    """The type variables that `dtype=` sets."""
     tensors = [each for each in subject.op.definition.parameters if each.kind == "tensor"]
-    fixed = {each.type for each in tensors if each.name in present}
-    free = [name for name in subject.op.definition.type_variables if name not in fixed]
-    return [name for name in free if all(each.type != name for each in tensors)] or free
+    return [name for name in subject.op.definition.type_variables if all(each.type != name for each in tensors)]
 
 
-def _dtype(subject: Subject, types: Mapping[str, Scalar], inputs: Mapping[str, Layout]) -> str | None:
+def _dtype(subject: Subject, types: Mapping[str, Scalar]) -> str | None:
     defaults, domains = dict(subject.checked.type_defaults), subject.op.definition.type_variables
-    for name in open_variables(subject, inputs):
+    for name in open_variables(subject):
         default = defaults.get(name, "")
         if len(domains[name]) > 1 and types.get(default, BY_NAME.get(default)) is not types[name]:
             return str(types[name])

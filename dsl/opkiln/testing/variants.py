@@ -61,12 +61,18 @@ def draw_statics(
         if not allowed:
             return None
         types[name] = coverage.pick(name, allowed, freely=freely)
-    # One `dtype=` sets all the variables that no tensor fixes.
-    present = {name: None for name in unknowns.tensors if choices.get(f"{name}.present", True)}
-    together = cases.open_variables(subject, present)
+    # One `dtype=` sets all the variables that no tensor has.
+    together = cases.open_variables(subject)
     for name in together[1:]:
         if str(types[together[0]]) in subject.op.definition.type_variables[name]:
             types[name] = types[together[0]]
+    # One that only absent tensors have keeps its default.
+    definition = subject.op.definition
+    given = {each.type for each in definition.parameters if choices.get(f"{each.name}.present", True)}
+    for name, domain in definition.type_variables.items():
+        if name not in given and name not in together:
+            default = dict(definition.type_defaults).get(name, "f32" if "f32" in domain else domain[0])
+            types[name] = types.get(default) or BY_NAME[default]
     return Statics(types, choices)
 
 
