@@ -71,8 +71,8 @@ def draw_statics(
     given = {each.type for each in definition.parameters if choices.get(f"{each.name}.present", True)}
     for name, domain in definition.type_variables.items():
         if name not in given and name not in together:
-            default = dict(definition.type_defaults).get(name, "f32" if "f32" in domain else domain[0])
-            types[name] = types.get(default) or BY_NAME[default]
+            usual = dict(definition.type_defaults).get(name, "f32" if "f32" in domain else domain[0])
+            types[name] = types.get(usual) or BY_NAME[usual]
     return Statics(types, choices)
 
 
