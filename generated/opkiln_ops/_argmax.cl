@@ -34,6 +34,7 @@ INLINE void argmax_row_at(
     const Geometry *g, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: argmax_of.
     T_wide_t_v argmax_of_best = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
     ix_v argmax_of_so_far = SPLAT(ix_v, -1);

@@ -63,20 +63,22 @@ def plan(call: Call) -> None:
             part_2 = 1 - 2 * planning.convert(last, "int")
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((part, part), planning.span_mul((part_2, part_2), (0, N - 1))), 0, N - 1, *planning.span_add((part, part), planning.span_mul((part_2, part_2), planning.span_add((0, N - 1), (-1, 1))))))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"argmax_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and planning.at(x.strides, len(A)) * part_2 == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if N > 8 else 8)
-            dense = planning.at(x.strides, len(A)) * part_2 == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec))
-            step = call.knob(f"argmax_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec = call.knob(f"argmax_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) * part_2 != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and N > 1024 else 1) if target.gpu else 16 if N > 8 else 8)
+            whole = planning.mod(N, vec) == 0 and planning.aligned(axes, x_at, 0, (), vec)
             group = call.knob(f"argmax_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"argmax_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(x.strides, len(A)) * part_2 == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec))))
+            step = call.knob(f"argmax_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"argmax_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"argmax_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     (abs(planning.at(x.strides, len(A)) * part_2) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -89,10 +91,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"argmax_row_{form_name}",
                     "row",
-                    {"BUILD_argmax_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_argmax_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:66: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -123,7 +125,7 @@ def plan(call: Call) -> None:
                     {"BUILD_argmax_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:66: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -141,7 +143,7 @@ def plan(call: Call) -> None:
                 {"BUILD_argmax_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "INDEX": index_3, "GROUP": group_3},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_3),
                 group_size=group_3,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                 buffers=("x", "y"),
                 faults=("reduction.op:66: x[*a, counted(k, N, last), *b] is outside x",),
                 may_fault=True,

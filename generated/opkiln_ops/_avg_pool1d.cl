@@ -79,13 +79,8 @@ INLINE void avg_pool1d_stencil_at(
         UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
             const ix sum = left + v * (ix)OPT_dilation_0;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
-            T_wide_t_v chosen;
-            if (test) {
-                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            } else {
-                chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
-            }
+            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_wide_t_v chosen = test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
             CLIMB(T_derived1_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
@@ -99,13 +94,8 @@ INLINE void avg_pool1d_stencil_at(
                 UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                     const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
                     const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
-                    T_wide_t_v chosen_2;
-                    if (test_2) {
-                        const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                        chosen_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    } else {
-                        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
-                    }
+                    const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_wide_t_v chosen_2 = test_2 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                     CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
                 }
                 T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
@@ -148,27 +138,27 @@ ENTRY(avg_pool1d_stencil)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         avg_pool1d_stencil_at(g, x, y, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         avg_pool1d_stencil_at(g, x, y, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 avg_pool1d_stencil_at(g, x, y, p, live, true, whole / VEC);
@@ -258,27 +248,27 @@ ENTRY(avg_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         avg_pool1d_stencil_masked_at(g, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         avg_pool1d_stencil_masked_at(g, x, y, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) avg_pool1d_stencil_masked_at(g, x, y, p, live, true);

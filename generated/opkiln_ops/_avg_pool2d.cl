@@ -92,13 +92,8 @@ INLINE void avg_pool2d_stencil_at(
             UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
                 const ix sum_2 = left + v * (ix)OPT_dilation_1;
                 const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
-                T_wide_t_v chosen;
-                if (test_2) {
-                    const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                    chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                } else {
-                    chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
-                }
+                const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_wide_t_v chosen = test_2 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                 CLIMB(T_derived1_t_v, sum_of_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
             }
             T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
@@ -119,13 +114,8 @@ INLINE void avg_pool2d_stencil_at(
                     UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                         const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
                         const truth test_4 = test_3 && ((interior || 0 <= sum_4) && (interior || sum_4 < g->W));
-                        T_wide_t_v chosen_2;
-                        if (test_4) {
-                            const T_t_v x_read_2 = test_4 ? READ(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                            chosen_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                        } else {
-                            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
-                        }
+                        const T_t_v x_read_2 = test_4 ? READ(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                        const T_wide_t_v chosen_2 = test_4 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                         CLIMB(T_wide_t_v, sum_of_2_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
                     }
                     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -171,27 +161,27 @@ ENTRY(avg_pool2d_stencil)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         avg_pool2d_stencil_at(g, x, y, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         avg_pool2d_stencil_at(g, x, y, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 avg_pool2d_stencil_at(g, x, y, p, live, true, whole / VEC);
@@ -300,27 +290,27 @@ ENTRY(avg_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         avg_pool2d_stencil_masked_at(g, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         avg_pool2d_stencil_masked_at(g, x, y, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) avg_pool2d_stencil_masked_at(g, x, y, p, live, true);

@@ -18,7 +18,7 @@
 enum { is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== y, by the fast kernels ========
-#if BUILD_batch_norm_transpose || BUILD_batch_norm_map
+#if BUILD_batch_norm_transpose || BUILD_batch_norm_map || BUILD_batch_norm_map_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -32,8 +32,8 @@ typedef struct __attribute__((aligned(8))) {
     Reach x_reach, mean_reach, gamma_reach, var_reach, beta_reach, y_reach;
 } Geometry;
 
-#if BUILD_batch_norm_transpose || BUILD_batch_norm_map
-INLINE T_t_v batch_norm_map_at(
+#if BUILD_batch_norm_transpose
+INLINE T_t_v batch_norm_transpose_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y,
     const Point p, const int live, const bool interior
 ) {
@@ -63,88 +63,42 @@ INLINE T_t_v batch_norm_map_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
         const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
-        T_wide_t_v chosen_16;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_16 = SELECT(T_wide_t_v, test, product, normal);
+            chosen_17 = SELECT(T_wide_t_v, test, product, normal);
+        } else if (OPT_activation == is_elu) {
+            chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
         } else {
-            T_wide_t_v chosen_15;
-            if (OPT_activation == is_elu) {
-                chosen_15 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
+            const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
+            if (OPT_activation == is_softplus) {
+                chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_17 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
-                T_wide_t_v chosen_14;
-                if (OPT_activation == is_softplus) {
-                    chosen_14 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -normal));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_17 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_17 = TANH(T_wide_t_v, normal);
+                } else if (OPT_activation == is_silu) {
+                    chosen_17 = normal * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_17 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_17 = normal * normal;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_17 = SQRT(T_wide_t_v, normal);
                 } else {
-                    T_wide_t_v chosen_13;
-                    if (OPT_activation == is_clip) {
-                        chosen_13 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
-                    } else {
-                        const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -normal));
-                        T_wide_t_v chosen_12;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_12 = ratio;
-                        } else {
-                            T_wide_t_v chosen_11;
-                            if (OPT_activation == is_tanh) {
-                                chosen_11 = TANH(T_wide_t_v, normal);
-                            } else {
-                                T_wide_t_v chosen_10;
-                                if (OPT_activation == is_silu) {
-                                    chosen_10 = normal * ratio;
-                                } else {
-                                    T_wide_t_v chosen_9;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_9 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
-                                    } else {
-                                        T_wide_t_v chosen_8;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_8 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
-                                        } else {
-                                            T_wide_t_v chosen_7;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_7 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t_v chosen_6;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_6 = abs_of;
-                                                } else {
-                                                    T_wide_t_v chosen_5;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_5 = normal * normal;
-                                                    } else {
-                                                        T_wide_t_v chosen_4;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_4 = SQRT(T_wide_t_v, normal);
-                                                        } else {
-                                                            const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
-                                                            chosen_4 = chosen_3;
-                                                        }
-                                                        chosen_5 = chosen_4;
-                                                    }
-                                                    chosen_6 = chosen_5;
-                                                }
-                                                chosen_7 = chosen_6;
-                                            }
-                                            chosen_8 = chosen_7;
-                                        }
-                                        chosen_9 = chosen_8;
-                                    }
-                                    chosen_10 = chosen_9;
-                                }
-                                chosen_11 = chosen_10;
-                            }
-                            chosen_12 = chosen_11;
-                        }
-                        chosen_13 = chosen_12;
-                    }
-                    chosen_14 = chosen_13;
+                    const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
+                    chosen_17 = chosen_3;
                 }
-                chosen_15 = chosen_14;
             }
-            chosen_16 = chosen_15;
         }
-        chosen_17 = chosen_16;
     }
     return CONVERT(T_t_v, T_wide_t_v, chosen_17, 1.0f, 0);
 }
@@ -163,27 +117,35 @@ ENTRY(batch_norm_transpose)(const Geometry geometry, __global const T_t *restric
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
-        values[round].all = batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
+        values[round].all = batch_norm_transpose_at(g, x, mean, gamma, var, beta, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -193,7 +155,7 @@ ENTRY(batch_norm_transpose)(const Geometry geometry, __global const T_t *restric
         p.at[0] = corner.at[0] + left;
         UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
             p.at[1] = row;
-            block[row].all = batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true);
+            block[row].all = batch_norm_transpose_at(g, x, mean, gamma, var, beta, y, p, live, true);
         }
         p.at[1] = 0;
         UNROLL for (int row = 0; row < WOVEN; row++) {
@@ -213,11 +175,11 @@ ENTRY(batch_norm_transpose)(const Geometry geometry, __global const T_t *restric
             const ix at = AT(g->y_at);
             if (columns == VEC && rows == VEC) {
                 const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true);
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = batch_norm_transpose_at(g, x, mean, gamma, var, beta, y, p, live, true);
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? batch_norm_transpose_at(g, x, mean, gamma, var, beta, y, p, live, true) : (T_t_v)0;
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
@@ -229,7 +191,82 @@ ENTRY(batch_norm_transpose)(const Geometry geometry, __global const T_t *restric
 #endif
 
 #if BUILD_batch_norm_map
-// Vectors along one axis.
+INLINE void batch_norm_map_at(
+    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y,
+    Point p, const int live, const bool interior, const ix vectors_
+) {
+    const T_t mean_read = ELEMENT(T_t, mean, AT(g->mean_at));
+    T_wide_t chosen;
+    if (OPT_has_gamma) {
+        const T_t gamma_read = OPT_has_gamma ? ELEMENT(T_t, gamma, AT(g->gamma_at)) : (T_t)0;
+        chosen = WIDEN(T_t, gamma_read, 1.0f, 0);
+    } else {
+        chosen = (T_wide_t)1.0f;
+    }
+    const T_t var_read = ELEMENT(T_t, var, AT(g->var_at));
+    const T_wide_t factor = chosen * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    T_wide_t chosen_2;
+    if (OPT_has_beta) {
+        const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : (T_t)0;
+        chosen_2 = WIDEN(T_t, beta_read, 1.0f, 0);
+    } else {
+        chosen_2 = (T_wide_t)0.0f;
+    }
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
+        const T_wide_t_v normal = (WIDEN(T_t_v, x_read, 1.0f, 0) - WIDEN(T_t, mean_read, 1.0f, 0)) * factor + chosen_2;
+        const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        T_wide_t_v chosen_17;
+        if (OPT_activation == is_relu) {
+            chosen_17 = max_of;
+        } else {
+            const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
+            const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
+            if (OPT_activation == is_leaky_5f_relu) {
+                chosen_17 = SELECT(T_wide_t_v, test, product, normal);
+            } else if (OPT_activation == is_elu) {
+                chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
+            } else {
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
+                if (OPT_activation == is_softplus) {
+                    chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_17 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
+                } else {
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -normal));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_17 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_17 = TANH(T_wide_t_v, normal);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_17 = normal * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_17 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_17 = normal * normal;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_17 = SQRT(T_wide_t_v, normal);
+                    } else {
+                        const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
+                        chosen_17 = chosen_3;
+                    }
+                }
+            }
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_17, 1.0f, 0));
+    }
+}
+#endif
+
+#if BUILD_batch_norm_map
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(batch_norm_map)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
 #if GPU
     const Geometry *g = &geometry;
@@ -240,15 +277,16 @@ ENTRY(batch_norm_map)(const Geometry geometry, __global const T_t *restrict x, _
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+        batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+        const int live = left;
+        batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
@@ -259,10 +297,130 @@ ENTRY(batch_norm_map)(const Geometry geometry, __global const T_t *restrict x, _
             const ix whole = stop - p.at[0];
             if (whole >= VEC) {
                 const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+                batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true));
+                batch_norm_map_at(g, x, mean, gamma, var, beta, y, p, live, true, 1);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_batch_norm_map_masked
+INLINE void batch_norm_map_masked_at(
+    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y,
+    Point p, const int live, const bool interior
+) {
+    const T_t_v mean_read = READ(T_t_v, mean, AT(g->mean_at), STEP_OF(g->mean_at));
+    T_wide_t_v chosen;
+    if (OPT_has_gamma) {
+        const T_t_v gamma_read = OPT_has_gamma ? READ(T_t_v, gamma, AT(g->gamma_at), STEP_OF(g->gamma_at)) : SPLAT(T_t_v, (T_t)0);
+        chosen = WIDEN(T_t_v, gamma_read, 1.0f, 0);
+    } else {
+        chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+    }
+    const T_t_v var_read = READ(T_t_v, var, AT(g->var_at), STEP_OF(g->var_at));
+    const T_wide_t_v factor = chosen * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    T_wide_t_v chosen_2;
+    if (OPT_has_beta) {
+        const T_t_v beta_read = OPT_has_beta ? READ(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at)) : SPLAT(T_t_v, (T_t)0);
+        chosen_2 = WIDEN(T_t_v, beta_read, 1.0f, 0);
+    } else {
+        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    }
+    EACH_LAYER {
+        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
+        const T_wide_t_v normal = (WIDEN(T_t_v, x_read, 1.0f, 0) - WIDEN(T_t_v, mean_read, 1.0f, 0)) * factor + chosen_2;
+        const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        T_wide_t_v chosen_17;
+        if (OPT_activation == is_relu) {
+            chosen_17 = max_of;
+        } else {
+            const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
+            const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
+            if (OPT_activation == is_leaky_5f_relu) {
+                chosen_17 = SELECT(T_wide_t_v, test, product, normal);
+            } else if (OPT_activation == is_elu) {
+                chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
+            } else {
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
+                if (OPT_activation == is_softplus) {
+                    chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_17 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
+                } else {
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -normal));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_17 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_17 = TANH(T_wide_t_v, normal);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_17 = normal * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_17 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_17 = normal * normal;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_17 = SQRT(T_wide_t_v, normal);
+                    } else {
+                        const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
+                        chosen_17 = chosen_3;
+                    }
+                }
+            }
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_17, 1.0f, 0));
+    }
+}
+#endif
+
+#if BUILD_batch_norm_map_masked
+// Vectors along one axis.
+ENTRY(batch_norm_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
+#if GPU
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
+        const int live = VEC;
+        batch_norm_map_masked_at(g, x, mean, gamma, var, beta, y, p, live, true);
+    } else {
+        const int live = left;
+        batch_norm_map_masked_at(g, x, mean, gamma, var, beta, y, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
+                const int live = VEC;
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) batch_norm_map_masked_at(g, x, mean, gamma, var, beta, y, p, live, true);
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                batch_norm_map_masked_at(g, x, mean, gamma, var, beta, y, p, live, true);
                 p.at[0] += VEC;
             }
         }
@@ -320,88 +478,42 @@ INLINE void batch_norm_general_at(
     } else {
         const truth test = normal < (T_wide_t)0.0f;
         const T_wide_t product = SCALAR(T_wide_t, g->alpha) * normal;
-        T_wide_t chosen_16;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_16 = test ? product : normal;
+            chosen_17 = test ? product : normal;
+        } else if (OPT_activation == is_elu) {
+            chosen_17 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, normal) : normal;
         } else {
-            T_wide_t chosen_15;
-            if (OPT_activation == is_elu) {
-                chosen_15 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, normal) : normal;
+            const T_wide_t abs_of = ABS(T_wide_t, normal);
+            if (OPT_activation == is_softplus) {
+                chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_17 = MIN(T_wide_t, MAX(T_wide_t, normal, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->activation_beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, normal);
-                T_wide_t chosen_14;
-                if (OPT_activation == is_softplus) {
-                    chosen_14 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -normal));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_17 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_17 = TANH(T_wide_t, normal);
+                } else if (OPT_activation == is_silu) {
+                    chosen_17 = normal * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * normal));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_17 = normal * (MIN(T_wide_t, MAX(T_wide_t, normal + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_17 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_17 = normal * normal;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_17 = SQRT(T_wide_t, normal);
                 } else {
-                    T_wide_t chosen_13;
-                    if (OPT_activation == is_clip) {
-                        chosen_13 = MIN(T_wide_t, MAX(T_wide_t, normal, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->activation_beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -normal));
-                        T_wide_t chosen_12;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_12 = ratio;
-                        } else {
-                            T_wide_t chosen_11;
-                            if (OPT_activation == is_tanh) {
-                                chosen_11 = TANH(T_wide_t, normal);
-                            } else {
-                                T_wide_t chosen_10;
-                                if (OPT_activation == is_silu) {
-                                    chosen_10 = normal * ratio;
-                                } else {
-                                    T_wide_t chosen_9;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_9 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * normal));
-                                    } else {
-                                        T_wide_t chosen_8;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_8 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
-                                        } else {
-                                            T_wide_t chosen_7;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_7 = normal * (MIN(T_wide_t, MAX(T_wide_t, normal + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_6;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_6 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_5;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_5 = normal * normal;
-                                                    } else {
-                                                        T_wide_t chosen_4;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_4 = SQRT(T_wide_t, normal);
-                                                        } else {
-                                                            const T_wide_t chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? LOG(T_wide_t, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
-                                                            chosen_4 = chosen_3;
-                                                        }
-                                                        chosen_5 = chosen_4;
-                                                    }
-                                                    chosen_6 = chosen_5;
-                                                }
-                                                chosen_7 = chosen_6;
-                                            }
-                                            chosen_8 = chosen_7;
-                                        }
-                                        chosen_9 = chosen_8;
-                                    }
-                                    chosen_10 = chosen_9;
-                                }
-                                chosen_11 = chosen_10;
-                            }
-                            chosen_12 = chosen_11;
-                        }
-                        chosen_13 = chosen_12;
-                    }
-                    chosen_14 = chosen_13;
+                    const T_wide_t chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? LOG(T_wide_t, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
+                    chosen_17 = chosen_3;
                 }
-                chosen_15 = chosen_14;
             }
-            chosen_16 = chosen_15;
         }
-        chosen_17 = chosen_16;
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_17, 1.0f, 0));
 }

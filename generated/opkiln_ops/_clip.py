@@ -58,7 +58,6 @@ def plan(call: Call) -> None:
                 f"clip_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -67,15 +66,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"clip_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"clip_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"clip_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_clip_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_clip_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(low, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(high, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(low, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(high, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -100,15 +101,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"clip_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"clip_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"clip_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_2 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"clip_map_{form_name}",
                     "map",
-                    {"BUILD_clip_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_clip_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(low, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(high, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(low, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(high, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -122,7 +130,7 @@ def plan(call: Call) -> None:
                 {"BUILD_clip_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(low, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(high, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(low, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(high, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("x", "y"),
             )
 

@@ -85,14 +85,12 @@ INLINE void conv2d_1_contraction_at(
     } else {
         const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t_v chosen_2;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_2 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
-            chosen_2 = chosen + CAST(T_wide_t_v, bias_value);
+            chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
-        chosen_3 = chosen_2;
     }
     const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     T_wide_t_v chosen_18;
@@ -101,88 +99,42 @@ INLINE void conv2d_1_contraction_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
         const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
-        T_wide_t_v chosen_17;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_17 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+            chosen_18 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+        } else if (OPT_activation == is_elu) {
+            chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
         } else {
-            T_wide_t_v chosen_16;
-            if (OPT_activation == is_elu) {
-                chosen_16 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
+            const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
+            if (OPT_activation == is_softplus) {
+                chosen_18 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_18 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
-                T_wide_t_v chosen_15;
-                if (OPT_activation == is_softplus) {
-                    chosen_15 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_18 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_18 = TANH(T_wide_t_v, chosen_3);
+                } else if (OPT_activation == is_silu) {
+                    chosen_18 = chosen_3 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_18 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_18 = chosen_3 * chosen_3;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_18 = SQRT(T_wide_t_v, chosen_3);
                 } else {
-                    T_wide_t_v chosen_14;
-                    if (OPT_activation == is_clip) {
-                        chosen_14 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                    } else {
-                        const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
-                        T_wide_t_v chosen_13;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_13 = ratio;
-                        } else {
-                            T_wide_t_v chosen_12;
-                            if (OPT_activation == is_tanh) {
-                                chosen_12 = TANH(T_wide_t_v, chosen_3);
-                            } else {
-                                T_wide_t_v chosen_11;
-                                if (OPT_activation == is_silu) {
-                                    chosen_11 = chosen_3 * ratio;
-                                } else {
-                                    T_wide_t_v chosen_10;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_10 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
-                                    } else {
-                                        T_wide_t_v chosen_9;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_9 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
-                                        } else {
-                                            T_wide_t_v chosen_8;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_8 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t_v chosen_7;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_7 = abs_of;
-                                                } else {
-                                                    T_wide_t_v chosen_6;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_6 = chosen_3 * chosen_3;
-                                                    } else {
-                                                        T_wide_t_v chosen_5;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_5 = SQRT(T_wide_t_v, chosen_3);
-                                                        } else {
-                                                            const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
+                    chosen_18 = chosen_4;
                 }
-                chosen_16 = chosen_15;
             }
-            chosen_17 = chosen_16;
         }
-        chosen_18 = chosen_17;
     }
     WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
@@ -621,12 +573,13 @@ INLINE void conv2d_1_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     const ix i = AT(g->i_at);
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
@@ -660,10 +613,10 @@ INLINE void conv2d_1_row_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, sum_of, SPLAT(T_derived2_t_v, (T_derived2_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(T_derived2_t_v, ADD, TOTAL(T_derived2_t_v, total_so_far));
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
@@ -674,14 +627,12 @@ INLINE void conv2d_1_row_at(
         } else {
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
         T_wide_t chosen_20;
@@ -690,88 +641,42 @@ INLINE void conv2d_1_row_at(
         } else {
             const truth test_4 = chosen_5 < (T_wide_t)0.0f;
             const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = test_4 ? product_2 : chosen_5;
+                chosen_20 = test_4 ? product_2 : chosen_5;
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
             } else {
-                T_wide_t chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
                 } else {
-                    const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                    T_wide_t chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                    const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t, chosen_5);
                     } else {
-                        T_wide_t chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                        } else {
-                            const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                            T_wide_t chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t, chosen_5);
-                                } else {
-                                    T_wide_t chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                            } else {
-                                                                const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -788,7 +693,9 @@ ENTRY(conv2d_1_split_row)(const Geometry geometry, __global const T_t *restrict 
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -886,7 +793,7 @@ INLINE void conv2d_1_column_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -900,14 +807,12 @@ INLINE void conv2d_1_column_at(
         } else {
             const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t_v, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_20;
@@ -916,88 +821,42 @@ INLINE void conv2d_1_column_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t_v chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
-                T_wide_t_v chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
-                    T_wide_t_v chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t_v, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        T_wide_t_v chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
-                            T_wide_t_v chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t_v chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t_v, chosen_5);
-                                } else {
-                                    T_wide_t_v chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t_v chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t_v chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t_v chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t_v, chosen_5);
-                                                            } else {
-                                                                const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -1014,7 +873,9 @@ ENTRY(conv2d_1_split_column)(const Geometry geometry, __global const T_t *restri
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -1112,7 +973,7 @@ INLINE void conv2d_1_column_masked_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -1126,14 +987,12 @@ INLINE void conv2d_1_column_masked_at(
         } else {
             const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t_v, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_20;
@@ -1142,88 +1001,42 @@ INLINE void conv2d_1_column_masked_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t_v chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
-                T_wide_t_v chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
-                    T_wide_t_v chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t_v, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        T_wide_t_v chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
-                            T_wide_t_v chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t_v chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t_v, chosen_5);
-                                } else {
-                                    T_wide_t_v chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t_v chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t_v chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t_v chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t_v, chosen_5);
-                                                            } else {
-                                                                const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -1368,14 +1181,12 @@ INLINE void conv2d_1_general_at(
     } else {
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t chosen_4;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
         } else {
-            chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+            chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
-        chosen_5 = chosen_4;
     }
     const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
     T_wide_t chosen_20;
@@ -1384,88 +1195,42 @@ INLINE void conv2d_1_general_at(
     } else {
         const truth test_4 = chosen_5 < (T_wide_t)0.0f;
         const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-        T_wide_t chosen_19;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_19 = test_4 ? product_2 : chosen_5;
+            chosen_20 = test_4 ? product_2 : chosen_5;
+        } else if (OPT_activation == is_elu) {
+            chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
         } else {
-            T_wide_t chosen_18;
-            if (OPT_activation == is_elu) {
-                chosen_18 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+            const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+            if (OPT_activation == is_softplus) {
+                chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                T_wide_t chosen_17;
-                if (OPT_activation == is_softplus) {
-                    chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_20 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_20 = TANH(T_wide_t, chosen_5);
+                } else if (OPT_activation == is_silu) {
+                    chosen_20 = chosen_5 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_20 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_20 = chosen_5 * chosen_5;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_20 = SQRT(T_wide_t, chosen_5);
                 } else {
-                    T_wide_t chosen_16;
-                    if (OPT_activation == is_clip) {
-                        chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                        T_wide_t chosen_15;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_15 = ratio;
-                        } else {
-                            T_wide_t chosen_14;
-                            if (OPT_activation == is_tanh) {
-                                chosen_14 = TANH(T_wide_t, chosen_5);
-                            } else {
-                                T_wide_t chosen_13;
-                                if (OPT_activation == is_silu) {
-                                    chosen_13 = chosen_5 * ratio;
-                                } else {
-                                    T_wide_t chosen_12;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                    } else {
-                                        T_wide_t chosen_11;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                        } else {
-                                            T_wide_t chosen_10;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_9;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_9 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_8;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_8 = chosen_5 * chosen_5;
-                                                    } else {
-                                                        T_wide_t chosen_7;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                        } else {
-                                                            const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                            chosen_7 = chosen_6;
-                                                        }
-                                                        chosen_8 = chosen_7;
-                                                    }
-                                                    chosen_9 = chosen_8;
-                                                }
-                                                chosen_10 = chosen_9;
-                                            }
-                                            chosen_11 = chosen_10;
-                                        }
-                                        chosen_12 = chosen_11;
-                                    }
-                                    chosen_13 = chosen_12;
-                                }
-                                chosen_14 = chosen_13;
-                            }
-                            chosen_15 = chosen_14;
-                        }
-                        chosen_16 = chosen_15;
-                    }
-                    chosen_17 = chosen_16;
+                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                    chosen_20 = chosen_6;
                 }
-                chosen_18 = chosen_17;
             }
-            chosen_19 = chosen_18;
         }
-        chosen_20 = chosen_19;
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
@@ -1552,14 +1317,12 @@ INLINE void conv2d_2_contraction_at(
     } else {
         const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t_v chosen_2;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_2 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
-            chosen_2 = chosen + CAST(T_wide_t_v, bias_value);
+            chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
-        chosen_3 = chosen_2;
     }
     const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     T_wide_t_v chosen_18;
@@ -1568,88 +1331,42 @@ INLINE void conv2d_2_contraction_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
         const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
-        T_wide_t_v chosen_17;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_17 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+            chosen_18 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+        } else if (OPT_activation == is_elu) {
+            chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
         } else {
-            T_wide_t_v chosen_16;
-            if (OPT_activation == is_elu) {
-                chosen_16 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
+            const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
+            if (OPT_activation == is_softplus) {
+                chosen_18 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_18 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
-                T_wide_t_v chosen_15;
-                if (OPT_activation == is_softplus) {
-                    chosen_15 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_18 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_18 = TANH(T_wide_t_v, chosen_3);
+                } else if (OPT_activation == is_silu) {
+                    chosen_18 = chosen_3 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_18 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_18 = chosen_3 * chosen_3;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_18 = SQRT(T_wide_t_v, chosen_3);
                 } else {
-                    T_wide_t_v chosen_14;
-                    if (OPT_activation == is_clip) {
-                        chosen_14 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                    } else {
-                        const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
-                        T_wide_t_v chosen_13;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_13 = ratio;
-                        } else {
-                            T_wide_t_v chosen_12;
-                            if (OPT_activation == is_tanh) {
-                                chosen_12 = TANH(T_wide_t_v, chosen_3);
-                            } else {
-                                T_wide_t_v chosen_11;
-                                if (OPT_activation == is_silu) {
-                                    chosen_11 = chosen_3 * ratio;
-                                } else {
-                                    T_wide_t_v chosen_10;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_10 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
-                                    } else {
-                                        T_wide_t_v chosen_9;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_9 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
-                                        } else {
-                                            T_wide_t_v chosen_8;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_8 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t_v chosen_7;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_7 = abs_of;
-                                                } else {
-                                                    T_wide_t_v chosen_6;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_6 = chosen_3 * chosen_3;
-                                                    } else {
-                                                        T_wide_t_v chosen_5;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_5 = SQRT(T_wide_t_v, chosen_3);
-                                                        } else {
-                                                            const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
+                    chosen_18 = chosen_4;
                 }
-                chosen_16 = chosen_15;
             }
-            chosen_17 = chosen_16;
         }
-        chosen_18 = chosen_17;
     }
     WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
@@ -2088,12 +1805,13 @@ INLINE void conv2d_2_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     const ix i = AT(g->i_at);
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
@@ -2127,10 +1845,10 @@ INLINE void conv2d_2_row_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, sum_of, SPLAT(T_derived2_t_v, (T_derived2_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(T_derived2_t_v, ADD, TOTAL(T_derived2_t_v, total_so_far));
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
@@ -2141,14 +1859,12 @@ INLINE void conv2d_2_row_at(
         } else {
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
         T_wide_t chosen_20;
@@ -2157,88 +1873,42 @@ INLINE void conv2d_2_row_at(
         } else {
             const truth test_4 = chosen_5 < (T_wide_t)0.0f;
             const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = test_4 ? product_2 : chosen_5;
+                chosen_20 = test_4 ? product_2 : chosen_5;
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
             } else {
-                T_wide_t chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
                 } else {
-                    const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                    T_wide_t chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                    const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t, chosen_5);
                     } else {
-                        T_wide_t chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                        } else {
-                            const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                            T_wide_t chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t, chosen_5);
-                                } else {
-                                    T_wide_t chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                            } else {
-                                                                const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -2255,7 +1925,9 @@ ENTRY(conv2d_2_split_row)(const Geometry geometry, __global const T_t *restrict 
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -2353,7 +2025,7 @@ INLINE void conv2d_2_column_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -2367,14 +2039,12 @@ INLINE void conv2d_2_column_at(
         } else {
             const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t_v, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_20;
@@ -2383,88 +2053,42 @@ INLINE void conv2d_2_column_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t_v chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
-                T_wide_t_v chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
-                    T_wide_t_v chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t_v, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        T_wide_t_v chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
-                            T_wide_t_v chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t_v chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t_v, chosen_5);
-                                } else {
-                                    T_wide_t_v chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t_v chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t_v chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t_v chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t_v, chosen_5);
-                                                            } else {
-                                                                const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -2481,7 +2105,9 @@ ENTRY(conv2d_2_split_column)(const Geometry geometry, __global const T_t *restri
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -2579,7 +2205,7 @@ INLINE void conv2d_2_column_masked_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -2593,14 +2219,12 @@ INLINE void conv2d_2_column_masked_at(
         } else {
             const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t_v, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_20;
@@ -2609,88 +2233,42 @@ INLINE void conv2d_2_column_masked_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t_v chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
-                T_wide_t_v chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
-                    T_wide_t_v chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t_v, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        T_wide_t_v chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
-                            T_wide_t_v chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t_v chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t_v, chosen_5);
-                                } else {
-                                    T_wide_t_v chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t_v chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t_v chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t_v chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t_v, chosen_5);
-                                                            } else {
-                                                                const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -2835,14 +2413,12 @@ INLINE void conv2d_2_general_at(
     } else {
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t chosen_4;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
         } else {
-            chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+            chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
-        chosen_5 = chosen_4;
     }
     const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
     T_wide_t chosen_20;
@@ -2851,88 +2427,42 @@ INLINE void conv2d_2_general_at(
     } else {
         const truth test_4 = chosen_5 < (T_wide_t)0.0f;
         const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-        T_wide_t chosen_19;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_19 = test_4 ? product_2 : chosen_5;
+            chosen_20 = test_4 ? product_2 : chosen_5;
+        } else if (OPT_activation == is_elu) {
+            chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
         } else {
-            T_wide_t chosen_18;
-            if (OPT_activation == is_elu) {
-                chosen_18 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+            const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+            if (OPT_activation == is_softplus) {
+                chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                T_wide_t chosen_17;
-                if (OPT_activation == is_softplus) {
-                    chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_20 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_20 = TANH(T_wide_t, chosen_5);
+                } else if (OPT_activation == is_silu) {
+                    chosen_20 = chosen_5 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_20 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_20 = chosen_5 * chosen_5;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_20 = SQRT(T_wide_t, chosen_5);
                 } else {
-                    T_wide_t chosen_16;
-                    if (OPT_activation == is_clip) {
-                        chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                        T_wide_t chosen_15;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_15 = ratio;
-                        } else {
-                            T_wide_t chosen_14;
-                            if (OPT_activation == is_tanh) {
-                                chosen_14 = TANH(T_wide_t, chosen_5);
-                            } else {
-                                T_wide_t chosen_13;
-                                if (OPT_activation == is_silu) {
-                                    chosen_13 = chosen_5 * ratio;
-                                } else {
-                                    T_wide_t chosen_12;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                    } else {
-                                        T_wide_t chosen_11;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                        } else {
-                                            T_wide_t chosen_10;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_9;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_9 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_8;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_8 = chosen_5 * chosen_5;
-                                                    } else {
-                                                        T_wide_t chosen_7;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                        } else {
-                                                            const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                            chosen_7 = chosen_6;
-                                                        }
-                                                        chosen_8 = chosen_7;
-                                                    }
-                                                    chosen_9 = chosen_8;
-                                                }
-                                                chosen_10 = chosen_9;
-                                            }
-                                            chosen_11 = chosen_10;
-                                        }
-                                        chosen_12 = chosen_11;
-                                    }
-                                    chosen_13 = chosen_12;
-                                }
-                                chosen_14 = chosen_13;
-                            }
-                            chosen_15 = chosen_14;
-                        }
-                        chosen_16 = chosen_15;
-                    }
-                    chosen_17 = chosen_16;
+                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                    chosen_20 = chosen_6;
                 }
-                chosen_18 = chosen_17;
             }
-            chosen_19 = chosen_18;
         }
-        chosen_20 = chosen_19;
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
@@ -3030,14 +2560,12 @@ INLINE void conv2d_3_contraction_at(
     } else {
         const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & (MASK(ix_v, 0 <= o) & test));
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t_v chosen_2;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_2 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
-            chosen_2 = chosen + CAST(T_wide_t_v, bias_value);
+            chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
-        chosen_3 = chosen_2;
     }
     const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     T_wide_t_v chosen_18;
@@ -3046,88 +2574,42 @@ INLINE void conv2d_3_contraction_at(
     } else {
         const truth_v test_2 = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
         const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
-        T_wide_t_v chosen_17;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_17 = SELECT(T_wide_t_v, test_2, product_2, chosen_3);
+            chosen_18 = SELECT(T_wide_t_v, test_2, product_2, chosen_3);
+        } else if (OPT_activation == is_elu) {
+            chosen_18 = SELECT(T_wide_t_v, test_2, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
         } else {
-            T_wide_t_v chosen_16;
-            if (OPT_activation == is_elu) {
-                chosen_16 = SELECT(T_wide_t_v, test_2, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
+            const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
+            if (OPT_activation == is_softplus) {
+                chosen_18 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_18 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
-                T_wide_t_v chosen_15;
-                if (OPT_activation == is_softplus) {
-                    chosen_15 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_18 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_18 = TANH(T_wide_t_v, chosen_3);
+                } else if (OPT_activation == is_silu) {
+                    chosen_18 = chosen_3 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_18 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_18 = chosen_3 * chosen_3;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_18 = SQRT(T_wide_t_v, chosen_3);
                 } else {
-                    T_wide_t_v chosen_14;
-                    if (OPT_activation == is_clip) {
-                        chosen_14 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                    } else {
-                        const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
-                        T_wide_t_v chosen_13;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_13 = ratio;
-                        } else {
-                            T_wide_t_v chosen_12;
-                            if (OPT_activation == is_tanh) {
-                                chosen_12 = TANH(T_wide_t_v, chosen_3);
-                            } else {
-                                T_wide_t_v chosen_11;
-                                if (OPT_activation == is_silu) {
-                                    chosen_11 = chosen_3 * ratio;
-                                } else {
-                                    T_wide_t_v chosen_10;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_10 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
-                                    } else {
-                                        T_wide_t_v chosen_9;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_9 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
-                                        } else {
-                                            T_wide_t_v chosen_8;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_8 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t_v chosen_7;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_7 = abs_of;
-                                                } else {
-                                                    T_wide_t_v chosen_6;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_6 = chosen_3 * chosen_3;
-                                                    } else {
-                                                        T_wide_t_v chosen_5;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_5 = SQRT(T_wide_t_v, chosen_3);
-                                                        } else {
-                                                            const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
+                    chosen_18 = chosen_4;
                 }
-                chosen_16 = chosen_15;
             }
-            chosen_17 = chosen_16;
         }
-        chosen_18 = chosen_17;
     }
     REPORT_LANES(!OPT_has_bias ? SPLAT(i32_v, 0) : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
     WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
@@ -3575,6 +3057,7 @@ INLINE void conv2d_3_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     const ix my_p = AT(g->p_at);
     const ix r = AT(g->r_at);
     const ix o = OPT_layout == is_NCHW ? my_p : r;
@@ -3588,7 +3071,7 @@ INLINE void conv2d_3_row_at(
     const truth test = interior || o < g->O;
     const truth test_2 = (interior || 0 <= o) && test;
     // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
@@ -3626,10 +3109,10 @@ INLINE void conv2d_3_row_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, sum_of, SPLAT(T_derived2_t_v, (T_derived2_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(T_derived2_t_v, ADD, TOTAL(T_derived2_t_v, total_so_far));
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
@@ -3640,14 +3123,12 @@ INLINE void conv2d_3_row_at(
         } else {
             const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t chosen_7;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_7 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
             } else {
-                chosen_7 = chosen_6 + CAST(T_wide_t, bias_value);
+                chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);
             }
-            chosen_8 = chosen_7;
         }
         const T_wide_t max_of = MAX(T_wide_t, chosen_8, (T_wide_t)0.0f);
         T_wide_t chosen_23;
@@ -3656,88 +3137,42 @@ INLINE void conv2d_3_row_at(
         } else {
             const truth test_6 = chosen_8 < (T_wide_t)0.0f;
             const T_wide_t product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-            T_wide_t chosen_22;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_22 = test_6 ? product_3 : chosen_8;
+                chosen_23 = test_6 ? product_3 : chosen_8;
+            } else if (OPT_activation == is_elu) {
+                chosen_23 = test_6 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
             } else {
-                T_wide_t chosen_21;
-                if (OPT_activation == is_elu) {
-                    chosen_21 = test_6 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
+                const T_wide_t abs_of = ABS(T_wide_t, chosen_8);
+                if (OPT_activation == is_softplus) {
+                    chosen_23 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_23 = MIN(T_wide_t, MAX(T_wide_t, chosen_8, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
                 } else {
-                    const T_wide_t abs_of = ABS(T_wide_t, chosen_8);
-                    T_wide_t chosen_20;
-                    if (OPT_activation == is_softplus) {
-                        chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                    const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_8));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_23 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_23 = TANH(T_wide_t, chosen_8);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_23 = chosen_8 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_23 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_23 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_23 = chosen_8 * chosen_8;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_23 = SQRT(T_wide_t, chosen_8);
                     } else {
-                        T_wide_t chosen_19;
-                        if (OPT_activation == is_clip) {
-                            chosen_19 = MIN(T_wide_t, MAX(T_wide_t, chosen_8, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                        } else {
-                            const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_8));
-                            T_wide_t chosen_18;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_18 = ratio;
-                            } else {
-                                T_wide_t chosen_17;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_17 = TANH(T_wide_t, chosen_8);
-                                } else {
-                                    T_wide_t chosen_16;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_16 = chosen_8 * ratio;
-                                    } else {
-                                        T_wide_t chosen_15;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_15 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                                        } else {
-                                            T_wide_t chosen_14;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_14 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                                            } else {
-                                                T_wide_t chosen_13;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_13 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t chosen_12;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_12 = abs_of;
-                                                    } else {
-                                                        T_wide_t chosen_11;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_11 = chosen_8 * chosen_8;
-                                                        } else {
-                                                            T_wide_t chosen_10;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_10 = SQRT(T_wide_t, chosen_8);
-                                                            } else {
-                                                                const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
-                                                                chosen_10 = chosen_9;
-                                                            }
-                                                            chosen_11 = chosen_10;
-                                                        }
-                                                        chosen_12 = chosen_11;
-                                                    }
-                                                    chosen_13 = chosen_12;
-                                                }
-                                                chosen_14 = chosen_13;
-                                            }
-                                            chosen_15 = chosen_14;
-                                        }
-                                        chosen_16 = chosen_15;
-                                    }
-                                    chosen_17 = chosen_16;
-                                }
-                                chosen_18 = chosen_17;
-                            }
-                            chosen_19 = chosen_18;
-                        }
-                        chosen_20 = chosen_19;
+                        const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                        chosen_23 = chosen_9;
                     }
-                    chosen_21 = chosen_20;
                 }
-                chosen_22 = chosen_21;
             }
-            chosen_23 = chosen_22;
         }
         i32 chosen_26;
         if (interior) {
@@ -3856,7 +3291,7 @@ INLINE void conv2d_3_column_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -3870,14 +3305,12 @@ INLINE void conv2d_3_column_at(
         } else {
             const B_t_v bias_read = OPT_has_bias && test_2 ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_7;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_4 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_7 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
             } else {
-                chosen_7 = chosen_6 + CAST(T_wide_t_v, bias_value);
+                chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_8 = chosen_7;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_8, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_23;
@@ -3886,88 +3319,42 @@ INLINE void conv2d_3_column_at(
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, chosen_8 < (T_wide_t)0.0f);
             const T_wide_t_v product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-            T_wide_t_v chosen_22;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_22 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
+                chosen_23 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
+            } else if (OPT_activation == is_elu) {
+                chosen_23 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
             } else {
-                T_wide_t_v chosen_21;
-                if (OPT_activation == is_elu) {
-                    chosen_21 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_8);
+                if (OPT_activation == is_softplus) {
+                    chosen_23 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_23 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_8);
-                    T_wide_t_v chosen_20;
-                    if (OPT_activation == is_softplus) {
-                        chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_8));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_23 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_23 = TANH(T_wide_t_v, chosen_8);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_23 = chosen_8 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_23 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_23 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_23 = chosen_8 * chosen_8;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_23 = SQRT(T_wide_t_v, chosen_8);
                     } else {
-                        T_wide_t_v chosen_19;
-                        if (OPT_activation == is_clip) {
-                            chosen_19 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_8));
-                            T_wide_t_v chosen_18;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_18 = ratio;
-                            } else {
-                                T_wide_t_v chosen_17;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_17 = TANH(T_wide_t_v, chosen_8);
-                                } else {
-                                    T_wide_t_v chosen_16;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_16 = chosen_8 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_15;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_15 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                                        } else {
-                                            T_wide_t_v chosen_14;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_14 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                                            } else {
-                                                T_wide_t_v chosen_13;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_13 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_12;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_12 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_11;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_11 = chosen_8 * chosen_8;
-                                                        } else {
-                                                            T_wide_t_v chosen_10;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_10 = SQRT(T_wide_t_v, chosen_8);
-                                                            } else {
-                                                                const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
-                                                                chosen_10 = chosen_9;
-                                                            }
-                                                            chosen_11 = chosen_10;
-                                                        }
-                                                        chosen_12 = chosen_11;
-                                                    }
-                                                    chosen_13 = chosen_12;
-                                                }
-                                                chosen_14 = chosen_13;
-                                            }
-                                            chosen_15 = chosen_14;
-                                        }
-                                        chosen_16 = chosen_15;
-                                    }
-                                    chosen_17 = chosen_16;
-                                }
-                                chosen_18 = chosen_17;
-                            }
-                            chosen_19 = chosen_18;
-                        }
-                        chosen_20 = chosen_19;
+                        const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                        chosen_23 = chosen_9;
                     }
-                    chosen_21 = chosen_20;
                 }
-                chosen_22 = chosen_21;
             }
-            chosen_23 = chosen_22;
         }
         i32 chosen_26;
         if (interior) {
@@ -4086,7 +3473,7 @@ INLINE void conv2d_3_column_masked_at(
                 CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
             T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -4100,14 +3487,12 @@ INLINE void conv2d_3_column_masked_at(
         } else {
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_7;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_4 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_7 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
             } else {
-                chosen_7 = chosen_6 + CAST(T_wide_t_v, bias_value);
+                chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_8 = chosen_7;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_8, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_23;
@@ -4116,88 +3501,42 @@ INLINE void conv2d_3_column_masked_at(
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, chosen_8 < (T_wide_t)0.0f);
             const T_wide_t_v product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-            T_wide_t_v chosen_22;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_22 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
+                chosen_23 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
+            } else if (OPT_activation == is_elu) {
+                chosen_23 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
             } else {
-                T_wide_t_v chosen_21;
-                if (OPT_activation == is_elu) {
-                    chosen_21 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_8);
+                if (OPT_activation == is_softplus) {
+                    chosen_23 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_23 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_8);
-                    T_wide_t_v chosen_20;
-                    if (OPT_activation == is_softplus) {
-                        chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_8));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_23 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_23 = TANH(T_wide_t_v, chosen_8);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_23 = chosen_8 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_23 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_23 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_23 = chosen_8 * chosen_8;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_23 = SQRT(T_wide_t_v, chosen_8);
                     } else {
-                        T_wide_t_v chosen_19;
-                        if (OPT_activation == is_clip) {
-                            chosen_19 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_8));
-                            T_wide_t_v chosen_18;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_18 = ratio;
-                            } else {
-                                T_wide_t_v chosen_17;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_17 = TANH(T_wide_t_v, chosen_8);
-                                } else {
-                                    T_wide_t_v chosen_16;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_16 = chosen_8 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_15;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_15 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                                        } else {
-                                            T_wide_t_v chosen_14;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_14 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                                            } else {
-                                                T_wide_t_v chosen_13;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_13 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_12;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_12 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_11;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_11 = chosen_8 * chosen_8;
-                                                        } else {
-                                                            T_wide_t_v chosen_10;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_10 = SQRT(T_wide_t_v, chosen_8);
-                                                            } else {
-                                                                const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
-                                                                chosen_10 = chosen_9;
-                                                            }
-                                                            chosen_11 = chosen_10;
-                                                        }
-                                                        chosen_12 = chosen_11;
-                                                    }
-                                                    chosen_13 = chosen_12;
-                                                }
-                                                chosen_14 = chosen_13;
-                                            }
-                                            chosen_15 = chosen_14;
-                                        }
-                                        chosen_16 = chosen_15;
-                                    }
-                                    chosen_17 = chosen_16;
-                                }
-                                chosen_18 = chosen_17;
-                            }
-                            chosen_19 = chosen_18;
-                        }
-                        chosen_20 = chosen_19;
+                        const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                        chosen_23 = chosen_9;
                     }
-                    chosen_21 = chosen_20;
                 }
-                chosen_22 = chosen_21;
             }
-            chosen_23 = chosen_22;
         }
         i32_v chosen_26;
         if (interior) {
@@ -4378,14 +3717,12 @@ INLINE void conv2d_3_general_at(
     } else {
         const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t chosen_7;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_7 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
+            chosen_8 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
         } else {
-            chosen_7 = chosen_6 + CAST(T_wide_t, bias_value);
+            chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);
         }
-        chosen_8 = chosen_7;
     }
     const T_wide_t max_of = MAX(T_wide_t, chosen_8, (T_wide_t)0.0f);
     T_wide_t chosen_23;
@@ -4394,88 +3731,42 @@ INLINE void conv2d_3_general_at(
     } else {
         const truth test_5 = chosen_8 < (T_wide_t)0.0f;
         const T_wide_t product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-        T_wide_t chosen_22;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_22 = test_5 ? product_3 : chosen_8;
+            chosen_23 = test_5 ? product_3 : chosen_8;
+        } else if (OPT_activation == is_elu) {
+            chosen_23 = test_5 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
         } else {
-            T_wide_t chosen_21;
-            if (OPT_activation == is_elu) {
-                chosen_21 = test_5 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
+            const T_wide_t abs_of = ABS(T_wide_t, chosen_8);
+            if (OPT_activation == is_softplus) {
+                chosen_23 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_23 = MIN(T_wide_t, MAX(T_wide_t, chosen_8, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, chosen_8);
-                T_wide_t chosen_20;
-                if (OPT_activation == is_softplus) {
-                    chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_8));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_23 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_23 = TANH(T_wide_t, chosen_8);
+                } else if (OPT_activation == is_silu) {
+                    chosen_23 = chosen_8 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_23 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_23 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_23 = chosen_8 * chosen_8;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_23 = SQRT(T_wide_t, chosen_8);
                 } else {
-                    T_wide_t chosen_19;
-                    if (OPT_activation == is_clip) {
-                        chosen_19 = MIN(T_wide_t, MAX(T_wide_t, chosen_8, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_8));
-                        T_wide_t chosen_18;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_18 = ratio;
-                        } else {
-                            T_wide_t chosen_17;
-                            if (OPT_activation == is_tanh) {
-                                chosen_17 = TANH(T_wide_t, chosen_8);
-                            } else {
-                                T_wide_t chosen_16;
-                                if (OPT_activation == is_silu) {
-                                    chosen_16 = chosen_8 * ratio;
-                                } else {
-                                    T_wide_t chosen_15;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_15 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                                    } else {
-                                        T_wide_t chosen_14;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_14 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                                        } else {
-                                            T_wide_t chosen_13;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_13 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_12;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_12 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_11;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_11 = chosen_8 * chosen_8;
-                                                    } else {
-                                                        T_wide_t chosen_10;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_10 = SQRT(T_wide_t, chosen_8);
-                                                        } else {
-                                                            const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
-                                                            chosen_10 = chosen_9;
-                                                        }
-                                                        chosen_11 = chosen_10;
-                                                    }
-                                                    chosen_12 = chosen_11;
-                                                }
-                                                chosen_13 = chosen_12;
-                                            }
-                                            chosen_14 = chosen_13;
-                                        }
-                                        chosen_15 = chosen_14;
-                                    }
-                                    chosen_16 = chosen_15;
-                                }
-                                chosen_17 = chosen_16;
-                            }
-                            chosen_18 = chosen_17;
-                        }
-                        chosen_19 = chosen_18;
-                    }
-                    chosen_20 = chosen_19;
+                    const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                    chosen_23 = chosen_9;
                 }
-                chosen_21 = chosen_20;
             }
-            chosen_22 = chosen_21;
         }
-        chosen_23 = chosen_22;
     }
     const i32 chosen_24 = test ? 0 : 1;
     i32 max_of_2 = LOWEST(i32);

@@ -213,20 +213,24 @@ def plan(call: Call) -> None:
             values_2 = (KW, C, KH, P, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), Q, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), R, planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0), planning.at(x.strides, 3) * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3))
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, 0, C - 1, 0, 0, *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 1, 0), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0)))), *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 0, 1), 0), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1)))), 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values_2)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (widest if planning.mod(KW, widest) == 0 and (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) and (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0)), widest) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), widest)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            dense = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0)), vec_2) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), vec_2)))
-            step = call.knob(f"conv2d_1_split_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part_5 = (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0))
+            part_6 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_2) and planning.aligned(axes, w_at_2, 0, part_6, vec_2))
             group_2 = call.knob(f"conv2d_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_2)))))
+            step = call.knob(f"conv2d_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"conv2d_1_split_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -242,27 +246,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"conv2d_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_conv2d_1_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_conv2d_1_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                         buffers=("x", "w", "bias", "y", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (widest if planning.mod(KW, widest) == 0 and (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) and (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0)), widest) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), widest)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            dense_2 = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0)), vec_3) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), vec_3)))
-            step_2 = call.knob(f"conv2d_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_3) and planning.aligned(axes, w_at_2, 0, part_6, vec_3))
             group_3 = call.knob(f"conv2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_3)))))
+            step_2 = call.knob(f"conv2d_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv2d_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"conv2d_1_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, 3) * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -275,10 +281,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"conv2d_1_row_{form_name}",
                     "row",
-                    {"BUILD_conv2d_1_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv2d_1_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -315,7 +321,7 @@ def plan(call: Call) -> None:
                         {"BUILD_conv2d_1_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                         buffers=("x", "w", "bias", "y", "$workspace"),
                     )
                 return
@@ -345,7 +351,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv2d_1_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -374,7 +380,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv2d_1_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_6,
-                    geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_5, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -392,7 +398,7 @@ def plan(call: Call) -> None:
                 {"BUILD_conv2d_1_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_7, "GROUP": group_7},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_7),
                 group_size=group_7,
-                geometry=planning.geometry(index_7, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
+                geometry=planning.geometry(index_7, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
                 buffers=("x", "w", "bias", "y"),
             )
 
@@ -500,20 +506,24 @@ def plan(call: Call) -> None:
             values_2 = (KW, C, KH, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 2) * planning.at(dilation, 1), planning.at(x.strides, 3), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3))
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, 0, 0, *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 1, 0, 0), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0)))), *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 1, 0), 0), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1)))), 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values_2)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (widest if planning.mod(KW, widest) == 0 and (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) and (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3)), widest) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), widest)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            dense = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3)), vec_2) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), vec_2)))
-            step = call.knob(f"conv2d_2_split_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part_5 = (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3))
+            part_6 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_2) and planning.aligned(axes, w_at_2, 0, part_6, vec_2))
             group_2 = call.knob(f"conv2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_2)))))
+            step = call.knob(f"conv2d_2_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_2_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"conv2d_2_split_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts_2 > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -529,27 +539,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"conv2d_2_split_row_{form_name}",
                         "split",
-                        {"BUILD_conv2d_2_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_conv2d_2_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                         buffers=("x", "w", "bias", "y", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (widest if planning.mod(KW, widest) == 0 and (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) and (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3)), widest) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), widest)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            dense_2 = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3)), vec_3) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), vec_3)))
-            step_2 = call.knob(f"conv2d_2_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_3) and planning.aligned(axes, w_at_2, 0, part_6, vec_3))
             group_3 = call.knob(f"conv2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_3)))))
+            step_2 = call.knob(f"conv2d_2_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv2d_2_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"conv2d_2_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, 2) * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -562,10 +574,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"conv2d_2_row_{form_name}",
                     "row",
-                    {"BUILD_conv2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -602,7 +614,7 @@ def plan(call: Call) -> None:
                         {"BUILD_conv2d_2_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                         buffers=("x", "w", "bias", "y", "$workspace"),
                     )
                 return
@@ -632,7 +644,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -661,7 +673,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_6,
-                    geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_5, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -679,7 +691,7 @@ def plan(call: Call) -> None:
                 {"BUILD_conv2d_2_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_7, "GROUP": group_7},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_7),
                 group_size=group_7,
-                geometry=planning.geometry(index_7, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
+                geometry=planning.geometry(index_7, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
                 buffers=("x", "w", "bias", "y"),
             )
 
@@ -832,20 +844,24 @@ def plan(call: Call) -> None:
             part_36 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_31, part_34), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1))))
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, planning.floordiv(O_, groups), *planning.span_join(part_30, part_31), 0, 0, *planning.span_join(part_33, part_35), *planning.span_join(part_35, part_36), *planning.span_join(part_36, part_33), *part_32, 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *planning.divisor(planning.floordiv(O_, groups)), *values_2)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (widest if planning.mod(KW, widest) == 0 and (part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) and (planning.aligned(axes, x_at_2, 0, (part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0)), widest) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), widest)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            dense = part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0)), vec_2) and planning.aligned(axes, w_at_2, 0, (planning.at(w.strides, 1), planning.at(w.strides, 2)), vec_2)))
-            step = call.knob(f"conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            part_37 = (part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0))
+            part_38 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (1 if not (part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_37, widest) and planning.aligned(axes, w_at_2, 0, part_38, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_37, 8) and planning.aligned(axes, w_at_2, 0, part_38, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_37, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_38, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_37, vec_2) and planning.aligned(axes, w_at_2, 0, part_38, vec_2))
             group_2 = call.knob(f"conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_37, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_38, vec_2)))))
+            step = call.knob(f"conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_3_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"conv2d_3_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -858,10 +874,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"conv2d_3_row_{form_name}",
                     "row",
-                    {"BUILD_conv2d_3_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv2d_3_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                     faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -894,7 +910,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv2d_3_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                     faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -925,7 +941,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv2d_3_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                     faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -945,7 +961,7 @@ def plan(call: Call) -> None:
                 {"BUILD_conv2d_3_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
+                geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
                 buffers=("x", "w", "bias", "y"),
                 faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                 may_fault=True,

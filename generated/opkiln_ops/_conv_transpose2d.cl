@@ -484,6 +484,7 @@ INLINE void conv_transpose2d_1_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->C;
     const ix i = AT(g->i_at);
@@ -492,7 +493,7 @@ INLINE void conv_transpose2d_1_row_at(
     const truth test = interior || chosen < g->Q;
     const truth test_2 = (interior || 0 <= chosen) && test;
     // Pass 1: sum_of.
-    LADDER(T_derived1_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_derived1_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(c, g->C, {
             const ix_v sum = product + LANES_FROM(c);
@@ -515,10 +516,10 @@ INLINE void conv_transpose2d_1_row_at(
             } else {
                 chosen_5 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, SELECT(T_derived1_t_v, DUE_LANES, MUL(T_derived1_t_v, chosen_4, chosen_5), SPLAT(T_derived1_t_v, (T_derived1_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived1_t_v), sum_of_so_far, DUE_TERMS(T_derived1_t_v, ADD, MUL(T_derived1_t_v, chosen_4, chosen_5), (T_derived1_t)0));
         })
     }
-    T_derived1_t sum_of = ACROSS_LANES(T_derived1_t_v, ADD, TOTAL(T_derived1_t_v, sum_of_so_far));
+    T_derived1_t sum_of = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), sum_of_so_far));
     COMBINE(T_derived1_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen_6;
@@ -607,7 +608,7 @@ INLINE void conv_transpose2d_1_column_at(
             } else {
                 chosen_5 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            if (due) CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, MUL(T_derived1_t_v, chosen_4, chosen_5));
+            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? MUL(T_derived1_t_v, chosen_4, chosen_5) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
     }
     T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
@@ -699,7 +700,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             } else {
                 chosen_5 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            if (due) CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, MUL(T_derived1_t_v, chosen_4, chosen_5));
+            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? MUL(T_derived1_t_v, chosen_4, chosen_5) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
     }
     T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
@@ -922,7 +923,7 @@ INLINE void conv_transpose2d_2_row_at(
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
     const truth test_4 = 0 <= value && test && (0 <= chosen && test_2);
     // Pass 1: total.
-    LADDER(T_derived0_t_v, total_so_far);
+    LADDER(RUNNING(T_derived0_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(my_t, g->host, {
             const ix_v sum = v + LANES_FROM(my_t) * (ix)OPT_stride_1;
@@ -949,10 +950,10 @@ INLINE void conv_transpose2d_2_row_at(
                 CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, SPLAT(truth_v, MOD(ix, sum_2, (ix)OPT_dilation_0) == 0) & test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
             }
             T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived0_t_v, total_so_far, SELECT(T_derived0_t_v, DUE_LANES, sum_of, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived0_t_v), total_so_far, DUE_TERMS(T_derived0_t_v, ADD, sum_of, (T_derived0_t)0));
         })
     }
-    T_derived0_t total = ACROSS_LANES(T_derived0_t_v, ADD, TOTAL(T_derived0_t_v, total_so_far));
+    T_derived0_t total = ACROSS_LANES(RUNNING(T_derived0_t_v), ADD, TOTAL(RUNNING(T_derived0_t_v), total_so_far));
     COMBINE(T_derived0_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
@@ -964,14 +965,12 @@ INLINE void conv_transpose2d_2_row_at(
         } else {
             const B_t bias_read = OPT_has_bias && ((interior || 0 <= o) && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
         T_wide_t chosen_20;
@@ -980,88 +979,42 @@ INLINE void conv_transpose2d_2_row_at(
         } else {
             const truth test_13 = chosen_5 < (T_wide_t)0.0f;
             const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = test_13 ? product_2 : chosen_5;
+                chosen_20 = test_13 ? product_2 : chosen_5;
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
             } else {
-                T_wide_t chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
                 } else {
-                    const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                    T_wide_t chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                    const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t, chosen_5);
                     } else {
-                        T_wide_t chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                        } else {
-                            const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                            T_wide_t chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t, chosen_5);
-                                } else {
-                                    T_wide_t chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                            } else {
-                                                                const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         const i32 chosen_21 = interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_12 ? 0 : 1) : test_12 ? 0 : 2;
         REPORT(chosen_21);
@@ -1141,133 +1094,79 @@ INLINE void conv_transpose2d_2_column_at(
                 const truth test_9 = floordiv_of_2 < g->KH;
                 const ix difference_2 = i - s;
                 const truth test_10 = 0 <= difference_2 && difference_2 < g->H;
-                T_derived0_t_v chosen_2;
-                if (test_3 && test_9 && test_5 && test_10 && test_6) {
-                    const T_derived0_t_v stamps_read = test_4 && (0 <= floordiv_of_2 && test_9) && test_7 && test_10 && test_6 ? READ(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, STEP_OF(g->stamps_at)) : SPLAT(T_derived0_t_v, (T_derived0_t)0);
-                    chosen_2 = stamps_read;
-                } else {
-                    chosen_2 = SPLAT(T_derived0_t_v, (T_derived0_t)0);
-                }
-                if (MOD(ix, sum_2, (ix)OPT_dilation_0) == 0 && test_8) CLIMB(T_derived0_t_v, sum_of_so_far, chosen_2);
+                const T_derived0_t_v stamps_read = test_4 && (0 <= floordiv_of_2 && test_9) && test_7 && test_10 && test_6 ? READ(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, STEP_OF(g->stamps_at)) : SPLAT(T_derived0_t_v, (T_derived0_t)0);
+                if (MOD(ix, sum_2, (ix)OPT_dilation_0) == 0 && test_8) CLIMB(T_derived0_t_v, sum_of_so_far, test_3 && test_9 && test_5 && test_10 && test_6 ? stamps_read : SPLAT(T_derived0_t_v, (T_derived0_t)0));
             }
             T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived0_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived0_t_v, total_so_far, due ? sum_of : SPLAT(T_derived0_t_v, (T_derived0_t)0));
         })
     }
     T_derived0_t_v total = TOTAL(T_derived0_t_v, total_so_far);
     COMBINE(T_derived0_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_2 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         const truth test_11 = interior || o < g->host_4;
-        T_wide_t_v chosen_5;
+        T_wide_t_v chosen_4;
         if (!OPT_has_bias) {
-            chosen_5 = chosen_3;
+            chosen_4 = chosen_2;
         } else {
             const B_t_v bias_read = OPT_has_bias && ((interior || 0 <= o) && test_11) ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived5_t_v sum_3 = ADD(B_derived5_t_v, CONVERT(B_derived5_t_v, i64_v, CONVERT(i64_v, T_derived0_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t_v, bias_value);
+                chosen_4 = chosen_2 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_5 = chosen_4;
         }
-        const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        T_wide_t_v chosen_20;
+        const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        T_wide_t_v chosen_19;
         if (OPT_activation == is_relu) {
-            chosen_20 = max_of;
+            chosen_19 = max_of;
         } else {
-            const truth_v test_12 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t_v chosen_19;
+            const truth_v test_12 = MASK(T_wide_t_v, chosen_4 < (T_wide_t)0.0f);
+            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_4;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test_12, product_2, chosen_5);
+                chosen_19 = SELECT(T_wide_t_v, test_12, product_2, chosen_4);
+            } else if (OPT_activation == is_elu) {
+                chosen_19 = SELECT(T_wide_t_v, test_12, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_4), chosen_4);
             } else {
-                T_wide_t_v chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = SELECT(T_wide_t_v, test_12, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_4);
+                if (OPT_activation == is_softplus) {
+                    chosen_19 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_19 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_4, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
-                    T_wide_t_v chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_4));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_19 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_19 = TANH(T_wide_t_v, chosen_4);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_19 = chosen_4 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_19 = (T_wide_t)0.5f * chosen_4 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_4));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_19 = chosen_4 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_4 + REAL(T_wide_t, 0.044715) * chosen_4 * chosen_4 * chosen_4)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_19 = chosen_4 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_4 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_19 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_19 = chosen_4 * chosen_4;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_19 = SQRT(T_wide_t_v, chosen_4);
                     } else {
-                        T_wide_t_v chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
-                            T_wide_t_v chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t_v chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t_v, chosen_5);
-                                } else {
-                                    T_wide_t_v chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t_v chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t_v chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t_v chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t_v, chosen_5);
-                                                            } else {
-                                                                const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t_v chosen_5 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_4) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_4) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_4;
+                        chosen_19 = chosen_5;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
-        const i32 chosen_21 = interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_11 ? 0 : 1) : test_11 ? 0 : 2;
-        REPORT(chosen_21);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        const i32 chosen_20 = interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_11 ? 0 : 1) : test_11 ? 0 : 2;
+        REPORT(chosen_20);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_19, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -1353,7 +1252,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
                 CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, MASK(ix_v, MOD(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0)) == 0) & test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
             }
             T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
-            if (due) CLIMB_SHARED(T_derived0_t_v, total_so_far, sum_of);
+            CLIMB_SHARED(T_derived0_t_v, total_so_far, due ? sum_of : SPLAT(T_derived0_t_v, (T_derived0_t)0));
         })
     }
     T_derived0_t_v total = TOTAL(T_derived0_t_v, total_so_far);
@@ -1368,14 +1267,12 @@ INLINE void conv_transpose2d_2_column_masked_at(
         } else {
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_12));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived5_t_v sum_3 = ADD(B_derived5_t_v, CONVERT(B_derived5_t_v, i64_v, CONVERT(i64_v, T_derived0_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t_v, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_20;
@@ -1384,88 +1281,42 @@ INLINE void conv_transpose2d_2_column_masked_at(
         } else {
             const truth_v test_13 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t_v chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test_13, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_13, product_2, chosen_5);
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = SELECT(T_wide_t_v, test_13, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
-                T_wide_t_v chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = SELECT(T_wide_t_v, test_13, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
-                    T_wide_t_v chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t_v, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        T_wide_t_v chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
-                            T_wide_t_v chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t_v chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t_v, chosen_5);
-                                } else {
-                                    T_wide_t_v chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t_v chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t_v chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t_v chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t_v, chosen_5);
-                                                            } else {
-                                                                const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         const i32_v chosen_21 = interior ? SPLAT(i32_v, 0) : !OPT_has_bias ? SPLAT(i32_v, 0) : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_12 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : test_12 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
         REPORT_LANES(chosen_21);
@@ -1614,14 +1465,12 @@ INLINE void conv_transpose2d_2_general_at(
     } else {
         const B_t bias_read = OPT_has_bias && (0 <= o && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t chosen_4;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
         } else {
-            chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+            chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
-        chosen_5 = chosen_4;
     }
     const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
     T_wide_t chosen_20;
@@ -1630,88 +1479,42 @@ INLINE void conv_transpose2d_2_general_at(
     } else {
         const truth test_13 = chosen_5 < (T_wide_t)0.0f;
         const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-        T_wide_t chosen_19;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_19 = test_13 ? product_2 : chosen_5;
+            chosen_20 = test_13 ? product_2 : chosen_5;
+        } else if (OPT_activation == is_elu) {
+            chosen_20 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
         } else {
-            T_wide_t chosen_18;
-            if (OPT_activation == is_elu) {
-                chosen_18 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+            const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+            if (OPT_activation == is_softplus) {
+                chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                T_wide_t chosen_17;
-                if (OPT_activation == is_softplus) {
-                    chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_20 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_20 = TANH(T_wide_t, chosen_5);
+                } else if (OPT_activation == is_silu) {
+                    chosen_20 = chosen_5 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_20 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_20 = chosen_5 * chosen_5;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_20 = SQRT(T_wide_t, chosen_5);
                 } else {
-                    T_wide_t chosen_16;
-                    if (OPT_activation == is_clip) {
-                        chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                        T_wide_t chosen_15;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_15 = ratio;
-                        } else {
-                            T_wide_t chosen_14;
-                            if (OPT_activation == is_tanh) {
-                                chosen_14 = TANH(T_wide_t, chosen_5);
-                            } else {
-                                T_wide_t chosen_13;
-                                if (OPT_activation == is_silu) {
-                                    chosen_13 = chosen_5 * ratio;
-                                } else {
-                                    T_wide_t chosen_12;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                    } else {
-                                        T_wide_t chosen_11;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                        } else {
-                                            T_wide_t chosen_10;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_9;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_9 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_8;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_8 = chosen_5 * chosen_5;
-                                                    } else {
-                                                        T_wide_t chosen_7;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                        } else {
-                                                            const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                            chosen_7 = chosen_6;
-                                                        }
-                                                        chosen_8 = chosen_7;
-                                                    }
-                                                    chosen_9 = chosen_8;
-                                                }
-                                                chosen_10 = chosen_9;
-                                            }
-                                            chosen_11 = chosen_10;
-                                        }
-                                        chosen_12 = chosen_11;
-                                    }
-                                    chosen_13 = chosen_12;
-                                }
-                                chosen_14 = chosen_13;
-                            }
-                            chosen_15 = chosen_14;
-                        }
-                        chosen_16 = chosen_15;
-                    }
-                    chosen_17 = chosen_16;
+                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                    chosen_20 = chosen_6;
                 }
-                chosen_18 = chosen_17;
             }
-            chosen_19 = chosen_18;
         }
-        chosen_20 = chosen_19;
     }
     REPORT(!OPT_has_bias ? 0 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_12 ? 0 : 1) : test_12 ? 0 : 2);
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));

@@ -234,20 +234,22 @@ def plan(call: Call) -> None:
             part_7 = planning.reach(extent, (0, 0, 0, 0, 0, 0, 1), 0)
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_5, part_6), *planning.span_join(part_6, part_7), *planning.span_join(part_7, part_5), 0, C - 1, *part_5))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((I_, M, KH, KW), w.strides, w.offset), 1, 0, *values)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (widest if planning.mod(C, widest) == 0 and (part + part_2 == 1 and planning.at(w.strides, 0) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if C > 8 else 8)
-            dense = part + part_2 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2)))
-            step = call.knob(f"conv_transpose2d_1_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (1 if not (part + part_2 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and C > 1024 else 1) if target.gpu else 16 if C > 8 else 8)
+            whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             group_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if C <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv_transpose2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 4 if C <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = part + part_2 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
+            step = call.knob(f"conv_transpose2d_1_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"conv_transpose2d_1_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(C, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(C, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(part + part_2) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -260,10 +262,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"conv_transpose2d_1_row_{form_name}",
                     "row",
-                    {"BUILD_conv_transpose2d_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv_transpose2d_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
                     buffers=("x", "w", "$workspace"),
                     faults=("contraction.op:5: x[*at] is outside x", "contraction.op:5: x[*at] is outside w"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -296,7 +298,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv_transpose2d_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
                     buffers=("x", "w", "$workspace"),
                     faults=("contraction.op:5: x[*at] is outside x", "contraction.op:5: x[*at] is outside w"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -327,7 +329,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv_transpose2d_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
+                    geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
                     buffers=("x", "w", "$workspace"),
                     faults=("contraction.op:5: x[*at] is outside x", "contraction.op:5: x[*at] is outside w"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -347,7 +349,7 @@ def plan(call: Call) -> None:
                 {"BUILD_conv_transpose2d_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                 buffers=("x", "w", "$workspace"),
                 faults=("contraction.op:5: x[*at] is outside x", "contraction.op:5: x[*at] is outside w"),
                 may_fault=True,
@@ -391,17 +393,19 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, part + 1048576, *forms, *reaches, *values, M, *planning.span_join(part_2, part_3), *part_4, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_2, part_3), planning.span_mul(part_4, (M, M)))), *planning.span_div(part_10, part_11), *planning.span_div(part_15, part_16), 0, 0, *planning.span_sub(planning.span_div(part_7, part_8), part_9), *planning.span_sub(planning.span_div(part_13, part_14), (0, part - 1)), *planning.span_div(part_7, part_8), *part_9, *planning.span_div(part_13, part_14), 0, part - 1, *planning.span_mod(part_10, part_11), *planning.span_mod(part_15, part_16)))
             fields = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values)
             vec = call.knob(f"conv_transpose2d_2_row_{form_name}", "VEC", (4 if part % 4 == 0 else 1) if target.gpu else 16 if part > 8 else 8)
-            step = call.knob(f"conv_transpose2d_2_row_{form_name}", "STEP", 1)
+            whole = planning.mod(part, vec) == 0
             group = call.knob(f"conv_transpose2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv_transpose2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part, 4 if part <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            dense = not target.gpu or whole
+            step = call.knob(f"conv_transpose2d_2_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"conv_transpose2d_2_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_row_{form_name}",
                 legal=(
-                    (step == 0 or step == 1, "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(part, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (dense, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     (target.gpu or part >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
@@ -413,10 +417,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"conv_transpose2d_2_row_{form_name}",
                     "row",
-                    {"BUILD_conv_transpose2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv_transpose2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(False), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                     faults=("contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -426,15 +430,15 @@ def plan(call: Call) -> None:
             vec_2 = call.knob(f"conv_transpose2d_2_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_2 = call.knob(f"conv_transpose2d_2_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part <= 64 else 256, target.largest_group)) if target.gpu else 1)
             steady = (*p_at, *r_at, *q_at)
-            dense = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), vec_2) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            step_2 = call.knob(f"conv_transpose2d_2_column_{form_name}", "STEP", 1 if dense else 0)
+            dense_2 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), vec_2) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_2)) and planning.aligned(axes, y_at, 1, (), vec_2)))
+            step_2 = call.knob(f"conv_transpose2d_2_column_{form_name}", "STEP", 1 if dense_2 else 0)
             team_2 = call.knob(f"conv_transpose2d_2_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
             index_2 = call.knob(f"conv_transpose2d_2_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_column_{form_name}",
                 legal=(
                     (planning.is_steady(axes, window_extent, steady, 0), "its subscripts change along the innermost axis"),
-                    (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
@@ -449,7 +453,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv_transpose2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                     faults=("contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -458,14 +462,14 @@ def plan(call: Call) -> None:
 
             vec_3 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and ((bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and ((bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and (not target.gpu or ((bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_3)) and planning.aligned(axes, y_at, 1, (), vec_3)))
-            step_3 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "STEP", 1 if dense_2 else 0)
+            dense_3 = planning.step(axes, y_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and (not target.gpu or ((bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_3)) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            step_3 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_column_masked_{form_name}",
                 legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
@@ -480,7 +484,7 @@ def plan(call: Call) -> None:
                     {"BUILD_conv_transpose2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                     faults=("contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -500,7 +504,7 @@ def plan(call: Call) -> None:
                 {"BUILD_conv_transpose2d_2_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "INDEX": index_4, "GROUP": group_4},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_4),
                 group_size=group_4,
-                geometry=planning.geometry(index_4, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields_2)),
                 buffers=("$workspace", "bias", "y"),
                 faults=("contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                 may_fault=True,

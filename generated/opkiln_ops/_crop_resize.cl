@@ -83,13 +83,13 @@ INLINE f32_v crop_resize_transpose_at(
             const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
             const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
             const truth_v test_4 = test_3;
-            T_wide_t_v nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
+            T_wide_t_v my_nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
             if (ANY(test_4)) {
                 const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, test_3);
-                nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                my_nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            if (ANY(!test_4)) nearest = SELECT(T_wide_t_v, test_4, nearest, SPLAT(T_wide_t_v, (T_wide_t)0));
-            value_9 = CAST(f32_v, nearest);
+            if (ANY(!test_4)) my_nearest = SELECT(T_wide_t_v, test_4, my_nearest, SPLAT(T_wide_t_v, (T_wide_t)0));
+            value_9 = CAST(f32_v, my_nearest);
         } else {
             const truth_v test_5 = across == 0.0f;
             const ix_v value_3 = CAST(ix_v, top);
@@ -176,27 +176,35 @@ ENTRY(crop_resize_transpose)(const Geometry geometry, __global const f32 *restri
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(f32_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(f32_v) all; SCALAR_OF(f32_v) row[STACKED]; } Stack;
+    __local WORD_OF(f32_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(f32_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(f32_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(f32_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -278,25 +286,19 @@ INLINE void crop_resize_map_at(
     const truth test_2 = 0 <= n && n < g->N;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        f32_v chosen_8;
+        f32_v chosen_3;
         if (test) {
             const i32 top = CONVERT(i32, f32, row, 1.0f, 0);
             const f32 down = row - CAST(f32, top);
             const i32 left = CONVERT(i32, f32, column, 1.0f, 0);
             const f32 across = column - CAST(f32, left);
-            f32_v value_9;
             if (OPT_method == is_nearest) {
                 const ix value = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
                 const ix value_2 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
                 const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
-                T_wide_t_v nearest;
-                if (test_3) {
-                    const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                    nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                } else {
-                    nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
-                }
-                value_9 = CAST(f32_v, nearest);
+                const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_wide_t_v my_nearest = test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
+                chosen_3 = CAST(f32_v, my_nearest);
             } else {
                 const truth test_4 = across == 0.0f;
                 const ix value_3 = CAST(ix, top);
@@ -304,70 +306,31 @@ INLINE void crop_resize_map_at(
                 const ix value_4 = CAST(ix, left);
                 const truth test_6 = 0 <= value_4 && value_4 < g->W;
                 const truth test_7 = test_5 && test_6;
-                T_wide_t_v chosen_3;
-                if (test_7) {
-                    const T_t_v x_read_2 = test_7 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                    chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                } else {
-                    chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
-                }
-                const f32_v value_5 = CAST(f32_v, chosen_3);
+                const T_t_v x_read_2 = test_7 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const f32_v value_5 = CAST(f32_v, test_7 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
                 const f32 difference = 1.0f - across;
                 const ix value_6 = CAST(ix, ADD(i32, left, 1));
                 const truth test_8 = 0 <= value_6 && value_6 < g->W;
-                f32_v upper;
-                if (test_4) {
-                    upper = value_5;
-                } else {
-                    const truth test_9 = test_5 && test_8;
-                    T_wide_t_v chosen_4;
-                    if (test_9) {
-                        const T_t_v x_read_3 = test_9 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                        chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    } else {
-                        chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
-                    }
-                    upper = value_5 * difference + CAST(f32_v, chosen_4) * across;
-                }
-                f32_v chosen_7;
-                if (down == 0.0f) {
-                    chosen_7 = upper;
-                } else {
-                    const ix value_7 = CAST(ix, ADD(i32, top, 1));
-                    const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
-                    const truth test_11 = test_10 && test_6;
-                    T_wide_t_v chosen_5;
-                    if (test_11) {
-                        const T_t_v x_read_4 = test_11 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                        chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    } else {
-                        chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
-                    }
-                    const f32_v value_8 = CAST(f32_v, chosen_5);
-                    f32_v lower;
-                    if (test_4) {
-                        lower = value_8;
-                    } else {
-                        const truth test_12 = test_10 && test_8;
-                        T_wide_t_v chosen_6;
-                        if (test_12) {
-                            const T_t_v x_read_5 = test_12 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                            chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                        } else {
-                            chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
-                        }
-                        lower = value_8 * difference + CAST(f32_v, chosen_6) * across;
-                    }
-                    chosen_7 = upper * (1.0f - down) + lower * down;
-                }
-                value_9 = chosen_7;
+                const truth test_9 = test_5 && test_8;
+                const T_t_v x_read_3 = test_9 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const f32_v sum = value_5 * difference + CAST(f32_v, test_9 ? WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)) * across;
+                const f32_v upper = test_4 ? value_5 : sum;
+                const ix value_7 = CAST(ix, ADD(i32, top, 1));
+                const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
+                const truth test_11 = test_10 && test_6;
+                const T_t_v x_read_4 = test_11 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const f32_v value_8 = CAST(f32_v, test_11 ? WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
+                const truth test_12 = test_10 && test_8;
+                const T_t_v x_read_5 = test_12 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const f32_v sum_2 = value_8 * difference + CAST(f32_v, test_12 ? WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)) * across;
+                const f32_v lower = test_4 ? value_8 : sum_2;
+                chosen_3 = down == 0.0f ? upper : upper * (1.0f - down) + lower * down;
             }
-            chosen_8 = value_9;
         } else {
-            chosen_8 = SPLAT(f32_v, SCALAR(f32, g->outside));
+            chosen_3 = SPLAT(f32_v, SCALAR(f32, g->outside));
         }
         REPORT(test_2 ? 0 : 1);
-        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_8);
+        WRITE(f32_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
     }
 }
 #endif
@@ -384,21 +347,21 @@ ENTRY(crop_resize_map)(const Geometry geometry, __global const f32 *restrict box
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         crop_resize_map_at(g, boxes, batch, x, y, status, token, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -469,13 +432,13 @@ INLINE void crop_resize_map_masked_at(
                 const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
                 const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
                 const truth_v test_4 = test_3;
-                T_wide_t_v nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
+                T_wide_t_v my_nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
                 if (ANY(test_4)) {
                     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, test_3);
-                    nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    my_nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 }
-                if (ANY(!test_4)) nearest = SELECT(T_wide_t_v, test_4, nearest, SPLAT(T_wide_t_v, (T_wide_t)0));
-                value_9 = CAST(f32_v, nearest);
+                if (ANY(!test_4)) my_nearest = SELECT(T_wide_t_v, test_4, my_nearest, SPLAT(T_wide_t_v, (T_wide_t)0));
+                value_9 = CAST(f32_v, my_nearest);
             } else {
                 const truth_v test_5 = across == 0.0f;
                 const ix_v value_3 = CAST(ix_v, top);
@@ -562,21 +525,21 @@ ENTRY(crop_resize_map_masked)(const Geometry geometry, __global const f32 *restr
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         crop_resize_map_masked_at(g, boxes, batch, x, y, status, token, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -658,19 +621,18 @@ INLINE void crop_resize_general_at(
         const f32 down = row - CAST(f32, top);
         const i32 left = CONVERT(i32, f32, column, 1.0f, 0);
         const f32 across = column - CAST(f32, left);
-        f32 value_9;
         if (OPT_method == is_nearest) {
             const ix value = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
             const ix value_2 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
             const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
-            T_wide_t nearest;
+            T_wide_t my_nearest;
             if (test_3) {
                 const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2) : (T_t)0;
-                nearest = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                my_nearest = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             } else {
-                nearest = (T_wide_t)0;
+                my_nearest = (T_wide_t)0;
             }
-            value_9 = CAST(f32, nearest);
+            chosen_8 = CAST(f32, my_nearest);
         } else {
             const truth test_4 = across == 0.0f;
             const ix value_3 = CAST(ix, top);
@@ -703,9 +665,8 @@ INLINE void crop_resize_general_at(
                 }
                 upper = value_5 * difference + CAST(f32, chosen_4) * across;
             }
-            f32 chosen_7;
             if (down == 0.0f) {
-                chosen_7 = upper;
+                chosen_8 = upper;
             } else {
                 const ix value_7 = CAST(ix, ADD(i32, top, 1));
                 const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
@@ -732,11 +693,9 @@ INLINE void crop_resize_general_at(
                     }
                     lower = value_8 * difference + CAST(f32, chosen_6) * across;
                 }
-                chosen_7 = upper * (1.0f - down) + lower * down;
+                chosen_8 = upper * (1.0f - down) + lower * down;
             }
-            value_9 = chosen_7;
         }
-        chosen_8 = value_9;
     } else {
         chosen_8 = SCALAR(f32, g->outside);
     }

@@ -46,14 +46,8 @@ INLINE void cumsum_1_stencil_at(
             const ix sum = product + member;
             const ix difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
-            T_wide_t_v chosen;
-            if (test) {
-                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            } else {
-                chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
-            }
-            if (sum < g->N) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, chosen, 1.0f, 0));
+            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            if (sum < g->N) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0));
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
         WRITE(U_wide_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
@@ -73,27 +67,27 @@ ENTRY(cumsum_1_stencil)(const Geometry geometry, __global const T_t *restrict x,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         cumsum_1_stencil_at(g, x, totals, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_1_stencil_at(g, x, totals, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 cumsum_1_stencil_at(g, x, totals, p, live, true, whole / VEC);
@@ -144,27 +138,27 @@ ENTRY(cumsum_1_stencil_masked)(const Geometry geometry, __global const T_t *rest
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         cumsum_1_stencil_masked_at(g, x, totals, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_1_stencil_masked_at(g, x, totals, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) cumsum_1_stencil_masked_at(g, x, totals, p, live, true);
@@ -286,21 +280,21 @@ ENTRY(cumsum_2_stencil)(const Geometry geometry, __global const U_wide_t *restri
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         cumsum_2_stencil_at(g, totals, totals_2, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_2_stencil_at(g, totals, totals_2, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -413,21 +407,21 @@ ENTRY(cumsum_3_stencil)(const Geometry geometry, __global const U_wide_t *restri
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_3_stencil_at(g, totals_2, totals_3, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -540,21 +534,21 @@ ENTRY(cumsum_4_stencil)(const Geometry geometry, __global const U_wide_t *restri
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         cumsum_4_stencil_at(g, totals_3, carries, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_4_stencil_at(g, totals_3, carries, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -651,14 +645,8 @@ INLINE void cumsum_5_stencil_at(
             CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        U_wide_t_v chosen;
-        if (g->host != 0) {
-            const U_wide_t_v carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
-            chosen = ADD(U_wide_t_v, carries_read, sum_of);
-        } else {
-            chosen = sum_of;
-        }
-        WRITE(U_wide_t_v, carries_2, AT(g->carries_2_at), STEP_OF(g->carries_2_at), chosen);
+        const U_wide_t_v carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+        WRITE(U_wide_t_v, carries_2, AT(g->carries_2_at), STEP_OF(g->carries_2_at), g->host != 0 ? ADD(U_wide_t_v, carries_read, sum_of) : sum_of);
     }
 }
 #endif
@@ -675,21 +663,21 @@ ENTRY(cumsum_5_stencil)(const Geometry geometry, __global const U_wide_t *restri
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_5_stencil_at(g, carries, totals_2, carries_2, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -794,14 +782,8 @@ INLINE void cumsum_6_stencil_at(
             CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        U_wide_t_v chosen;
-        if (g->host != 0) {
-            const U_wide_t_v carries_2_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step, STEP_OF(g->carries_2_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
-            chosen = ADD(U_wide_t_v, carries_2_read, sum_of);
-        } else {
-            chosen = sum_of;
-        }
-        WRITE(U_wide_t_v, carries_3, AT(g->carries_3_at), STEP_OF(g->carries_3_at), chosen);
+        const U_wide_t_v carries_2_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step, STEP_OF(g->carries_2_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+        WRITE(U_wide_t_v, carries_3, AT(g->carries_3_at), STEP_OF(g->carries_3_at), g->host != 0 ? ADD(U_wide_t_v, carries_2_read, sum_of) : sum_of);
     }
 }
 #endif
@@ -818,21 +800,21 @@ ENTRY(cumsum_6_stencil)(const Geometry geometry, __global const U_wide_t *restri
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_6_stencil_at(g, carries_2, totals, carries_3, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -943,25 +925,19 @@ INLINE void cumsum_7_stencil_at(
         UNROLL_SOME for (ix back = 0; back < 8; back++) {
             const ix difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
-            T_wide_t_v chosen;
-            if (test) {
-                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            } else {
-                chosen = SPLAT(T_wide_t_v, (T_wide_t)0);
-            }
-            if (back <= mod_of) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, chosen, 1.0f, 0));
+            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            if (back <= mod_of) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0));
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        U_wide_t_v chosen_2;
+        U_wide_t_v chosen;
         if (g->host != 0) {
             const ix floordiv_of = FLOORDIV(ix, n, 8);
             const U_wide_t_v carries_3_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step, STEP_OF(g->carries_3_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
-            chosen_2 = ADD(U_wide_t_v, carries_3_read, sum_of);
+            chosen = ADD(U_wide_t_v, carries_3_read, sum_of);
         } else {
-            chosen_2 = sum_of;
+            chosen = sum_of;
         }
-        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -978,27 +954,27 @@ ENTRY(cumsum_7_stencil)(const Geometry geometry, __global const U_wide_t *restri
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         cumsum_7_stencil_at(g, carries_3, x, y, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_7_stencil_at(g, carries_3, x, y, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 cumsum_7_stencil_at(g, carries_3, x, y, p, live, true, whole / VEC);
@@ -1056,27 +1032,27 @@ ENTRY(cumsum_7_stencil_masked)(const Geometry geometry, __global const U_wide_t 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) cumsum_7_stencil_masked_at(g, carries_3, x, y, p, live, true);

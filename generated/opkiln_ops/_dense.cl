@@ -81,14 +81,12 @@ INLINE void dense_contraction_at(
     } else {
         const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t_v chosen_2;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_2 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
-            chosen_2 = chosen + CAST(T_wide_t_v, bias_value);
+            chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
-        chosen_3 = chosen_2;
     }
     const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     T_wide_t_v chosen_18;
@@ -97,88 +95,42 @@ INLINE void dense_contraction_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
         const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
-        T_wide_t_v chosen_17;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_17 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+            chosen_18 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+        } else if (OPT_activation == is_elu) {
+            chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
         } else {
-            T_wide_t_v chosen_16;
-            if (OPT_activation == is_elu) {
-                chosen_16 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
+            const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
+            if (OPT_activation == is_softplus) {
+                chosen_18 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_18 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_3);
-                T_wide_t_v chosen_15;
-                if (OPT_activation == is_softplus) {
-                    chosen_15 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_18 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_18 = TANH(T_wide_t_v, chosen_3);
+                } else if (OPT_activation == is_silu) {
+                    chosen_18 = chosen_3 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_18 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_18 = chosen_3 * chosen_3;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_18 = SQRT(T_wide_t_v, chosen_3);
                 } else {
-                    T_wide_t_v chosen_14;
-                    if (OPT_activation == is_clip) {
-                        chosen_14 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                    } else {
-                        const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_3));
-                        T_wide_t_v chosen_13;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_13 = ratio;
-                        } else {
-                            T_wide_t_v chosen_12;
-                            if (OPT_activation == is_tanh) {
-                                chosen_12 = TANH(T_wide_t_v, chosen_3);
-                            } else {
-                                T_wide_t_v chosen_11;
-                                if (OPT_activation == is_silu) {
-                                    chosen_11 = chosen_3 * ratio;
-                                } else {
-                                    T_wide_t_v chosen_10;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_10 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
-                                    } else {
-                                        T_wide_t_v chosen_9;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_9 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
-                                        } else {
-                                            T_wide_t_v chosen_8;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_8 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t_v chosen_7;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_7 = abs_of;
-                                                } else {
-                                                    T_wide_t_v chosen_6;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_6 = chosen_3 * chosen_3;
-                                                    } else {
-                                                        T_wide_t_v chosen_5;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_5 = SQRT(T_wide_t_v, chosen_3);
-                                                        } else {
-                                                            const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
-                    }
-                    chosen_15 = chosen_14;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
+                    chosen_18 = chosen_4;
                 }
-                chosen_16 = chosen_15;
             }
-            chosen_17 = chosen_16;
         }
-        chosen_18 = chosen_17;
     }
     WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
@@ -598,8 +550,9 @@ INLINE void dense_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
@@ -618,10 +571,10 @@ INLINE void dense_row_at(
             } else {
                 chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, MUL(T_derived2_t_v, chosen, chosen_2), SPLAT(T_derived2_t_v, (T_derived2_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, MUL(T_derived2_t_v, chosen, chosen_2), (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(T_derived2_t_v, ADD, TOTAL(T_derived2_t_v, total_so_far));
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
@@ -632,14 +585,12 @@ INLINE void dense_row_at(
         } else {
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t sum = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
         T_wide_t chosen_20;
@@ -648,88 +599,42 @@ INLINE void dense_row_at(
         } else {
             const truth test = chosen_5 < (T_wide_t)0.0f;
             const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = test ? product_2 : chosen_5;
+                chosen_20 = test ? product_2 : chosen_5;
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
             } else {
-                T_wide_t chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
                 } else {
-                    const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                    T_wide_t chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                    const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t, chosen_5);
                     } else {
-                        T_wide_t chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                        } else {
-                            const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                            T_wide_t chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t, chosen_5);
-                                } else {
-                                    T_wide_t chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                            } else {
-                                                                const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -746,7 +651,9 @@ ENTRY(dense_split_row)(const Geometry geometry, __global const T_t *restrict x, 
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -825,7 +732,7 @@ INLINE void dense_column_at(
             } else {
                 chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, MUL(T_derived2_t_v, chosen, chosen_2));
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? MUL(T_derived2_t_v, chosen, chosen_2) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -839,14 +746,12 @@ INLINE void dense_column_at(
         } else {
             const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            T_wide_t_v chosen_4;
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
             } else {
-                chosen_4 = chosen_3 + CAST(T_wide_t_v, bias_value);
+                chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
-            chosen_5 = chosen_4;
         }
         const T_wide_t_v max_of = MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_20;
@@ -855,88 +760,42 @@ INLINE void dense_column_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            T_wide_t_v chosen_19;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test, product_2, chosen_5);
+            } else if (OPT_activation == is_elu) {
+                chosen_20 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
-                T_wide_t_v chosen_18;
-                if (OPT_activation == is_elu) {
-                    chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
+                if (OPT_activation == is_softplus) {
+                    chosen_20 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    chosen_20 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen_5);
-                    T_wide_t_v chosen_17;
-                    if (OPT_activation == is_softplus) {
-                        chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_20 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_20 = TANH(T_wide_t_v, chosen_5);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_20 = chosen_5 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_20 = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        chosen_20 = chosen_5 * chosen_5;
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        T_wide_t_v chosen_16;
-                        if (OPT_activation == is_clip) {
-                            chosen_16 = MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -chosen_5));
-                            T_wide_t_v chosen_15;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_15 = ratio;
-                            } else {
-                                T_wide_t_v chosen_14;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_14 = TANH(T_wide_t_v, chosen_5);
-                                } else {
-                                    T_wide_t_v chosen_13;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_13 = chosen_5 * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_12;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                        } else {
-                                            T_wide_t_v chosen_11;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                            } else {
-                                                T_wide_t_v chosen_10;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_10 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_9;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_9 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_8;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_8 = chosen_5 * chosen_5;
-                                                        } else {
-                                                            T_wide_t_v chosen_7;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_7 = SQRT(T_wide_t_v, chosen_5);
-                                                            } else {
-                                                                const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                                chosen_7 = chosen_6;
-                                                            }
-                                                            chosen_8 = chosen_7;
-                                                        }
-                                                        chosen_9 = chosen_8;
-                                                    }
-                                                    chosen_10 = chosen_9;
-                                                }
-                                                chosen_11 = chosen_10;
-                                            }
-                                            chosen_12 = chosen_11;
-                                        }
-                                        chosen_13 = chosen_12;
-                                    }
-                                    chosen_14 = chosen_13;
-                                }
-                                chosen_15 = chosen_14;
-                            }
-                            chosen_16 = chosen_15;
-                        }
-                        chosen_17 = chosen_16;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        chosen_20 = chosen_6;
                     }
-                    chosen_18 = chosen_17;
                 }
-                chosen_19 = chosen_18;
             }
-            chosen_20 = chosen_19;
         }
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -953,7 +812,9 @@ ENTRY(dense_split_column)(const Geometry geometry, __global const T_t *restrict 
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -1094,14 +955,12 @@ INLINE void dense_general_at(
     } else {
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        T_wide_t chosen_4;
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived6_t sum = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_4 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
         } else {
-            chosen_4 = chosen_3 + CAST(T_wide_t, bias_value);
+            chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
-        chosen_5 = chosen_4;
     }
     const T_wide_t max_of = MAX(T_wide_t, chosen_5, (T_wide_t)0.0f);
     T_wide_t chosen_20;
@@ -1110,88 +969,42 @@ INLINE void dense_general_at(
     } else {
         const truth test = chosen_5 < (T_wide_t)0.0f;
         const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-        T_wide_t chosen_19;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_19 = test ? product_2 : chosen_5;
+            chosen_20 = test ? product_2 : chosen_5;
+        } else if (OPT_activation == is_elu) {
+            chosen_20 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
         } else {
-            T_wide_t chosen_18;
-            if (OPT_activation == is_elu) {
-                chosen_18 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
+            const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
+            if (OPT_activation == is_softplus) {
+                chosen_20 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_20 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, chosen_5);
-                T_wide_t chosen_17;
-                if (OPT_activation == is_softplus) {
-                    chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_20 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_20 = TANH(T_wide_t, chosen_5);
+                } else if (OPT_activation == is_silu) {
+                    chosen_20 = chosen_5 * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_20 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_20 = chosen_5 * chosen_5;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_20 = SQRT(T_wide_t, chosen_5);
                 } else {
-                    T_wide_t chosen_16;
-                    if (OPT_activation == is_clip) {
-                        chosen_16 = MIN(T_wide_t, MAX(T_wide_t, chosen_5, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -chosen_5));
-                        T_wide_t chosen_15;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_15 = ratio;
-                        } else {
-                            T_wide_t chosen_14;
-                            if (OPT_activation == is_tanh) {
-                                chosen_14 = TANH(T_wide_t, chosen_5);
-                            } else {
-                                T_wide_t chosen_13;
-                                if (OPT_activation == is_silu) {
-                                    chosen_13 = chosen_5 * ratio;
-                                } else {
-                                    T_wide_t chosen_12;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_12 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                                    } else {
-                                        T_wide_t chosen_11;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_11 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                                        } else {
-                                            T_wide_t chosen_10;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_10 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_9;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_9 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_8;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_8 = chosen_5 * chosen_5;
-                                                    } else {
-                                                        T_wide_t chosen_7;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_7 = SQRT(T_wide_t, chosen_5);
-                                                        } else {
-                                                            const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
-                                                            chosen_7 = chosen_6;
-                                                        }
-                                                        chosen_8 = chosen_7;
-                                                    }
-                                                    chosen_9 = chosen_8;
-                                                }
-                                                chosen_10 = chosen_9;
-                                            }
-                                            chosen_11 = chosen_10;
-                                        }
-                                        chosen_12 = chosen_11;
-                                    }
-                                    chosen_13 = chosen_12;
-                                }
-                                chosen_14 = chosen_13;
-                            }
-                            chosen_15 = chosen_14;
-                        }
-                        chosen_16 = chosen_15;
-                    }
-                    chosen_17 = chosen_16;
+                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                    chosen_20 = chosen_6;
                 }
-                chosen_18 = chosen_17;
             }
-            chosen_19 = chosen_18;
         }
-        chosen_20 = chosen_19;
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }

@@ -141,20 +141,22 @@ def plan(call: Call) -> None:
             values = (I_, planning.at(x.strides, len(A)), planning.at(w.strides, 1))
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, I_ + 1048576, *forms_2, *reaches_2, *values, 0, I_ - 1))
             fields_2 = (*planning.reach((*A, I_), x.strides, x.offset), *planning.reach((O_, I_), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"dense_split_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense = planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2)))
-            step = call.knob(f"dense_split_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec_2 = call.knob(f"dense_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             group_2 = call.knob(f"dense_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"dense_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
+            step = call.knob(f"dense_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"dense_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"dense_split_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -170,27 +172,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"dense_split_row_{form_name}",
                         "split",
-                        {"BUILD_dense_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_dense_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "y", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"dense_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense_2 = planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3)))
-            step_2 = call.knob(f"dense_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"dense_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
             group_3 = call.knob(f"dense_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"dense_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
+            step_2 = call.knob(f"dense_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"dense_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"dense_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, len(A))) <= 1 and abs(planning.at(w.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -203,10 +207,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"dense_row_{form_name}",
                     "row",
-                    {"BUILD_dense_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_dense_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -241,7 +245,7 @@ def plan(call: Call) -> None:
                         {"BUILD_dense_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "y", "$workspace"),
                     )
                 return
@@ -270,7 +274,7 @@ def plan(call: Call) -> None:
                     {"BUILD_dense_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                 )
                 return
@@ -285,7 +289,7 @@ def plan(call: Call) -> None:
                 {"BUILD_dense_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
                 buffers=("x", "w", "bias", "y"),
             )
 

@@ -70,21 +70,21 @@ ENTRY(fft_1_map)(const Geometry geometry, __global T_wide_t *restrict roots) {
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_1_map_at(g, roots, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_1_map_at(g, roots, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -141,21 +141,21 @@ ENTRY(fft_1_map_masked)(const Geometry geometry, __global T_wide_t *restrict roo
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_1_map_masked_at(g, roots, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_1_map_masked_at(g, roots, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -281,13 +281,13 @@ ENTRY(fft_2_map)(const Geometry geometry, __global const T_t *restrict re, __glo
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_2_map_at(g, re, im, p_pair, q_pair, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_2_map_at(g, re, im, p_pair, q_pair, p, live, true);
     }
 #else
@@ -384,14 +384,15 @@ INLINE void fft_3_row_at(
     const Geometry *g, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->p_pair_at_2);
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
     const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
     const ix first = chosen * g->joined * g->runs + s;
     // Pass 1: sum_of, sum_of_2.
-    LADDER(T_wide_t_v, sum_of_so_far);
-    LADDER(T_wide_t_v, sum_of_2_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
@@ -410,12 +411,12 @@ INLINE void fft_3_row_at(
             const T_wide_t_v q_pair_read = READ_IF(T_wide_t_v, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * STRIDE(g->q_pair_per_j), STRIDE(g->q_pair_per_j), test_2);
             const T_wide_t_v chosen_4 = SELECT(T_wide_t_v, test, q_pair_read, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const T_wide_t_v roots_read_2 = GATHER(T_wide_t_v, roots, AT(g->roots_at_2) + chosen_3 * g->roots_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, chosen_2 * roots_read - chosen_4 * roots_read_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, chosen_2 * roots_read_2 + chosen_4 * roots_read, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, chosen_2 * roots_read - chosen_4 * roots_read_2, (T_wide_t)0.0f));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, chosen_2 * roots_read_2 + chosen_4 * roots_read, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
-    T_wide_t sum_of_2 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_2_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
+    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     COMBINE(T_wide_t, ADD, sum_of_2, 0, 1);
     if (RUNS(1) && LEADS) {
@@ -475,13 +476,8 @@ INLINE void fft_3_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->N;
             const truth test_2 = g->host_3 != 0 && test;
-            T_wide_t_v chosen_2;
-            if (test) {
-                const T_wide_t_v p_pair_read = test_2 ? READ(T_wide_t_v, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j, STEP_OF(g->p_pair_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                chosen_2 = p_pair_read;
-            } else {
-                chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            }
+            const T_wide_t_v p_pair_read = test_2 ? READ(T_wide_t_v, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j, STEP_OF(g->p_pair_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            const T_wide_t_v chosen_2 = test ? p_pair_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
                 chosen_3 = 0;
@@ -490,16 +486,11 @@ INLINE void fft_3_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_N) * g->N;
             }
             const T_wide_t_v roots_read = READ(T_wide_t_v, roots, AT(g->roots_at) + chosen_3 * g->roots_per_step, STEP_OF(g->roots_at));
-            T_wide_t_v chosen_4;
-            if (test) {
-                const T_wide_t_v q_pair_read = test_2 ? READ(T_wide_t_v, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j, STEP_OF(g->q_pair_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                chosen_4 = q_pair_read;
-            } else {
-                chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            }
+            const T_wide_t_v q_pair_read = test_2 ? READ(T_wide_t_v, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j, STEP_OF(g->q_pair_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            const T_wide_t_v chosen_4 = test ? q_pair_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             const T_wide_t_v roots_read_2 = READ(T_wide_t_v, roots, AT(g->roots_at_2) + chosen_3 * g->roots_per_step, STEP_OF(g->roots_at_2));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, chosen_2 * roots_read - chosen_4 * roots_read_2);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, chosen_2 * roots_read_2 + chosen_4 * roots_read);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? chosen_2 * roots_read - chosen_4 * roots_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? chosen_2 * roots_read_2 + chosen_4 * roots_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -586,8 +577,8 @@ INLINE void fft_3_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = SELECT(T_wide_t_v, test_4, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const T_wide_t_v roots_read_2 = GATHER(T_wide_t_v, roots, AT_LANES(g->roots_at_2) + chosen_3 * g->roots_per_step, SPLAT(truth_v, 1));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, chosen_2 * roots_read - chosen_4 * roots_read_2);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, chosen_2 * roots_read_2 + chosen_4 * roots_read);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? chosen_2 * roots_read - chosen_4 * roots_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? chosen_2 * roots_read_2 + chosen_4 * roots_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -781,13 +772,13 @@ ENTRY(fft_4_map)(const Geometry geometry, __global const T_wide_t *restrict p_pa
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_4_map_at(g, p_pair, q_pair, real, imag, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_4_map_at(g, p_pair, q_pair, real, imag, p, live, true);
     }
 #else

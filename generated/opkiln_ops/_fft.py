@@ -98,19 +98,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, roots_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_1_map_{form_name}",
                     "map",
-                    {"BUILD_fft_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -132,19 +135,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, roots_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -160,7 +166,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace",),
             )
 
@@ -206,15 +212,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, p_pair_at, 1, (), vec) and planning.aligned(axes_2, q_pair_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"fft_2_map_{form_name}",
                     "map",
-                    {"BUILD_fft_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_im": planning.option(im is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_im": planning.option(im is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("re", "im", "$workspace", "$workspace"),
                 )
                 return
@@ -230,7 +237,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_im": planning.option(im is not planning.ABSENT), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("re", "im", "$workspace", "$workspace"),
             )
 
@@ -269,20 +276,24 @@ def plan(call: Call) -> None:
                 part_12 = planning.span_mul(planning.span_mul((0, part_5 - 1), planning.span_div(part_9, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_5 + 1048576, *forms, *reaches, *values, runs, part_6, N, *part_9, *planning.span_div(part_9, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_10, (part_5, part_5)), (runs, runs)), part_11), planning.span_mul((0, part_5 - 1), (runs, runs))), *part_10, *part_11, 0, part_5 - 1, *part_12, *planning.span_join((0, 0), planning.span_sub(part_12, planning.span_mul(planning.span_div(part_12, (N, N)), (N, N))))))
                 fields = (*planning.reach((2, N), roots.strides, roots.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_6), *planning.divisor(N), *values)
-                widest = min(planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1)), 8)
-                vec = call.knob(f"fft_3_row_{form_name}", "VEC", (widest if planning.mod(part_5, widest) == 0 and (part_7 * runs == 1 and part_8 * runs == 1) and (planning.aligned(axes, p_pair_at_2, 0, (part_7 * runs * part_5, part_7), widest) and planning.aligned(axes, q_pair_at, 0, (part_8 * runs * part_5, part_8), widest)) else 1) if target.gpu else 16 if part_5 > 8 else 8)
-                dense = part_7 * runs == 1 and part_8 * runs == 1 and (not target.gpu or (planning.aligned(axes, p_pair_at_2, 0, (part_7 * runs * part_5, part_7), vec) and planning.aligned(axes, q_pair_at, 0, (part_8 * runs * part_5, part_8), vec)))
-                step = call.knob(f"fft_3_row_{form_name}", "STEP", 1 if dense else 0)
+                widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
+                part_13 = (part_7 * runs * part_5, part_7)
+                part_14 = (part_8 * runs * part_5, part_8)
+                vec = call.knob(f"fft_3_row_{form_name}", "VEC", (1 if not (part_7 * runs == 1 and part_8 * runs == 1) else widest if planning.mod(part_5, widest) == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, widest) and planning.aligned(axes, q_pair_at, 0, part_14, widest)) else widest // 2 if part_5 % 8 == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, 8) and planning.aligned(axes, q_pair_at, 0, part_14, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(p_pair_at_2, p_pair_at_2), 0, part_13, widest) and planning.aligned(axes, planning.sub(q_pair_at, p_pair_at_2), 0, part_14, widest) and part_5 > 1024 else 1) if target.gpu else 16 if part_5 > 8 else 8)
+                whole = planning.mod(part_5, vec) == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, vec) and planning.aligned(axes, q_pair_at, 0, part_14, vec))
                 group = call.knob(f"fft_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_5 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"fft_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_5, 4 if part_5 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = part_7 * runs == 1 and part_8 * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(p_pair_at_2, p_pair_at_2), 0, part_13, vec) and planning.aligned(axes, planning.sub(q_pair_at, p_pair_at_2), 0, part_14, vec)))))
+                step = call.knob(f"fft_3_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_3_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_3_row_{form_name}",
                     legal=(
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(part_5, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(part_5, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(part_7 * runs) <= 1 and abs(part_8 * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -295,10 +306,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_3_row_{form_name}",
                         "row",
-                        {"BUILD_fft_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -328,7 +339,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_3_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -357,7 +368,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_3_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -374,7 +385,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -418,15 +429,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, real_at, 1, (), vec) and planning.aligned(axes_2, imag_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"fft_4_map_{form_name}",
                     "map",
-                    {"BUILD_fft_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "real", "imag"),
                 )
                 return
@@ -440,7 +452,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "real", "imag"),
             )
 

@@ -86,21 +86,21 @@ ENTRY(fft_conv2d_1_map)(const Geometry geometry, __global f32 *restrict fft_root
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_1_map_at(g, fft_roots, fft_roots_4, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_1_map_at(g, fft_roots, fft_roots_4, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -169,21 +169,21 @@ ENTRY(fft_conv2d_1_map_masked)(const Geometry geometry, __global f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_1_map_masked_at(g, fft_roots, fft_roots_4, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_1_map_masked_at(g, fft_roots, fft_roots_4, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -306,15 +306,9 @@ INLINE void fft_conv2d_2_map_at(
     const truth test_3 = interior || chosen_3 < g->R;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        f32_v chosen_4;
-        if (test && test_2 && test_3) {
-            const truth test_4 = (interior || 0 <= chosen) && test && ((interior || 0 <= chosen_2) && test_2) && ((interior || 0 <= chosen_3) && test_3);
-            const f32_v x_read = test_4 ? READ(f32_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(f32_v, 0.0f);
-            chosen_4 = x_read;
-        } else {
-            chosen_4 = SPLAT(f32_v, 0.0f);
-        }
-        WRITE(f32_v, fft_p_pair, AT(g->fft_p_pair_at), STEP_OF(g->fft_p_pair_at), chosen_4);
+        const truth test_4 = (interior || 0 <= chosen) && test && ((interior || 0 <= chosen_2) && test_2) && ((interior || 0 <= chosen_3) && test_3);
+        const f32_v x_read = test_4 ? READ(f32_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(f32_v, 0.0f);
+        WRITE(f32_v, fft_p_pair, AT(g->fft_p_pair_at), STEP_OF(g->fft_p_pair_at), test && test_2 && test_3 ? x_read : SPLAT(f32_v, 0.0f));
         WRITE(f32_v, fft_q_pair, AT(g->fft_q_pair_at), STEP_OF(g->fft_q_pair_at), SPLAT(f32_v, 0.0f));
     }
 }
@@ -332,27 +326,27 @@ ENTRY(fft_conv2d_2_map)(const Geometry geometry, __global const f32 *restrict x,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_2_map_at(g, x, fft_p_pair, fft_q_pair, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_2_map_at(g, x, fft_p_pair, fft_q_pair, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 fft_conv2d_2_map_at(g, x, fft_p_pair, fft_q_pair, p, live, true, whole / VEC);
@@ -404,27 +398,27 @@ ENTRY(fft_conv2d_2_map_masked)(const Geometry geometry, __global const f32 *rest
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_2_map_masked_at(g, x, fft_p_pair, fft_q_pair, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_2_map_masked_at(g, x, fft_p_pair, fft_q_pair, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_2_map_masked_at(g, x, fft_p_pair, fft_q_pair, p, live, true);
@@ -512,14 +506,15 @@ INLINE void fft_conv2d_3_row_at(
     const Geometry *g, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->fft_p_pair_at_2);
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
     const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
     const ix first = chosen * g->joined * g->runs + s;
     // Pass 1: sum_of, sum_of_2.
-    LADDER(f32_v, sum_of_so_far);
-    LADDER(f32_v, sum_of_2_so_far);
+    LADDER(RUNNING(f32_v), sum_of_so_far);
+    LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
@@ -538,12 +533,12 @@ INLINE void fft_conv2d_3_row_at(
             const f32_v fft_q_pair_read = READ_IF(f32_v, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * STRIDE(g->fft_q_pair_per_j), STRIDE(g->fft_q_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_read_2 = GATHER(f32_v, fft_roots, AT(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, DUE_LANES ? chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, DUE_LANES ? chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read, 0.0f));
         })
     }
-    f32 sum_of = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_so_far));
-    f32 sum_of_2 = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_2_so_far));
+    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
+    f32 sum_of_2 = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_2_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     COMBINE(f32, ADD, sum_of_2, 0, 1);
     if (RUNS(1) && LEADS) {
@@ -603,13 +598,8 @@ INLINE void fft_conv2d_3_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FW;
             const truth test_2 = g->host_3 != 0 && test;
-            f32_v chosen_2;
-            if (test) {
-                const f32_v fft_p_pair_read = test_2 ? READ(f32_v, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, STEP_OF(g->fft_p_pair_at_2)) : SPLAT(f32_v, 0.0f);
-                chosen_2 = fft_p_pair_read;
-            } else {
-                chosen_2 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_p_pair_read = test_2 ? READ(f32_v, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, STEP_OF(g->fft_p_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_2 = test ? fft_p_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
                 chosen_3 = 0;
@@ -618,16 +608,11 @@ INLINE void fft_conv2d_3_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_read = READ(f32_v, fft_roots, AT(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step, STEP_OF(g->fft_roots_at));
-            f32_v chosen_4;
-            if (test) {
-                const f32_v fft_q_pair_read = test_2 ? READ(f32_v, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, STEP_OF(g->fft_q_pair_at)) : SPLAT(f32_v, 0.0f);
-                chosen_4 = fft_q_pair_read;
-            } else {
-                chosen_4 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_q_pair_read = test_2 ? READ(f32_v, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, STEP_OF(g->fft_q_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_4 = test ? fft_q_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_read_2 = READ(f32_v, fft_roots, AT(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step, STEP_OF(g->fft_roots_at_2));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -714,8 +699,8 @@ INLINE void fft_conv2d_3_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_read_2 = GATHER(f32_v, fft_roots, AT_LANES(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step, SPLAT(truth_v, 1));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -938,21 +923,21 @@ ENTRY(fft_conv2d_4_map)(const Geometry geometry, __global f32 *restrict fft_root
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_4_map_at(g, fft_roots_2, fft_roots_3, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_4_map_at(g, fft_roots_2, fft_roots_3, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -1021,21 +1006,21 @@ ENTRY(fft_conv2d_4_map_masked)(const Geometry geometry, __global f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_4_map_masked_at(g, fft_roots_2, fft_roots_3, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_4_map_masked_at(g, fft_roots_2, fft_roots_3, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -1171,14 +1156,14 @@ ENTRY(fft_conv2d_5_map)(const Geometry geometry, __global const f32 *restrict ff
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_5_map_at(g, fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_5_map_at(g, fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair, p, live, false);
     }
 #else
@@ -1189,7 +1174,7 @@ ENTRY(fft_conv2d_5_map)(const Geometry geometry, __global const f32 *restrict ff
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_5_map_at(g, fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair, p, live, true);
@@ -1280,14 +1265,15 @@ INLINE void fft_conv2d_6_row_at(
     const Geometry *g, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->fft_p_2_pair_at_2);
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
     const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
     const ix first = chosen * g->joined * g->runs + s;
     // Pass 1: sum_of, sum_of_2.
-    LADDER(f32_v, sum_of_so_far);
-    LADDER(f32_v, sum_of_2_so_far);
+    LADDER(RUNNING(f32_v), sum_of_so_far);
+    LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
@@ -1306,12 +1292,12 @@ INLINE void fft_conv2d_6_row_at(
             const f32_v fft_q_2_pair_read = READ_IF(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * STRIDE(g->fft_q_2_pair_per_j), STRIDE(g->fft_q_2_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_2_read_2 = GATHER(f32_v, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, DUE_LANES ? chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, DUE_LANES ? chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read, 0.0f));
         })
     }
-    f32 sum_of = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_so_far));
-    f32 sum_of_2 = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_2_so_far));
+    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
+    f32 sum_of_2 = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_2_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     COMBINE(f32, ADD, sum_of_2, 0, 1);
     if (RUNS(1) && LEADS) {
@@ -1371,13 +1357,8 @@ INLINE void fft_conv2d_6_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FH;
             const truth test_2 = g->host_3 != 0 && test;
-            f32_v chosen_2;
-            if (test) {
-                const f32_v fft_p_2_pair_read = test_2 ? READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, STEP_OF(g->fft_p_2_pair_at_2)) : SPLAT(f32_v, 0.0f);
-                chosen_2 = fft_p_2_pair_read;
-            } else {
-                chosen_2 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_p_2_pair_read = test_2 ? READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, STEP_OF(g->fft_p_2_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_2 = test ? fft_p_2_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
                 chosen_3 = 0;
@@ -1386,16 +1367,11 @@ INLINE void fft_conv2d_6_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_2_read = READ(f32_v, fft_roots_2, AT(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step, STEP_OF(g->fft_roots_2_at));
-            f32_v chosen_4;
-            if (test) {
-                const f32_v fft_q_2_pair_read = test_2 ? READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, STEP_OF(g->fft_q_2_pair_at)) : SPLAT(f32_v, 0.0f);
-                chosen_4 = fft_q_2_pair_read;
-            } else {
-                chosen_4 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_q_2_pair_read = test_2 ? READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, STEP_OF(g->fft_q_2_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_4 = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_2_read_2 = READ(f32_v, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step, STEP_OF(g->fft_roots_2_at_2));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -1482,8 +1458,8 @@ INLINE void fft_conv2d_6_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_2_read_2 = GATHER(f32_v, fft_roots_2, AT_LANES(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step, SPLAT(truth_v, 1));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -1689,21 +1665,21 @@ ENTRY(fft_conv2d_7_map)(const Geometry geometry, __global f32 *restrict across) 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_7_map_at(g, across, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_7_map_at(g, across, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -1761,21 +1737,21 @@ ENTRY(fft_conv2d_7_map_masked)(const Geometry geometry, __global f32 *restrict a
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_7_map_masked_at(g, across, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_7_map_masked_at(g, across, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -1910,21 +1886,21 @@ ENTRY(fft_conv2d_8_map)(const Geometry geometry, __global f32 *restrict down) {
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_8_map_at(g, down, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_8_map_at(g, down, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -1983,21 +1959,21 @@ ENTRY(fft_conv2d_8_map_masked)(const Geometry geometry, __global f32 *restrict d
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_8_map_masked_at(g, down, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_8_map_masked_at(g, down, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -2453,16 +2429,17 @@ INLINE void fft_conv2d_9_row_at(
     const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->across_at);
     // Pass 1: sum_of.
-    LADDER(f32_v, sum_of_so_far);
+    LADDER(RUNNING(f32_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const f32_v across_read = READ(f32_v, across, AT(g->across_at) + v * STRIDE(g->my_across_per_v0), STRIDE(g->my_across_per_v0));
             const f32_v w_read = READ(f32_v, w, AT(g->w_at) + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0));
-            CLIMB_SHARED(f32_v, sum_of_so_far, DUE_LANES ? across_read * w_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, across_read * w_read, 0.0f));
         })
     }
-    f32 sum_of = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_so_far));
+    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) SET(f32, filter_rows, AT(g->filter_rows_at), sum_of);
 }
@@ -2478,7 +2455,9 @@ ENTRY(fft_conv2d_9_split_row)(const Geometry geometry, __global const f32 *restr
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -2543,7 +2522,7 @@ INLINE void fft_conv2d_9_column_at(
         EACH_STEP(v, g->KW, {
             const f32_v across_read = READ(f32_v, across, AT(g->across_at) + v * g->my_across_per_v0, STEP_OF(g->across_at));
             const f32_v w_read = READ(f32_v, w, AT(g->w_at) + v * g->my_w_per_v0, STEP_OF(g->w_at));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, across_read * w_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? across_read * w_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -2562,7 +2541,9 @@ ENTRY(fft_conv2d_9_split_column)(const Geometry geometry, __global const f32 *re
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -3035,16 +3016,17 @@ INLINE void fft_conv2d_10_row_at(
     const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->down_at);
     // Pass 1: sum_of.
-    LADDER(f32_v, sum_of_so_far);
+    LADDER(RUNNING(f32_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(su, g->host, {
             const f32_v down_read = READ(f32_v, down, AT(g->down_at) + su * STRIDE(g->down_per_su), STRIDE(g->down_per_su));
             const f32_v filter_rows_read = READ(f32_v, filter_rows, AT(g->filter_rows_at) + su * STRIDE(g->filter_rows_per_su), STRIDE(g->filter_rows_per_su));
-            CLIMB_SHARED(f32_v, sum_of_so_far, DUE_LANES ? down_read * filter_rows_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, down_read * filter_rows_read, 0.0f));
         })
     }
-    f32 sum_of = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_so_far));
+    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) SET(f32, filters, AT(g->filters_at), sum_of);
 }
@@ -3060,7 +3042,9 @@ ENTRY(fft_conv2d_10_split_row)(const Geometry geometry, __global const f32 *rest
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -3125,7 +3109,7 @@ INLINE void fft_conv2d_10_column_at(
         EACH_STEP(su, g->host, {
             const f32_v down_read = READ(f32_v, down, AT(g->down_at) + su * g->down_per_su, STEP_OF(g->down_at));
             const f32_v filter_rows_read = READ(f32_v, filter_rows, AT(g->filter_rows_at) + su * g->filter_rows_per_su, STEP_OF(g->filter_rows_at));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, down_read * filter_rows_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? down_read * filter_rows_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -3144,7 +3128,9 @@ ENTRY(fft_conv2d_10_split_column)(const Geometry geometry, __global const f32 *r
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -3285,27 +3271,35 @@ ENTRY(fft_conv2d_11_transpose)(const Geometry geometry, __global const f32 *rest
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(f32_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(f32_v) all; SCALAR_OF(f32_v) row[STACKED]; } Stack;
+    __local WORD_OF(f32_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(f32_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = fft_conv2d_11_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(f32_v, spectra, AT(g->spectra_at), g->spectra_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(f32_v, spectra, AT(g->spectra_at), g->spectra_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -3359,15 +3353,9 @@ INLINE void fft_conv2d_11_map_at(
     const ix source = AT(g->source_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        f32_v chosen;
-        if (part == source) {
-            const f32_v fft_p_2_pair_read = READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at));
-            chosen = fft_p_2_pair_read;
-        } else {
-            const f32_v fft_q_2_pair_read = READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at));
-            chosen = source < part ? fft_q_2_pair_read : -fft_q_2_pair_read;
-        }
-        WRITE(f32_v, spectra, AT(g->spectra_at), STEP_OF(g->spectra_at), chosen);
+        const f32_v fft_p_2_pair_read = READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at));
+        const f32_v fft_q_2_pair_read = READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at));
+        WRITE(f32_v, spectra, AT(g->spectra_at), STEP_OF(g->spectra_at), part == source ? fft_p_2_pair_read : source < part ? fft_q_2_pair_read : -fft_q_2_pair_read);
     }
 }
 #endif
@@ -3384,21 +3372,21 @@ ENTRY(fft_conv2d_11_map)(const Geometry geometry, __global const f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_11_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_11_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -3447,21 +3435,21 @@ ENTRY(fft_conv2d_11_map_masked)(const Geometry geometry, __global const f32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_11_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_11_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -3904,8 +3892,9 @@ INLINE void fft_conv2d_12_row_at(
     const Geometry *g, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->spectra_at);
     // Pass 1: sum_of.
-    LADDER(f32_v, sum_of_so_far);
+    LADDER(RUNNING(f32_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(c, g->C, {
             LADDER(f32_v, sum_of_2_so_far);
@@ -3915,10 +3904,10 @@ INLINE void fft_conv2d_12_row_at(
                 CLIMB(f32_v, sum_of_2_so_far, spectra_read * filters_read);
             }
             f32_v sum_of_2 = TOTAL(f32_v, sum_of_2_so_far);
-            CLIMB_SHARED(f32_v, sum_of_so_far, DUE_LANES ? sum_of_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, sum_of_2, 0.0f));
         })
     }
-    f32 sum_of = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_so_far));
+    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) SET(f32, mixed, AT(g->mixed_at), sum_of);
 }
@@ -3934,7 +3923,9 @@ ENTRY(fft_conv2d_12_split_row)(const Geometry geometry, __global const f32 *rest
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -4004,7 +3995,7 @@ INLINE void fft_conv2d_12_column_at(
                 CLIMB(f32_v, sum_of_2_so_far, spectra_read * filters_read);
             }
             f32_v sum_of_2 = TOTAL(f32_v, sum_of_2_so_far);
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, sum_of_2);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? sum_of_2 : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -4023,7 +4014,9 @@ ENTRY(fft_conv2d_12_split_column)(const Geometry geometry, __global const f32 *r
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -4159,13 +4152,13 @@ ENTRY(fft_conv2d_13_map)(const Geometry geometry, __global const f32 *restrict m
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
     }
 #else
@@ -4248,14 +4241,15 @@ INLINE void fft_conv2d_14_row_at(
     const Geometry *g, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->fft_p_3_pair_at_2);
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
     const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
     const ix first = chosen * g->joined * g->runs + s;
     // Pass 1: sum_of, sum_of_2.
-    LADDER(f32_v, sum_of_so_far);
-    LADDER(f32_v, sum_of_2_so_far);
+    LADDER(RUNNING(f32_v), sum_of_so_far);
+    LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
@@ -4274,12 +4268,12 @@ INLINE void fft_conv2d_14_row_at(
             const f32_v fft_q_3_pair_read = READ_IF(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * STRIDE(g->fft_q_3_pair_per_j), STRIDE(g->fft_q_3_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_3_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_3_read_2 = GATHER(f32_v, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, DUE_LANES ? chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, DUE_LANES ? chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read, 0.0f));
         })
     }
-    f32 sum_of = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_so_far));
-    f32 sum_of_2 = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_2_so_far));
+    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
+    f32 sum_of_2 = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_2_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     COMBINE(f32, ADD, sum_of_2, 0, 1);
     if (RUNS(1) && LEADS) {
@@ -4339,13 +4333,8 @@ INLINE void fft_conv2d_14_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FH;
             const truth test_2 = g->host_3 != 0 && test;
-            f32_v chosen_2;
-            if (test) {
-                const f32_v fft_p_3_pair_read = test_2 ? READ(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, STEP_OF(g->fft_p_3_pair_at_2)) : SPLAT(f32_v, 0.0f);
-                chosen_2 = fft_p_3_pair_read;
-            } else {
-                chosen_2 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_p_3_pair_read = test_2 ? READ(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, STEP_OF(g->fft_p_3_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_2 = test ? fft_p_3_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
                 chosen_3 = 0;
@@ -4354,16 +4343,11 @@ INLINE void fft_conv2d_14_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_3_read = READ(f32_v, fft_roots_3, AT(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step, STEP_OF(g->fft_roots_3_at));
-            f32_v chosen_4;
-            if (test) {
-                const f32_v fft_q_3_pair_read = test_2 ? READ(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, STEP_OF(g->fft_q_3_pair_at)) : SPLAT(f32_v, 0.0f);
-                chosen_4 = fft_q_3_pair_read;
-            } else {
-                chosen_4 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_q_3_pair_read = test_2 ? READ(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, STEP_OF(g->fft_q_3_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_4 = test ? fft_q_3_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_3_read_2 = READ(f32_v, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step, STEP_OF(g->fft_roots_3_at_2));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -4450,8 +4434,8 @@ INLINE void fft_conv2d_14_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_3_read_2 = GATHER(f32_v, fft_roots_3, AT_LANES(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step, SPLAT(truth_v, 1));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -4665,21 +4649,21 @@ ENTRY(fft_conv2d_15_map)(const Geometry geometry, __global const f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_15_map_at(g, fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_15_map_at(g, fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -4751,21 +4735,21 @@ ENTRY(fft_conv2d_15_map_masked)(const Geometry geometry, __global const f32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fft_conv2d_15_map_masked_at(g, fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_15_map_masked_at(g, fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -4869,14 +4853,15 @@ INLINE void fft_conv2d_16_row_at(
     const Geometry *g, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->fft_p_4_pair_at_2);
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
     const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
     const ix first = chosen * g->joined * g->runs + s;
     // Pass 1: sum_of, sum_of_2.
-    LADDER(f32_v, sum_of_so_far);
-    LADDER(f32_v, sum_of_2_so_far);
+    LADDER(RUNNING(f32_v), sum_of_so_far);
+    LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
             const ix_v sum = first + LANES_FROM(j) * g->runs;
@@ -4895,12 +4880,12 @@ INLINE void fft_conv2d_16_row_at(
             const f32_v fft_q_4_pair_read = READ_IF(f32_v, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * STRIDE(g->fft_q_4_pair_per_j), STRIDE(g->fft_q_4_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_4_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_4_read_2 = GATHER(f32_v, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, DUE_LANES ? chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, DUE_LANES ? chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read, 0.0f));
         })
     }
-    f32 sum_of = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_so_far));
-    f32 sum_of_2 = ACROSS_LANES(f32_v, ADD, TOTAL(f32_v, sum_of_2_so_far));
+    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
+    f32 sum_of_2 = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_2_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     COMBINE(f32, ADD, sum_of_2, 0, 1);
     if (RUNS(1) && LEADS) {
@@ -4960,13 +4945,8 @@ INLINE void fft_conv2d_16_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FW;
             const truth test_2 = g->host_3 != 0 && test;
-            f32_v chosen_2;
-            if (test) {
-                const f32_v fft_p_4_pair_read = test_2 ? READ(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, STEP_OF(g->fft_p_4_pair_at_2)) : SPLAT(f32_v, 0.0f);
-                chosen_2 = fft_p_4_pair_read;
-            } else {
-                chosen_2 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_p_4_pair_read = test_2 ? READ(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, STEP_OF(g->fft_p_4_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_2 = test ? fft_p_4_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
                 chosen_3 = 0;
@@ -4975,16 +4955,11 @@ INLINE void fft_conv2d_16_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_4_read = READ(f32_v, fft_roots_4, AT(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step, STEP_OF(g->fft_roots_4_at));
-            f32_v chosen_4;
-            if (test) {
-                const f32_v fft_q_4_pair_read = test_2 ? READ(f32_v, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, STEP_OF(g->fft_q_4_pair_at)) : SPLAT(f32_v, 0.0f);
-                chosen_4 = fft_q_4_pair_read;
-            } else {
-                chosen_4 = SPLAT(f32_v, 0.0f);
-            }
+            const f32_v fft_q_4_pair_read = test_2 ? READ(f32_v, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, STEP_OF(g->fft_q_4_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v chosen_4 = test ? fft_q_4_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_4_read_2 = READ(f32_v, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step, STEP_OF(g->fft_roots_4_at_2));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -5071,8 +5046,8 @@ INLINE void fft_conv2d_16_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_4_read_2 = GATHER(f32_v, fft_roots_4, AT_LANES(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step, SPLAT(truth_v, 1));
-            if (due) CLIMB_SHARED(f32_v, sum_of_so_far, chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2);
-            if (due) CLIMB_SHARED(f32_v, sum_of_2_so_far, chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read);
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2 : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -5283,27 +5258,35 @@ ENTRY(fft_conv2d_17_transpose)(const Geometry geometry, __global const f32 *rest
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(f32_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(f32_v) all; SCALAR_OF(f32_v) row[STACKED]; } Stack;
+    __local WORD_OF(f32_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(f32_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = fft_conv2d_17_transpose_at(g, fft_p_4_pair, bias, y, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(f32_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(f32_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -5403,27 +5386,27 @@ ENTRY(fft_conv2d_17_map)(const Geometry geometry, __global const f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_17_map_at(g, fft_p_4_pair, bias, y, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_17_map_at(g, fft_p_4_pair, bias, y, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 fft_conv2d_17_map_at(g, fft_p_4_pair, bias, y, p, live, true, whole / VEC);
@@ -5488,27 +5471,27 @@ ENTRY(fft_conv2d_17_map_masked)(const Geometry geometry, __global const f32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_17_map_masked_at(g, fft_p_4_pair, bias, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fft_conv2d_17_map_masked_at(g, fft_p_4_pair, bias, y, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_17_map_masked_at(g, fft_p_4_pair, bias, y, p, live, true);

@@ -202,19 +202,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_4_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_1_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -236,19 +239,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_roots_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_4_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -264,7 +270,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_1_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -323,19 +329,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_2_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_2_map": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_2_map": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                 )
                 return
@@ -357,19 +366,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes_4, fft_q_pair_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_2_map_masked": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_2_map_masked": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                 )
                 return
@@ -386,7 +398,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_2_general": 1, "OPT_layout": planning.option(layout), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                 buffers=("x", "$workspace", "$workspace"),
             )
 
@@ -423,19 +435,23 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
                 fields = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FW), *values)
-                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (4 if part_14 % 4 == 0 and (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), vec)))
-                step = call.knob(f"fft_conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
+                part_20 = (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2))
+                part_21 = (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2))
+                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_pair_at, 0, part_21, vec))
                 group = call.knob(f"fft_conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"fft_conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, part_21, vec)))))
+                step = call.knob(f"fft_conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_3_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_3_row_{form_name}",
                     legal=(
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_pair.strides, 2) * runs) <= 1 and abs(planning.at(fft_q_pair.strides, 2) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -448,10 +464,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_conv2d_3_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_3_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_3_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -481,7 +497,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_3_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -510,7 +526,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_3_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -527,7 +543,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_conv2d_3_general": 1, "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -575,19 +591,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_2_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_3_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_4_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_4_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_4_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_4_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -609,19 +628,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_roots_2_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_3_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -637,7 +659,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_4_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -694,15 +716,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_5_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_5_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"fft_conv2d_5_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_5_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_5_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -725,7 +748,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_5_general": 1, "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, 1, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
             )
 
@@ -762,19 +785,23 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
                 fields = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FH), *values)
-                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (4 if part_14 % 4 == 0 and (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), vec)))
-                step = call.knob(f"fft_conv2d_6_row_{form_name}", "STEP", 1 if dense else 0)
+                part_20 = (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1))
+                part_21 = (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1))
+                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_2_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_2_pair_at, 0, part_21, vec))
                 group = call.knob(f"fft_conv2d_6_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"fft_conv2d_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, part_21, vec)))))
+                step = call.knob(f"fft_conv2d_6_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_6_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_6_row_{form_name}",
                     legal=(
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_2_pair.strides, 1) * runs) <= 1 and abs(planning.at(fft_q_2_pair.strides, 1) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -787,10 +814,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_conv2d_6_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_6_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_6_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -820,7 +847,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_6_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -849,7 +876,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_6_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -866,7 +893,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_conv2d_6_general": 1, "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -912,19 +939,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_7_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_7_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, across_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_7_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_7_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_7_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_7_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -946,19 +976,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, across_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_7_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -974,7 +1007,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_7_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace",),
             )
 
@@ -1021,19 +1054,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_8_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_8_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, down_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_8_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_8_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -1055,19 +1091,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, down_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_8_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -1083,7 +1122,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_8_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace",),
             )
 
@@ -1178,19 +1217,21 @@ def plan(call: Call) -> None:
             values = (KW, planning.at(across.strides, 2), planning.at(w.strides, 3))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, KW + 1048576, *forms_2, *reaches, *values, 0, KW - 1))
             fields_2 = (*planning.reach((2, Half, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
-            vec_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "VEC", (4 if KW % 4 == 0 and (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            dense = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, across_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2)))
-            step = call.knob(f"fft_conv2d_9_split_row_{form_name}", "STEP", 1 if dense else 0)
+            vec_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), 4) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, across_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             group_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"fft_conv2d_9_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), vec_2)))))
+            step = call.knob(f"fft_conv2d_9_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"fft_conv2d_9_split_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -1206,27 +1247,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_conv2d_9_split_row_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_9_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_9_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "w", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "VEC", (4 if KW % 4 == 0 and (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            dense_2 = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, across_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3)))
-            step_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), 4) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, across_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
             group_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), vec_3)))))
+            step_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"fft_conv2d_9_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(across.strides, 2)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1239,10 +1282,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"fft_conv2d_9_row_{form_name}",
                     "row",
-                    {"BUILD_fft_conv2d_9_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_9_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "w", "$workspace"),
                 )
                 return
@@ -1277,7 +1320,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_9_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "w", "$workspace", "$workspace"),
                     )
                 return
@@ -1306,7 +1349,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_conv2d_9_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "w", "$workspace"),
                 )
                 return
@@ -1323,7 +1366,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_9_general": 1, "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                 buffers=("$workspace", "w", "$workspace"),
             )
 
@@ -1419,21 +1462,23 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, 2 * KH + 1048576, *forms_2, *reaches, *values, 0, 2 * KH - 1))
             fields_2 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *values)
             length = 2 * KH
-            vec_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "VEC", (4 if length % 4 == 0 and (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 1) if target.gpu else 16 if length > 8 else 8)
-            dense = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (planning.aligned(axes, down_at_2, 0, (), vec_2) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_2)))
-            step = call.knob(f"fft_conv2d_10_split_row_{form_name}", "STEP", 1 if dense else 0)
+            vec_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), 4) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+            whole = planning.mod(length, vec_2) == 0 and (planning.aligned(axes, down_at_2, 0, (), vec_2) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_2))
             group_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"fft_conv2d_10_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), vec_2)))))
+            step = call.knob(f"fft_conv2d_10_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"fft_conv2d_10_split_row_{form_name}",
                 legal=(
                     (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
                     (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts_2 > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -1449,29 +1494,31 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_conv2d_10_split_row_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_10_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_10_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "VEC", (4 if length % 4 == 0 and (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 1) if target.gpu else 16 if length > 8 else 8)
-            dense_2 = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (planning.aligned(axes, down_at_2, 0, (), vec_3) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_3)))
-            step_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), 4) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+            whole_2 = planning.mod(length, vec_3) == 0 and (planning.aligned(axes, down_at_2, 0, (), vec_3) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_3))
             group_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), vec_3)))))
+            step_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"fft_conv2d_10_row_{form_name}",
                 legal=(
                     (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
                     (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(length, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(length, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.flat_step((2, KH), down.strides[2:4])) <= 1 and abs(planning.flat_step((2, KH), filter_rows.strides[:2])) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1484,10 +1531,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"fft_conv2d_10_row_{form_name}",
                     "row",
-                    {"BUILD_fft_conv2d_10_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_10_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1524,7 +1571,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_10_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                 return
@@ -1555,7 +1602,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_conv2d_10_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1577,7 +1624,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_10_general": 1, "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_3)),
+                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_3)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
@@ -1618,7 +1665,6 @@ def plan(call: Call) -> None:
                 f"fft_conv2d_11_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1627,15 +1673,16 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"fft_conv2d_11_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_11_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 4 >= 64 and planning.aligned(axes, spectra_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"fft_conv2d_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_fft_conv2d_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_fft_conv2d_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1662,19 +1709,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, spectra_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, extent, steady, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_11_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1696,19 +1746,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, spectra_at, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, extent, steady, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_11_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_11_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1724,7 +1777,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_11_general": 1, "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
@@ -1819,19 +1872,21 @@ def plan(call: Call) -> None:
             values = (C, planning.at(spectra.strides, 4), planning.at(spectra.strides, 5), planning.at(filters.strides, 0), planning.at(filters.strides, 3))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 2, 2, 0, 1, 0, C - 1))
             fields_2 = (*planning.reach((FH, Half, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Half, C, O_), filters.strides, filters.offset), 1, 0, *values)
-            vec_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "VEC", (4 if C % 4 == 0 and (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 1) if target.gpu else 16 if C > 8 else 8)
-            dense = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_2) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_2)))
-            step = call.knob(f"fft_conv2d_12_split_row_{form_name}", "STEP", 1 if dense else 0)
+            vec_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 4 if planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), 4) and C > 1024 else 1) if target.gpu else 16 if C > 8 else 8)
+            whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_2) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_2))
             group_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"fft_conv2d_12_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 4 if C <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), vec_2) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), vec_2)))))
+            step = call.knob(f"fft_conv2d_12_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"fft_conv2d_12_split_row_{form_name}",
                 legal=(
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(C, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(C, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts_3 > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -1847,27 +1902,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_conv2d_12_split_row_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_12_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_12_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "VEC", (4 if C % 4 == 0 and (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 1) if target.gpu else 16 if C > 8 else 8)
-            dense_2 = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_3) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_3)))
-            step_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 4 if planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), 4) and C > 1024 else 1) if target.gpu else 16 if C > 8 else 8)
+            whole_2 = planning.mod(C, vec_3) == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_3) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_3))
             group_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "GROUP", planning.power_of_two(min(256 if C <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 4 if C <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), vec_3) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), vec_3)))))
+            step_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"fft_conv2d_12_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(C, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(C, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(spectra.strides, 5)) <= 1 and abs(planning.at(filters.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1880,10 +1937,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"fft_conv2d_12_row_{form_name}",
                     "row",
-                    {"BUILD_fft_conv2d_12_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_12_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1918,7 +1975,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_12_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                 return
@@ -1947,7 +2004,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_conv2d_12_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1964,7 +2021,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_12_general": 1, "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
@@ -2009,15 +2066,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_13_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_13_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_3_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_3_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"fft_conv2d_13_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_13_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_13_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -2033,7 +2091,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_13_general": 1, "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
@@ -2070,19 +2128,23 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
                 fields = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FH), *values)
-                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (4 if part_14 % 4 == 0 and (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), vec)))
-                step = call.knob(f"fft_conv2d_14_row_{form_name}", "STEP", 1 if dense else 0)
+                part_20 = (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1))
+                part_21 = (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1))
+                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_3_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_3_pair_at, 0, part_21, vec))
                 group = call.knob(f"fft_conv2d_14_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"fft_conv2d_14_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, part_21, vec)))))
+                step = call.knob(f"fft_conv2d_14_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_14_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_14_row_{form_name}",
                     legal=(
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_3_pair.strides, 1) * runs) <= 1 and abs(planning.at(fft_q_3_pair.strides, 1) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -2095,10 +2157,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_conv2d_14_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_14_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_14_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -2128,7 +2190,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_14_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -2157,7 +2219,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_14_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -2174,7 +2236,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_conv2d_14_general": 1, "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -2227,19 +2289,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fft_conv2d_15_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_15_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_4_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_4_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_15_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_15_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_15_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_15_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -2261,19 +2326,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes_4, fft_q_4_pair_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_15_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_15_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_15_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -2289,7 +2357,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_15_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
             )
 
@@ -2326,19 +2394,23 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
                 fields = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FW), *values)
-                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (4 if part_14 % 4 == 0 and (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), vec)))
-                step = call.knob(f"fft_conv2d_16_row_{form_name}", "STEP", 1 if dense else 0)
+                part_20 = (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2))
+                part_21 = (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2))
+                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_4_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_4_pair_at, 0, part_21, vec))
                 group = call.knob(f"fft_conv2d_16_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"fft_conv2d_16_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, part_21, vec)))))
+                step = call.knob(f"fft_conv2d_16_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_16_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_16_row_{form_name}",
                     legal=(
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_4_pair.strides, 2) * runs) <= 1 and abs(planning.at(fft_q_4_pair.strides, 2) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -2351,10 +2423,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"fft_conv2d_16_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_16_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_16_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -2384,7 +2456,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_16_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -2413,7 +2485,7 @@ def plan(call: Call) -> None:
                         {"BUILD_fft_conv2d_16_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -2430,7 +2502,7 @@ def plan(call: Call) -> None:
                     {"BUILD_fft_conv2d_16_general": 1, "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -2479,7 +2551,6 @@ def plan(call: Call) -> None:
                 f"fft_conv2d_17_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -2488,15 +2559,16 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"fft_conv2d_17_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_17_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 4 >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"fft_conv2d_17_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_fft_conv2d_17_transpose": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_fft_conv2d_17_transpose": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                 )
                 return
@@ -2523,19 +2595,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_17_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_17_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, extent, steady, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"fft_conv2d_17_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_17_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_17_map": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_17_map": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                 )
                 return
@@ -2557,19 +2632,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, extent, steady, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"fft_conv2d_17_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_17_map_masked": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_17_map_masked": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                 )
                 return
@@ -2584,7 +2662,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fft_conv2d_17_general": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields)),
+                geometry=planning.geometry(index_4, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields)),
                 buffers=("$workspace", "bias", "y"),
             )
 

@@ -46,13 +46,13 @@ ENTRY(fill_map)(const Geometry geometry, __global T_t *restrict y) {
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         fill_map_at(g, y, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         fill_map_at(g, y, p, live, true);
     }
 #else

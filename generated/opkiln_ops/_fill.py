@@ -56,15 +56,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"fill_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fill_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"fill_map_{form_name}",
                     "map",
-                    {"BUILD_fill_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fill_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], value), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, y_at), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], value), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, y_at), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("y",),
                 )
                 return
@@ -78,7 +79,7 @@ def plan(call: Call) -> None:
                 {"BUILD_fill_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], value), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, y_at), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], value), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, y_at), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("y",),
             )
 

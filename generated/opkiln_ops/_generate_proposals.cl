@@ -77,21 +77,21 @@ ENTRY(generate_proposals_1_map)(const Geometry geometry, __global const T_t *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_1_map_at(g, scores, flat, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_1_map_at(g, scores, flat, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -151,21 +151,21 @@ ENTRY(generate_proposals_1_map_masked)(const Geometry geometry, __global const T
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_1_map_masked_at(g, scores, flat, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_1_map_masked_at(g, scores, flat, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -283,21 +283,21 @@ ENTRY(generate_proposals_2_map)(const Geometry geometry, __global const T_t *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_2_map_at(g, flat, top_k_keys, top_k_places, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_2_map_at(g, flat, top_k_keys, top_k_places, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -345,21 +345,21 @@ ENTRY(generate_proposals_2_map_masked)(const Geometry geometry, __global const T
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_2_map_masked_at(g, flat, top_k_keys, top_k_places, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_2_map_masked_at(g, flat, top_k_keys, top_k_places, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -458,68 +458,36 @@ INLINE void generate_proposals_3_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->host_4;
-        T_wide_t last;
-        if (test) {
-            const T_t top_k_keys_read = g->host_5 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
-            last = WIDEN(T_t, top_k_keys_read, 1.0f, 0);
-        } else {
-            last = (T_wide_t)0.0f;
-        }
+        const T_t top_k_keys_read = g->host_5 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
+        const T_wide_t last = test ? WIDEN(T_t, top_k_keys_read, 1.0f, 0) : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->host_4;
-        T_wide_t rival;
-        if (test_2) {
-            const T_t top_k_keys_read_2 = g->host_5 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
-            rival = WIDEN(T_t, top_k_keys_read_2, 1.0f, 0);
-        } else {
-            rival = (T_wide_t)0.0f;
-        }
+        const T_t top_k_keys_read_2 = g->host_5 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
+        const T_wide_t rival = test_2 ? WIDEN(T_t, top_k_keys_read_2, 1.0f, 0) : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
     }
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->host_4;
-    T_wide_t chosen_2;
-    if (test_3) {
-        const T_t top_k_keys_read_3 = g->host_5 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
-        chosen_2 = WIDEN(T_t, top_k_keys_read_3, 1.0f, 0);
-    } else {
-        chosen_2 = (T_wide_t)0.0f;
-    }
+    const T_t top_k_keys_read_3 = g->host_5 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
+    const T_wide_t chosen_2 = test_3 ? WIDEN(T_t, top_k_keys_read_3, 1.0f, 0) : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->host_4;
-    T_wide_t chosen_3;
-    if (test_4) {
-        const T_t top_k_keys_read_4 = g->host_5 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
-        chosen_3 = WIDEN(T_t, top_k_keys_read_4, 1.0f, 0);
-    } else {
-        chosen_3 = (T_wide_t)0.0f;
-    }
+    const T_t top_k_keys_read_4 = g->host_5 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
+    const T_wide_t chosen_3 = test_4 ? WIDEN(T_t, top_k_keys_read_4, 1.0f, 0) : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->host_4;
     const truth test_6 = g->host_5 != 0 && test_5;
-    T_t chosen_4;
-    if (test_5) {
-        const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_t)0;
-        chosen_4 = top_k_keys_read_5;
-    } else {
-        chosen_4 = CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0);
-    }
+    const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_t)0;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        i32_v chosen_5;
-        if (test_5) {
-            const i32_v top_k_places_read = test_6 ? READ(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2)) : SPLAT(i32_v, 0);
-            chosen_5 = top_k_places_read;
-        } else {
-            chosen_5 = SPLAT(i32_v, 0);
-        }
-        WRITE(T_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), SPLAT(T_t_v, chosen_4));
-        WRITE(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), chosen_5);
+        const i32_v top_k_places_read = test_6 ? READ(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2)) : SPLAT(i32_v, 0);
+        WRITE(T_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), SPLAT(T_t_v, test_5 ? top_k_keys_read_5 : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
+        WRITE(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test_5 ? top_k_places_read : SPLAT(i32_v, 0));
     }
 }
 #endif
@@ -536,21 +504,21 @@ ENTRY(generate_proposals_3_stencil)(const Geometry geometry, __global T_t *restr
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_3_stencil_at(g, top_k_keys, top_k_places, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_3_stencil_at(g, top_k_keys, top_k_places, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -666,21 +634,21 @@ ENTRY(generate_proposals_3_stencil_masked)(const Geometry geometry, __global T_t
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_3_stencil_masked_at(g, top_k_keys, top_k_places, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_3_stencil_masked_at(g, top_k_keys, top_k_places, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -998,27 +966,35 @@ ENTRY(generate_proposals_4_transpose)(const Geometry geometry, __global const i3
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = generate_proposals_4_transpose_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, boxes, AT(g->boxes_at), g->boxes_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, boxes, AT(g->boxes_at), g->boxes_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -1189,22 +1165,16 @@ INLINE void generate_proposals_4_map_at(
             }
             if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-            T_wide_t_v chosen_20;
             if (test_2) {
                 const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
-                chosen_20 = x1;
+                chosen_21 = x1;
+            } else if (test_3) {
+                const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+                chosen_21 = y0;
             } else {
-                T_wide_t_v chosen_19;
-                if (test_3) {
-                    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
-                    chosen_19 = y0;
-                } else {
-                    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
-                    chosen_19 = x0;
-                }
-                chosen_20 = chosen_19;
+                const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+                chosen_21 = x0;
             }
-            chosen_21 = chosen_20;
         }
         i32_v chosen_24;
         if (interior) {
@@ -1216,16 +1186,14 @@ INLINE void generate_proposals_4_map_at(
             const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_7 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_8 ? max_of_2 : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_13 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
             const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_16 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_17 ? max_of_2 : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_20 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
             const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4));
-            i32_v chosen_23;
             if (test) {
-                chosen_23 = max_of_5;
+                chosen_24 = max_of_5;
             } else {
                 const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_22 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_23 ? max_of_2 : SPLAT(i32_v, 0)), test_24 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_26 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
                 const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_27 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_28 ? max_of_2 : SPLAT(i32_v, 0)), test_29 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_31 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
                 const i32_v max_of_8 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_6, max_of)), MAX(i32_v, max_of, max_of_7));
-                chosen_23 = test_2 ? max_of_8 : test_3 ? max_of_5 : max_of_8;
+                chosen_24 = test_2 ? max_of_8 : test_3 ? max_of_5 : max_of_8;
             }
-            chosen_24 = chosen_23;
         }
         REPORT_LANES(chosen_24);
         WRITE(T_wide_t_v, boxes, AT(g->boxes_at), STEP_OF(g->boxes_at), chosen_21);
@@ -1245,27 +1213,27 @@ ENTRY(generate_proposals_4_map)(const Geometry geometry, __global const i32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true, whole / VEC);
@@ -1447,27 +1415,27 @@ ENTRY(generate_proposals_4_map_masked)(const Geometry geometry, __global const i
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true);
@@ -1627,22 +1595,16 @@ INLINE void generate_proposals_4_general_at(
             chosen_18 = (T_wide_t)0.0f;
         }
         const T_wide_t reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t, MIN(T_wide_t, chosen_18, LOG(T_wide_t, (T_wide_t)62.5f)));
-        T_wide_t chosen_20;
         if (test_16) {
             const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->host_2));
-            chosen_20 = x1;
+            chosen_21 = x1;
+        } else if (test_27) {
+            const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host));
+            chosen_21 = y0;
         } else {
-            T_wide_t chosen_19;
-            if (test_27) {
-                const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host));
-                chosen_19 = y0;
-            } else {
-                const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host_2));
-                chosen_19 = x0;
-            }
-            chosen_20 = chosen_19;
+            const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host_2));
+            chosen_21 = x0;
         }
-        chosen_21 = chosen_20;
     }
     const i32 chosen_22 = g->host_6 != 0 ? 0 : 1;
     const i32 max_of = MAX(i32, MAX(i32, chosen_22, test_2 ? chosen_22 : 0), chosen_22);
@@ -1854,27 +1816,35 @@ ENTRY(generate_proposals_5_transpose)(const Geometry geometry, __global const i3
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = generate_proposals_5_transpose_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, nms_top_k_x, AT(g->nms_top_k_x_at), g->nms_top_k_x_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, nms_top_k_x, AT(g->nms_top_k_x_at), g->nms_top_k_x_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -2075,14 +2045,14 @@ ENTRY(generate_proposals_5_map)(const Geometry geometry, __global const i32 *res
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
     }
 #else
@@ -2093,7 +2063,7 @@ ENTRY(generate_proposals_5_map)(const Geometry geometry, __global const i32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
@@ -2265,14 +2235,14 @@ ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
     }
 #else
@@ -2283,7 +2253,7 @@ ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
@@ -2516,21 +2486,21 @@ ENTRY(generate_proposals_6_map)(const Geometry geometry, __global const T_wide_t
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_6_map_at(g, nms_top_k_x, top_k_keys_2, top_k_places_2, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_6_map_at(g, nms_top_k_x, top_k_keys_2, top_k_places_2, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -2578,21 +2548,21 @@ ENTRY(generate_proposals_6_map_masked)(const Geometry geometry, __global const T
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_6_map_masked_at(g, nms_top_k_x, top_k_keys_2, top_k_places_2, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_6_map_masked_at(g, nms_top_k_x, top_k_keys_2, top_k_places_2, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -2689,68 +2659,36 @@ INLINE void generate_proposals_7_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->K;
-        T_wide_t last;
-        if (test) {
-            const T_wide_t top_k_keys_2_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
-            last = top_k_keys_2_read;
-        } else {
-            last = (T_wide_t)0.0f;
-        }
+        const T_wide_t top_k_keys_2_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t last = test ? top_k_keys_2_read : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->K;
-        T_wide_t rival;
-        if (test_2) {
-            const T_wide_t top_k_keys_2_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
-            rival = top_k_keys_2_read_2;
-        } else {
-            rival = (T_wide_t)0.0f;
-        }
+        const T_wide_t top_k_keys_2_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t rival = test_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
     }
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->K;
-    T_wide_t chosen_2;
-    if (test_3) {
-        const T_wide_t top_k_keys_2_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
-        chosen_2 = top_k_keys_2_read_3;
-    } else {
-        chosen_2 = (T_wide_t)0.0f;
-    }
+    const T_wide_t top_k_keys_2_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+    const T_wide_t chosen_2 = test_3 ? top_k_keys_2_read_3 : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->K;
-    T_wide_t chosen_3;
-    if (test_4) {
-        const T_wide_t top_k_keys_2_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
-        chosen_3 = top_k_keys_2_read_4;
-    } else {
-        chosen_3 = (T_wide_t)0.0f;
-    }
+    const T_wide_t top_k_keys_2_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+    const T_wide_t chosen_3 = test_4 ? top_k_keys_2_read_4 : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->K;
     const truth test_6 = g->host_4 != 0 && test_5;
-    T_wide_t chosen_4;
-    if (test_5) {
-        const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
-        chosen_4 = top_k_keys_2_read_5;
-    } else {
-        chosen_4 = (T_wide_t)0.0f;
-    }
+    const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        i32_v chosen_5;
-        if (test_5) {
-            const i32_v top_k_places_2_read = test_6 ? READ(i32_v, top_k_places_2, AT(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step, STEP_OF(g->top_k_places_2_at_2)) : SPLAT(i32_v, 0);
-            chosen_5 = top_k_places_2_read;
-        } else {
-            chosen_5 = SPLAT(i32_v, 0);
-        }
-        WRITE(T_wide_t_v, top_k_keys_2, AT(g->top_k_keys_2_at), STEP_OF(g->top_k_keys_2_at), SPLAT(T_wide_t_v, chosen_4));
-        WRITE(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), chosen_5);
+        const i32_v top_k_places_2_read = test_6 ? READ(i32_v, top_k_places_2, AT(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step, STEP_OF(g->top_k_places_2_at_2)) : SPLAT(i32_v, 0);
+        WRITE(T_wide_t_v, top_k_keys_2, AT(g->top_k_keys_2_at), STEP_OF(g->top_k_keys_2_at), SPLAT(T_wide_t_v, test_5 ? top_k_keys_2_read_5 : (T_wide_t)0.0f));
+        WRITE(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), test_5 ? top_k_places_2_read : SPLAT(i32_v, 0));
     }
 }
 #endif
@@ -2767,21 +2705,21 @@ ENTRY(generate_proposals_7_stencil)(const Geometry geometry, __global T_wide_t *
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_7_stencil_at(g, top_k_keys_2, top_k_places_2, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_7_stencil_at(g, top_k_keys_2, top_k_places_2, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -2897,21 +2835,21 @@ ENTRY(generate_proposals_7_stencil_masked)(const Geometry geometry, __global T_w
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_7_stencil_masked_at(g, top_k_keys_2, top_k_places_2, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_7_stencil_masked_at(g, top_k_keys_2, top_k_places_2, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -3083,27 +3021,35 @@ ENTRY(generate_proposals_8_transpose)(const Geometry geometry, __global const T_
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), g->top_k_values_2_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), g->top_k_values_2_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -3160,16 +3106,21 @@ ENTRY(generate_proposals_8_map)(const Geometry geometry, __global const T_wide_t
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
-        WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, !ACROSS));
+        // All reads go first, so that they are in flight together.
+        T_wide_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, !ACROSS);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false));
+        const int live = left;
+        EACH_LAYER WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false));
     }
 #else
     // A work-item has a tile of vectors.
@@ -3179,7 +3130,7 @@ ENTRY(generate_proposals_8_map)(const Geometry geometry, __global const T_wide_t
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, true));
@@ -3304,27 +3255,35 @@ ENTRY(generate_proposals_9_transpose)(const Geometry geometry, __global const i3
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = generate_proposals_9_transpose_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, nms_corners, AT(g->nms_corners_at), g->nms_corners_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, nms_corners, AT(g->nms_corners_at), g->nms_corners_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -3430,27 +3389,27 @@ ENTRY(generate_proposals_9_map)(const Geometry geometry, __global const i32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_9_map_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_9_map_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_9_map_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, true, whole / VEC);
@@ -3521,27 +3480,27 @@ ENTRY(generate_proposals_9_map_masked)(const Geometry geometry, __global const i
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_9_map_masked_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_9_map_masked_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_9_map_masked_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, true);
@@ -3680,13 +3639,13 @@ ENTRY(generate_proposals_10_stencil)(const Geometry geometry, __global const T_w
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_10_stencil_at(g, nms_corners, nms_rivals, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_10_stencil_at(g, nms_corners, nms_rivals, p, live, true);
     }
 #else
@@ -3807,13 +3766,13 @@ ENTRY(generate_proposals_11_map)(const Geometry geometry, __global i32 *restrict
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_11_map_at(g, nms_kept, nms_kept_corners, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_11_map_at(g, nms_kept, nms_kept_corners, p, live, true);
     }
 #else
@@ -3904,13 +3863,14 @@ INLINE void generate_proposals_12_row_at(
     const Geometry *g, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->nms_kept_corners_at);
     const T_wide_t nms_corners_read = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at));
     const T_wide_t nms_corners_read_2 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_2));
     const T_wide_t nms_corners_read_3 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_3));
     const T_wide_t nms_corners_read_4 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_4));
     const T_wide_t product = (nms_corners_read - nms_corners_read_2) * (nms_corners_read_3 - nms_corners_read_4);
     // Pass 1: max_of.
-    i32_v max_of_so_far = SPLAT(i32_v, LOWEST(i32));
+    START(RUNNING(i32_v), max_of_so_far, LOWEST(i32));
     if (RUNS(0)) {
         EACH_VECTOR(s, g->host, {
             const T_wide_t_v nms_kept_corners_read = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at) + s * STRIDE(g->nms_kept_corners_per_s), STRIDE(g->nms_kept_corners_per_s));
@@ -3919,22 +3879,16 @@ INLINE void generate_proposals_12_row_at(
             const T_wide_t_v nms_kept_corners_read_4 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4) + s * STRIDE(g->nms_kept_corners_per_s), STRIDE(g->nms_kept_corners_per_s));
             const T_wide_t_v common = MAX(T_wide_t_v, MIN(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read), nms_kept_corners_read) - MAX(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_2), nms_kept_corners_read_2), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, MIN(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_3), nms_kept_corners_read_3) - MAX(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_4), nms_kept_corners_read_4), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const truth_v test = MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < common / (product + (nms_kept_corners_read - nms_kept_corners_read_2) * (nms_kept_corners_read_3 - nms_kept_corners_read_4) - common));
-            max_of_so_far = MAX(i32_v, max_of_so_far, DUE_LANES ? (test ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0)) : SPLAT(i32_v, LOWEST(i32)));
+            TAKE(RUNNING(i32_v), MAX, max_of_so_far, DUE_TERMS(i32_v, MAX, test ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0), LOWEST(i32)));
         })
     }
-    i32 max_of = ACROSS_LANES(i32_v, MAX, max_of_so_far);
+    i32 max_of = ACROSS_LANES(RUNNING(i32_v), MAX, max_of_so_far);
     COMBINE(i32, MAX, max_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const truth test_2 = interior || IN_BOX(g->box);
-        T_wide_t chosen;
-        if (test_2) {
-            const T_wide_t top_k_values_2_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values_2, AT(g->top_k_values_2_at)) : (T_wide_t)0.0f;
-            chosen = top_k_values_2_read;
-        } else {
-            chosen = (T_wide_t)-INFINITY;
-        }
+        const T_wide_t top_k_values_2_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values_2, AT(g->top_k_values_2_at)) : (T_wide_t)0.0f;
         const truth beaten = 0 < max_of;
-        SET(b8, nms_open, AT(g->nms_open_at), CONVERT(b8, truth, (T_wide_t)-INFINITY < chosen && !beaten, 1.0f, 0));
+        SET(b8, nms_open, AT(g->nms_open_at), CONVERT(b8, truth, (T_wide_t)-INFINITY < (test_2 ? top_k_values_2_read : (T_wide_t)-INFINITY) && !beaten, 1.0f, 0));
     }
 }
 #endif
@@ -4121,25 +4075,19 @@ INLINE void generate_proposals_13_stencil_at(
     const ix c = AT(g->c_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        i32_v chosen;
-        if (g->host != 0) {
-            const i32_v nms_totals_read = g->host_2 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2)) : SPLAT(i32_v, 0);
-            chosen = nms_totals_read;
-        } else {
-            chosen = SPLAT(i32_v, 0);
-        }
+        const i32_v nms_totals_read = g->host_2 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2)) : SPLAT(i32_v, 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
             const u64_v nms_rivals_read = READ(u64_v, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e, STEP_OF(g->nms_rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
-            word = chosen_2;
+            const u64_v chosen = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            word = chosen;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, chosen, sum_of));
+        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, g->host != 0 ? nms_totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -4156,25 +4104,25 @@ ENTRY(generate_proposals_13_stencil)(const Geometry geometry, __global const b8 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, true, whole / VEC);
@@ -4198,25 +4146,19 @@ INLINE void generate_proposals_13_stencil_masked_at(
 ) {
     const ix_v c = AT_LANES(g->c_at);
     EACH_LAYER {
-        i32_v chosen;
-        if (g->host != 0) {
-            const i32_v nms_totals_read = g->host_2 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2)) : SPLAT(i32_v, 0);
-            chosen = nms_totals_read;
-        } else {
-            chosen = SPLAT(i32_v, 0);
-        }
+        const i32_v nms_totals_read = g->host_2 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2)) : SPLAT(i32_v, 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
             const u64_v nms_rivals_read = READ(u64_v, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e, STEP_OF(g->nms_rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
-            word = chosen_2;
+            const u64_v chosen = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            word = chosen;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, chosen, sum_of));
+        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, g->host != 0 ? nms_totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -4233,25 +4175,25 @@ ENTRY(generate_proposals_13_stencil_masked)(const Geometry geometry, __global co
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_13_stencil_masked_at(g, nms_open, nms_rivals, nms_totals, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_13_stencil_masked_at(g, nms_open, nms_rivals, nms_totals, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_13_stencil_masked_at(g, nms_open, nms_rivals, nms_totals, p, live, true);
@@ -4356,43 +4298,19 @@ INLINE void generate_proposals_14_stencil_at(
         const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
         const i32_v nms_totals_read_2 = READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at));
         const truth_v fills = (nms_kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
-        T_wide_t_v chosen;
-        if (test) {
-            const T_wide_t_v nms_corners_read = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen = nms_corners_read;
-        } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v nms_corners_read = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v nms_kept_corners_read = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at));
-        T_wide_t_v chosen_2;
-        if (test) {
-            const T_wide_t_v nms_corners_read_2 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen_2 = nms_corners_read_2;
-        } else {
-            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v nms_corners_read_2 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v nms_kept_corners_read_2 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_2), STEP_OF(g->nms_kept_corners_at_2));
-        T_wide_t_v chosen_3;
-        if (test) {
-            const T_wide_t_v nms_corners_read_3 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_3)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen_3 = nms_corners_read_3;
-        } else {
-            chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v nms_corners_read_3 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_3)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v nms_kept_corners_read_3 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_3), STEP_OF(g->nms_kept_corners_at_3));
-        T_wide_t_v chosen_4;
-        if (test) {
-            const T_wide_t_v nms_corners_read_4 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_4)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen_4 = nms_corners_read_4;
-        } else {
-            chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v nms_corners_read_4 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_4)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v nms_kept_corners_read_4 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4), STEP_OF(g->nms_kept_corners_at_4));
         WRITE(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at), fills ? SPLAT(i32_v, n) : nms_kept_read);
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at), SELECT(T_wide_t_v, fills, chosen, nms_kept_corners_read));
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_2), STEP_OF(g->nms_kept_corners_at_2), SELECT(T_wide_t_v, fills, chosen_2, nms_kept_corners_read_2));
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_3), STEP_OF(g->nms_kept_corners_at_3), SELECT(T_wide_t_v, fills, chosen_3, nms_kept_corners_read_3));
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4), STEP_OF(g->nms_kept_corners_at_4), SELECT(T_wide_t_v, fills, chosen_4, nms_kept_corners_read_4));
+        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at), SELECT(T_wide_t_v, fills, test ? nms_corners_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read));
+        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_2), STEP_OF(g->nms_kept_corners_at_2), SELECT(T_wide_t_v, fills, test ? nms_corners_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read_2));
+        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_3), STEP_OF(g->nms_kept_corners_at_3), SELECT(T_wide_t_v, fills, test ? nms_corners_read_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read_3));
+        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4), STEP_OF(g->nms_kept_corners_at_4), SELECT(T_wide_t_v, fills, test ? nms_corners_read_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read_4));
     }
 }
 #endif
@@ -4409,21 +4327,21 @@ ENTRY(generate_proposals_14_stencil)(const Geometry geometry, __global const i32
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_14_stencil_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_14_stencil_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -4546,21 +4464,21 @@ ENTRY(generate_proposals_14_stencil_masked)(const Geometry geometry, __global co
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         generate_proposals_14_stencil_masked_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_14_stencil_masked_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -4614,56 +4532,48 @@ INLINE void generate_proposals_14_general_at(
     const truth test = 0 <= value && value < g->host_2;
     T_wide_t chosen_2;
     if (fills) {
-        T_wide_t chosen;
         if (test) {
             const T_wide_t nms_corners_read = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
-            chosen = nms_corners_read;
+            chosen_2 = nms_corners_read;
         } else {
-            chosen = (T_wide_t)0.0f;
+            chosen_2 = (T_wide_t)0.0f;
         }
-        chosen_2 = chosen;
     } else {
         const T_wide_t nms_kept_corners_read = ELEMENT(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at));
         chosen_2 = nms_kept_corners_read;
     }
     T_wide_t chosen_4;
     if (fills) {
-        T_wide_t chosen_3;
         if (test) {
             const T_wide_t nms_corners_read_2 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
-            chosen_3 = nms_corners_read_2;
+            chosen_4 = nms_corners_read_2;
         } else {
-            chosen_3 = (T_wide_t)0.0f;
+            chosen_4 = (T_wide_t)0.0f;
         }
-        chosen_4 = chosen_3;
     } else {
         const T_wide_t nms_kept_corners_read_2 = ELEMENT(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at_2));
         chosen_4 = nms_kept_corners_read_2;
     }
     T_wide_t chosen_6;
     if (fills) {
-        T_wide_t chosen_5;
         if (test) {
             const T_wide_t nms_corners_read_3 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
-            chosen_5 = nms_corners_read_3;
+            chosen_6 = nms_corners_read_3;
         } else {
-            chosen_5 = (T_wide_t)0.0f;
+            chosen_6 = (T_wide_t)0.0f;
         }
-        chosen_6 = chosen_5;
     } else {
         const T_wide_t nms_kept_corners_read_3 = ELEMENT(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at_3));
         chosen_6 = nms_kept_corners_read_3;
     }
     T_wide_t chosen_8;
     if (fills) {
-        T_wide_t chosen_7;
         if (test) {
             const T_wide_t nms_corners_read_4 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
-            chosen_7 = nms_corners_read_4;
+            chosen_8 = nms_corners_read_4;
         } else {
-            chosen_7 = (T_wide_t)0.0f;
+            chosen_8 = (T_wide_t)0.0f;
         }
-        chosen_8 = chosen_7;
     } else {
         const T_wide_t nms_kept_corners_read_4 = ELEMENT(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at_4));
         chosen_8 = nms_kept_corners_read_4;
@@ -4758,27 +4668,35 @@ ENTRY(generate_proposals_15_transpose)(const Geometry geometry, __global const i
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = generate_proposals_15_transpose_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, proposals, AT(g->proposals_at), g->proposals_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, proposals, AT(g->proposals_at), g->proposals_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -4831,34 +4749,22 @@ INLINE void generate_proposals_15_map_at(
     const i32 nms_kept_read = ELEMENT(i32, nms_kept, AT(g->nms_kept_at));
     const ix value = CAST(ix, nms_kept_read);
     const truth test = 0 <= value && value < g->K;
-    i64 chosen;
-    if (test) {
-        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
-        chosen = CAST(i64, top_k_places_2_read);
-    } else {
-        chosen = (i64)-1;
-    }
-    const ix value_2 = SATURATE(ix, i64, chosen, 1.0f, 0);
+    const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
+    const ix value_2 = SATURATE(ix, i64, test ? CAST(i64, top_k_places_2_read) : (i64)-1, 1.0f, 0);
     const truth test_2 = 0 <= value_2;
     const truth test_3 = test_2 && value_2 < g->K;
-    i32 chosen_3;
+    i32 chosen_2;
     if (interior) {
-        chosen_3 = 0;
+        chosen_2 = 0;
     } else {
-        const i32 chosen_2 = test ? (g->host_2 != 0 ? 0 : 1) : 0;
-        chosen_3 = MAX(i32, MAX(i32, chosen_2, test_2 ? chosen_2 : 0), test_3 ? chosen_2 : 0);
+        const i32 chosen = test ? (g->host_2 != 0 ? 0 : 1) : 0;
+        chosen_2 = MAX(i32, MAX(i32, chosen, test_2 ? chosen : 0), test_3 ? chosen : 0);
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_wide_t_v chosen_4;
-        if (test_3) {
-            const T_wide_t_v boxes_read = test_3 ? READ(T_wide_t_v, boxes, AT(g->boxes_at) + value_2 * g->boxes_per_step, STEP_OF(g->boxes_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen_4 = boxes_read;
-        } else {
-            chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
-        REPORT(chosen_3);
-        WRITE(T_t_v, proposals, AT(g->proposals_at), STEP_OF(g->proposals_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, 1.0f, 0));
+        const T_wide_t_v boxes_read = test_3 ? READ(T_wide_t_v, boxes, AT(g->boxes_at) + value_2 * g->boxes_per_step, STEP_OF(g->boxes_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        REPORT(chosen_2);
+        WRITE(T_t_v, proposals, AT(g->proposals_at), STEP_OF(g->proposals_at), CONVERT(T_t_v, T_wide_t_v, test_3 ? boxes_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0));
     }
 }
 #endif
@@ -4875,27 +4781,27 @@ ENTRY(generate_proposals_15_map)(const Geometry geometry, __global const i32 *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_15_map_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_15_map_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_15_map_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, true, whole / VEC);
@@ -4963,27 +4869,27 @@ ENTRY(generate_proposals_15_map_masked)(const Geometry geometry, __global const 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_15_map_masked_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_15_map_masked_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_15_map_masked_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, true);
@@ -5129,27 +5035,35 @@ ENTRY(generate_proposals_16_transpose)(const Geometry geometry, __global const i
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = generate_proposals_16_transpose_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, confidences, AT(g->confidences_at), g->confidences_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, confidences, AT(g->confidences_at), g->confidences_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -5202,34 +5116,22 @@ INLINE void generate_proposals_16_map_at(
     const i32 nms_kept_read = ELEMENT(i32, nms_kept, AT(g->nms_kept_at));
     const ix value = CAST(ix, nms_kept_read);
     const truth test = 0 <= value && value < g->K;
-    i64 chosen;
-    if (test) {
-        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
-        chosen = CAST(i64, top_k_places_2_read);
-    } else {
-        chosen = (i64)-1;
-    }
-    const ix value_2 = SATURATE(ix, i64, chosen, 1.0f, 0);
+    const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
+    const ix value_2 = SATURATE(ix, i64, test ? CAST(i64, top_k_places_2_read) : (i64)-1, 1.0f, 0);
     const truth test_2 = 0 <= value_2;
     const truth test_3 = test_2 && value_2 < g->K;
-    i32 chosen_3;
+    i32 chosen_2;
     if (interior) {
-        chosen_3 = 0;
+        chosen_2 = 0;
     } else {
-        const i32 chosen_2 = test ? (g->host_2 != 0 ? 0 : 2) : 0;
-        chosen_3 = MAX(i32, MAX(i32, chosen_2, test_2 ? chosen_2 : 0), test_3 ? (g->host_2 != 0 ? chosen_2 : 1) : 0);
+        const i32 chosen = test ? (g->host_2 != 0 ? 0 : 2) : 0;
+        chosen_2 = MAX(i32, MAX(i32, chosen, test_2 ? chosen : 0), test_3 ? (g->host_2 != 0 ? chosen : 1) : 0);
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_t_v chosen_4;
-        if (test_3) {
-            const T_t_v top_k_keys_read = g->host_3 != 0 && (test_2 && value_2 < g->host_4) && g->host_2 != 0 ? READ(T_t_v, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, STEP_OF(g->top_k_keys_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen_4 = top_k_keys_read;
-        } else {
-            chosen_4 = SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0));
-        }
-        REPORT(chosen_3);
-        WRITE(T_t_v, confidences, AT(g->confidences_at), STEP_OF(g->confidences_at), chosen_4);
+        const T_t_v top_k_keys_read = g->host_3 != 0 && (test_2 && value_2 < g->host_4) && g->host_2 != 0 ? READ(T_t_v, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, STEP_OF(g->top_k_keys_at)) : SPLAT(T_t_v, (T_t)0);
+        REPORT(chosen_2);
+        WRITE(T_t_v, confidences, AT(g->confidences_at), STEP_OF(g->confidences_at), test_3 ? top_k_keys_read : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
     }
 }
 #endif
@@ -5246,27 +5148,27 @@ ENTRY(generate_proposals_16_map)(const Geometry geometry, __global const i32 *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_16_map_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_16_map_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_16_map_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, true, whole / VEC);
@@ -5334,27 +5236,27 @@ ENTRY(generate_proposals_16_map_masked)(const Geometry geometry, __global const 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_16_map_masked_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         generate_proposals_16_map_masked_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_16_map_masked_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, true);
@@ -5451,14 +5353,8 @@ INLINE i64_v generate_proposals_17_map_at(
     const Geometry *g, __global const i32 *restrict nms_totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
-    i32_v chosen;
-    if (g->host_2 != 0) {
-        const i32_v nms_totals_read = g->host_3 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at)) : SPLAT(i32_v, 0);
-        chosen = nms_totals_read;
-    } else {
-        chosen = SPLAT(i32_v, 0);
-    }
-    return CAST(i64_v, MIN(i32_v, chosen, SPLAT(i32_v, SCALAR(i32, g->host))));
+    const i32_v nms_totals_read = g->host_3 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at)) : SPLAT(i32_v, 0);
+    return CAST(i64_v, MIN(i32_v, g->host_2 != 0 ? nms_totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->host))));
 }
 #endif
 
@@ -5475,27 +5371,35 @@ ENTRY(generate_proposals_17_transpose)(const Geometry geometry, __global const i
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(i64_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(i64_v) all; SCALAR_OF(i64_v) row[STACKED]; } Stack;
+    __local WORD_OF(i64_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(i64_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = generate_proposals_17_map_at(g, nms_totals, count, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(i64_v, count, AT(g->count_at), g->count_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(i64_v, count, AT(g->count_at), g->count_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -5552,16 +5456,21 @@ ENTRY(generate_proposals_17_map)(const Geometry geometry, __global const i32 *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
-        WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), generate_proposals_17_map_at(g, nms_totals, count, p, live, !ACROSS));
+        // All reads go first, so that they are in flight together.
+        i64_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = generate_proposals_17_map_at(g, nms_totals, count, p, live, !ACROSS);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), generate_proposals_17_map_at(g, nms_totals, count, p, live, false));
+        const int live = left;
+        EACH_LAYER WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), generate_proposals_17_map_at(g, nms_totals, count, p, live, false));
     }
 #else
     // A work-item has a tile of vectors.
@@ -5571,7 +5480,7 @@ ENTRY(generate_proposals_17_map)(const Geometry geometry, __global const i32 *re
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), generate_proposals_17_map_at(g, nms_totals, count, p, live, true));

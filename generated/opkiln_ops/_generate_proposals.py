@@ -138,19 +138,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"generate_proposals_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, flat_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, n_at, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"generate_proposals_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, n_at, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_1_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("scores", "$workspace"),
                 )
                 return
@@ -172,19 +175,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, flat_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, n_at, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"generate_proposals_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, n_at, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("scores", "$workspace"),
                 )
                 return
@@ -200,7 +206,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("scores", "$workspace"),
             )
 
@@ -245,19 +251,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"generate_proposals_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, n_at, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"generate_proposals_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, n_at, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_2_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -279,19 +288,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_2_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, n_at, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"generate_proposals_2_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, n_at, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -307,7 +319,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
@@ -363,20 +375,23 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run_2 = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"generate_proposals_3_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_3_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                    axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                    deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                    depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                    layers = call.knob(f"generate_proposals_3_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 8
+                    three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                    axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
                     held = planning.compute("shr", "int", P * Q * R, top_k_t) * run + min(planning.mod(P * Q * R, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"generate_proposals_3_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_3_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_3_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -400,20 +415,23 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run_2 = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                    ragged = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                    axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                    deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                    depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                    layers = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
                     held = planning.compute("shr", "int", P * Q * R, top_k_t) * run + min(planning.mod(P * Q * R, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"generate_proposals_3_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_3_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_3_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -430,7 +448,7 @@ def plan(call: Call) -> None:
                     {"BUILD_generate_proposals_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run_2, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(axes, run_2, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(axes, run_2, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
 
@@ -496,7 +514,6 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -505,15 +522,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"generate_proposals_4_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_4_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, boxes_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"generate_proposals_4_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_generate_proposals_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_generate_proposals_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -542,19 +561,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, boxes_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, extent, steady, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"generate_proposals_4_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_4_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -581,19 +603,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"generate_proposals_4_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, boxes_at, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, extent, steady, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"generate_proposals_4_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -617,7 +642,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, extent, forms_2), *planning.place_boxes(axes_7, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms_2), *planning.place_boxes(axes_7, extent, ()), *fields_2)),
                 buffers=("$workspace", "anchors", "deltas", "$workspace"),
                 faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
@@ -686,7 +711,6 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -695,15 +719,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"generate_proposals_5_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_5_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, nms_top_k_x_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"generate_proposals_5_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_generate_proposals_5_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_generate_proposals_5_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -732,15 +758,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_5_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_5_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, nms_top_k_x_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"generate_proposals_5_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_5_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_5_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -767,15 +794,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"generate_proposals_5_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_5_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, nms_top_k_x_at, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"generate_proposals_5_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_5_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_5_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_4, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_4, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_4, run, rows, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -799,7 +827,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_5_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_5, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
                 buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
                 faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                 may_fault=True,
@@ -846,19 +874,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"generate_proposals_6_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_6_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_2_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_2_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, n_at, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"generate_proposals_6_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, n_at, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_6_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -880,19 +911,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_6_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_6_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_2_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_2_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, n_at, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"generate_proposals_6_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, n_at, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_6_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_6_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_6_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -908,7 +942,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_6_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
@@ -963,20 +997,23 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run_2 = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"generate_proposals_7_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_7_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_2_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_2_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                    deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                    depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                    layers = call.knob(f"generate_proposals_7_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 8
+                    three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                    axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
                     held = planning.compute("shr", "int", K, top_k_t_2) * run + min(planning.mod(K, planning.compute("shl", "int", 1, top_k_t_2)), K)
                     choice.launch(
                         f"generate_proposals_7_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -1000,20 +1037,23 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run_2 = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                    ragged = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_2_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_2_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                    deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                    depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                    layers = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
                     held = planning.compute("shr", "int", K, top_k_t_2) * run + min(planning.mod(K, planning.compute("shl", "int", 1, top_k_t_2)), K)
                     choice.launch(
                         f"generate_proposals_7_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -1030,7 +1070,7 @@ def plan(call: Call) -> None:
                     {"BUILD_generate_proposals_7_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run_2, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(axes, run_2, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(axes, run_2, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
 
@@ -1072,7 +1112,6 @@ def plan(call: Call) -> None:
                 f"generate_proposals_8_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1081,15 +1120,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"generate_proposals_8_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_8_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[planning.WIDE[call.types["T"]]] >= 64 and planning.aligned(axes, top_k_values_2_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"generate_proposals_8_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_generate_proposals_8_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_generate_proposals_8_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1116,34 +1157,41 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_8_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_8_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, top_k_values_2_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"generate_proposals_8_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_2 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_8_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_8_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_generate_proposals_8_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            axes_4 = planning.collapse(extent, forms, ())
-            if len(axes_4) != 24:
+            axes_5 = planning.collapse(extent, forms, ())
+            if len(axes_5) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             index_3 = call.knob("generate_proposals_8_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "generate_proposals_8_general",
                 "general",
                 {"BUILD_generate_proposals_8_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
                 faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                 may_fault=True,
@@ -1198,7 +1246,6 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1207,15 +1254,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"generate_proposals_9_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_9_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, nms_corners_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"generate_proposals_9_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_generate_proposals_9_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_generate_proposals_9_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1244,19 +1293,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_9_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_9_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, nms_corners_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, extent, steady, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"generate_proposals_9_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_9_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1283,19 +1335,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"generate_proposals_9_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_9_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, nms_corners_at, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, extent, steady, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"generate_proposals_9_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_9_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_9_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_9_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1319,7 +1374,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_9_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, extent, forms_2), *planning.place_boxes(axes_7, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms_2), *planning.place_boxes(axes_7, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "$workspace"),
                 faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
@@ -1378,15 +1433,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"generate_proposals_10_stencil_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_10_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, nms_rivals_at, 1, (), vec)) and math.prod(extent) * 8 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"generate_proposals_10_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_generate_proposals_10_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_10_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -1402,7 +1458,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_10_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -1449,15 +1505,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"generate_proposals_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, nms_kept_at, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"generate_proposals_11_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_11_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_11_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -1473,7 +1530,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_11_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -1513,22 +1570,24 @@ def plan(call: Call) -> None:
                 part_2 = min(nms_t * 64, min(M, K))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_2 + 1048576, *forms, *reaches, *values, 0, part_2 - 1))
                 fields = (*planning.reach((K,), top_k_values_2.strides, top_k_values_2.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset), 1, 0, *values)
-                widest = min(planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1)), 8)
-                vec = call.knob(f"generate_proposals_12_row_{form_name}", "VEC", (widest if planning.mod(part_2, widest) == 0 and planning.at(nms_kept_corners.strides, 1) == 1 and (planning.aligned(axes, nms_kept_corners_at, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), widest)) else 1) if target.gpu else 16 if part_2 > 8 else 8)
-                dense = planning.at(nms_kept_corners.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, nms_kept_corners_at, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), vec)))
-                step = call.knob(f"generate_proposals_12_row_{form_name}", "STEP", 1 if dense else 0)
+                widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
+                vec = call.knob(f"generate_proposals_12_row_{form_name}", "VEC", (1 if planning.at(nms_kept_corners.strides, 1) != 1 else widest if planning.mod(part_2, widest) == 0 and (planning.aligned(axes, nms_kept_corners_at, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), widest)) else widest // 2 if part_2 % 8 == 0 and (planning.aligned(axes, nms_kept_corners_at, 0, (), 8) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), 8) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), 8) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(nms_kept_corners_at, nms_kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(nms_kept_corners_at_2, nms_kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(nms_kept_corners_at_3, nms_kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(nms_kept_corners_at_4, nms_kept_corners_at), 0, (), widest) and part_2 > 1024 else 1) if target.gpu else 16 if part_2 > 8 else 8)
+                whole = planning.mod(part_2, vec) == 0 and (planning.aligned(axes, nms_kept_corners_at, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), vec))
                 group = call.knob(f"generate_proposals_12_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_2 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"generate_proposals_12_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_2, 4 if part_2 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(nms_kept_corners.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(nms_kept_corners_at, nms_kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(nms_kept_corners_at_2, nms_kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(nms_kept_corners_at_3, nms_kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(nms_kept_corners_at_4, nms_kept_corners_at), 0, (), vec)))))
+                step = call.knob(f"generate_proposals_12_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"generate_proposals_12_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"generate_proposals_12_row_{form_name}",
                     legal=(
                         (planning.is_exact(box), "a subscript mixes several axes"),
                         (planning.is_exact(box_2), "a subscript mixes several axes"),
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(part_2, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(part_2, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         (abs(planning.at(nms_kept_corners.strides, 1)) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1541,10 +1600,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"generate_proposals_12_row_{form_name}",
                         "row",
-                        {"BUILD_generate_proposals_12_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_12_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1575,7 +1634,7 @@ def plan(call: Call) -> None:
                         {"BUILD_generate_proposals_12_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1597,7 +1656,7 @@ def plan(call: Call) -> None:
                     {"BUILD_generate_proposals_12_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group_3},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_3),
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1646,19 +1705,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"generate_proposals_13_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_13_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, nms_totals_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                    deep = not target.gpu and planning.is_steady(axes_3, extent, c_at, 3)
-                    depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                    layers = call.knob(f"generate_proposals_13_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 8
+                    three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                    axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, c_at, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"generate_proposals_13_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_13_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_13_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1681,19 +1743,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                    ragged = call.knob(f"generate_proposals_13_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_13_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, nms_totals_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                    deep_2 = not target.gpu and planning.is_steady(axes_5, extent, c_at, 3)
-                    depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                    layers = call.knob(f"generate_proposals_13_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, c_at, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"generate_proposals_13_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_13_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_13_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1710,7 +1775,7 @@ def plan(call: Call) -> None:
                     {"BUILD_generate_proposals_13_general": 1, "INDEX": index_3, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1777,19 +1842,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"generate_proposals_14_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_14_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, nms_kept_at, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                    deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                    depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                    layers = call.knob(f"generate_proposals_14_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 8
+                    three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                    axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"generate_proposals_14_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_14_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_14_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1818,19 +1886,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                    ragged = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, nms_kept_at, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at_4, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                    deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                    depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                    layers = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"generate_proposals_14_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_14_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_generate_proposals_14_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1846,7 +1917,7 @@ def plan(call: Call) -> None:
                     {"BUILD_generate_proposals_14_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1889,7 +1960,6 @@ def plan(call: Call) -> None:
                 f"generate_proposals_15_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1898,15 +1968,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"generate_proposals_15_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_15_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, proposals_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"generate_proposals_15_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_generate_proposals_15_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_generate_proposals_15_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "proposals"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1935,19 +2007,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_15_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_15_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, proposals_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, extent, steady, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"generate_proposals_15_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_15_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_15_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_15_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "proposals"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1973,19 +2048,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"generate_proposals_15_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_15_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, proposals_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, extent, steady, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"generate_proposals_15_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_15_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_15_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_15_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "proposals"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2002,7 +2080,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_15_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace", "proposals"),
                 faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
@@ -2047,7 +2125,6 @@ def plan(call: Call) -> None:
                 f"generate_proposals_16_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -2056,15 +2133,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"generate_proposals_16_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_16_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, confidences_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"generate_proposals_16_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_generate_proposals_16_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_generate_proposals_16_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "confidences"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2093,19 +2172,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_16_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_16_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, confidences_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, extent, steady, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"generate_proposals_16_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_16_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_16_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_16_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "confidences"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2131,19 +2213,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"generate_proposals_16_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_16_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, confidences_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, extent, steady, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"generate_proposals_16_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_16_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_16_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_generate_proposals_16_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "confidences"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2160,7 +2245,7 @@ def plan(call: Call) -> None:
                 {"BUILD_generate_proposals_16_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace", "confidences"),
                 faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                 may_fault=True,
@@ -2198,7 +2283,6 @@ def plan(call: Call) -> None:
                 f"generate_proposals_17_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -2207,15 +2291,16 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"generate_proposals_17_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_17_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"generate_proposals_17_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_generate_proposals_17_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_generate_proposals_17_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, (), forms), *planning.place_boxes(axes_2, (), my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, (), forms), *planning.place_boxes(axes_2, (), my_interior), *fields)),
                     buffers=("$workspace", "count"),
                 )
                 return
@@ -2239,30 +2324,37 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(1, 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"generate_proposals_17_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_17_map_{form_name}", "STREAM", 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"generate_proposals_17_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_2 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"generate_proposals_17_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_17_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_generate_proposals_17_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, (), forms), *planning.place_boxes(axes_3, (), my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),
                     buffers=("$workspace", "count"),
                 )
                 return
 
-            axes_4 = planning.collapse((), forms, ())
+            axes_5 = planning.collapse((), forms, ())
             index_3 = call.knob("generate_proposals_17_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(1, 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(1, 4 * target.compute_units))
             choice.launch(
                 "generate_proposals_17_general",
                 "general",
                 {"BUILD_generate_proposals_17_general": 1, "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), ()), *fields)),
+                geometry=planning.geometry(index_3, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, (), forms), *planning.place_boxes(axes_5, (), ()), *fields)),
                 buffers=("$workspace", "count"),
             )
 

@@ -54,21 +54,23 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, H * W + 1048576, *forms, *reaches, *values, 0, H * W - 1))
             fields = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *values)
             length = H * W
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"global_avg_pool2d_split_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if length > 8 else 8)
-            dense = planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec))
-            step = call.knob(f"global_avg_pool2d_split_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec = call.knob(f"global_avg_pool2d_split_row_{form_name}", "VEC", (1 if planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+            whole = planning.mod(length, vec) == 0 and planning.aligned(axes, x_at, 0, (), vec)
             group = call.knob(f"global_avg_pool2d_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"global_avg_pool2d_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec))))
+            step = call.knob(f"global_avg_pool2d_split_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"global_avg_pool2d_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"global_avg_pool2d_split_row_{form_name}",
                 legal=(
                     (planning.is_flat((H, W), x.strides[len(A):2 + len(A)]), "the axes of x that it runs through do not merge"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -81,36 +83,40 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"global_avg_pool2d_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(3):
-                    choice.launch(
-                        f"global_avg_pool2d_split_row_{form_name}",
-                        "split",
-                        {"BUILD_global_avg_pool2d_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
-                        groups=groups * (parts if phase < 2 else 1),
-                        group_size=group,
-                        geometry=planning.geometry(index, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
-                        buffers=("x", "y", "$workspace"),
-                    )
+                    if not (phase == 1 and not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64"))):
+                        choice.launch(
+                            f"global_avg_pool2d_split_row_{form_name}",
+                            "split",
+                            {"BUILD_global_avg_pool2d_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                            groups=groups * (parts if phase < 2 else 1),
+                            group_size=group,
+                            geometry=planning.geometry(index, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                            buffers=("x", "y", "$workspace"),
+                        )
                 return
 
-            vec_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and planning.aligned(axes, x_at, 0, (), widest) else 1) if target.gpu else 16 if length > 8 else 8)
-            dense_2 = planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (), vec_2))
-            step_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            widest_2 = min(widest, 8)
+            vec_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "VEC", (1 if planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) != 1 else widest_2 if planning.mod(length, widest_2) == 0 and planning.aligned(axes, x_at, 0, (), widest_2) else widest_2 if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest_2) and (51200 if planning.BYTES[call.types["T"]] >= 4 else 4096) < length else 1) if target.gpu else 16 if length > 8 else 8)
+            whole_2 = planning.mod(length, vec_2) == 0 and planning.aligned(axes, x_at, 0, (), vec_2)
             group_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 2 if length <= 16 else 16 if vec_2 == 1 else 32 if length <= 1024 else 4 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
             vectors = planning.ceildiv(length, team_2 * vec_2)
             power = planning.power_of_two(2 * vectors - 1)
             slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-            held = call.knob(f"global_avg_pool2d_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and widest <= 4 and vectors > 32 and vectors <= 50 else slots if vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+            held = call.knob(f"global_avg_pool2d_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and planning.BYTES[call.types["T"]] >= 4 and vectors > 32 and vectors <= 50 else slots if whole_2 and vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+            ragged_2 = target.gpu and not whole_2 and held == 0
+            dense_2 = planning.flat_step((H, W), x.strides[len(A):2 + len(A)]) == 1 and (not target.gpu or (whole_2 or (ragged_2 and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec_2))))
+            step_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"global_avg_pool2d_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"global_avg_pool2d_row_{form_name}",
                 legal=(
                     (planning.is_flat((H, W), x.strides[len(A):2 + len(A)]), "the axes of x that it runs through do not merge"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                    (held == 0 or vectors <= held, "a row is too long to hold"),
+                    (held == 0 or vectors <= held, "its loops are too long to hold"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     (abs(planning.flat_step((H, W), x.strides[len(A):2 + len(A)])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -123,10 +129,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"global_avg_pool2d_row_{form_name}",
                     "row",
-                    {"BUILD_global_avg_pool2d_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": held, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_global_avg_pool2d_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -156,15 +162,16 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"global_avg_pool2d_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(3):
-                    choice.launch(
-                        f"global_avg_pool2d_split_column_{form_name}",
-                        "split",
-                        {"BUILD_global_avg_pool2d_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
-                        groups=groups * (parts if phase < 2 else 1),
-                        group_size=group_3,
-                        geometry=planning.geometry(index_3, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
-                        buffers=("x", "y", "$workspace"),
-                    )
+                    if not (phase == 1 and not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64"))):
+                        choice.launch(
+                            f"global_avg_pool2d_split_column_{form_name}",
+                            "split",
+                            {"BUILD_global_avg_pool2d_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                            groups=groups * (parts if phase < 2 else 1),
+                            group_size=group_3,
+                            geometry=planning.geometry(index_3, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                            buffers=("x", "y", "$workspace"),
+                        )
                 return
 
             vec_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -185,7 +192,7 @@ def plan(call: Call) -> None:
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
                     (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
-                    (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
+                    (held_2 == 0 or vectors_2 <= held_2, "its loops are too long to hold"),
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
@@ -197,7 +204,7 @@ def plan(call: Call) -> None:
                     {"BUILD_global_avg_pool2d_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -219,7 +226,7 @@ def plan(call: Call) -> None:
                 {"BUILD_global_avg_pool2d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_5, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
+                geometry=planning.geometry(index_5, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64"))), ("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
                 buffers=("x", "y"),
             )
 

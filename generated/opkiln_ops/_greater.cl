@@ -49,27 +49,35 @@ ENTRY(greater_transpose)(const Geometry geometry, __global const T_t *restrict b
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(b8_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(b8_v) all; SCALAR_OF(b8_v) row[STACKED]; } Stack;
+    __local WORD_OF(b8_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(b8_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = greater_map_at(g, b, a, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(b8_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(b8_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -126,15 +134,20 @@ ENTRY(greater_map)(const Geometry geometry, __global const T_t *restrict b, __gl
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), greater_map_at(g, b, a, y, p, live, true));
+        // All reads go first, so that they are in flight together.
+        b8_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = greater_map_at(g, b, a, y, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), greater_map_at(g, b, a, y, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), greater_map_at(g, b, a, y, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.

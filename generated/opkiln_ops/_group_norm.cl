@@ -36,18 +36,14 @@ INLINE void group_norm_1_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->M;
     const truth test = interior || IN_BOX(g->box);
-    T_wide_t origin;
-    if (test && g->host_3 != 0) {
-        const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
-        origin = WIDEN(T_t, x_read, 1.0f, 0);
-    } else {
-        origin = (T_wide_t)0.0f;
-    }
+    const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+    const T_wide_t origin = test && g->host_3 != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(s, g->size_of_S, {
             LADDER(T_wide_t_v, sum_of_2_so_far);
@@ -57,14 +53,14 @@ INLINE void group_norm_1_row_at(
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, sum_of_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, sum_of_2, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->host);
     // Pass 2: sum_of_3.
-    LADDER(T_wide_t_v, sum_of_3_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_3_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(s, g->size_of_S, {
             LADDER(T_wide_t_v, sum_of_4_so_far);
@@ -75,10 +71,10 @@ INLINE void group_norm_1_row_at(
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, SELECT(T_wide_t_v, DUE_LANES, sum_of_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_3_so_far, DUE_TERMS(T_wide_t_v, ADD, sum_of_4, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of_3 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_3_so_far));
+    T_wide_t sum_of_3 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_3_so_far));
     COMBINE(T_wide_t, ADD, sum_of_3, 1, 1);
     if (RUNS(2) && LEADS) {
         i32 chosen_2;
@@ -166,7 +162,7 @@ INLINE void group_norm_1_column_at(
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, sum_of_2);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -184,7 +180,7 @@ INLINE void group_norm_1_column_at(
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, due ? sum_of_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
@@ -275,7 +271,7 @@ INLINE void group_norm_1_column_masked_at(
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, sum_of_2);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -293,7 +289,7 @@ INLINE void group_norm_1_column_masked_at(
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, due ? sum_of_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
@@ -576,27 +572,35 @@ ENTRY(group_norm_2_transpose)(const Geometry geometry, __global const T_t *restr
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -655,13 +659,8 @@ INLINE void group_norm_2_map_at(
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-        T_wide_t_v origin;
-        if (test && g->host != 0) {
-            const T_t_v x_read_2 = 0 <= product && test && g->host != 0 ? READ(T_t_v, x, AT(g->x_at_2) + my_g * g->x_per_g, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
-            origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
-        } else {
-            origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_t_v x_read_2 = 0 <= product && test && g->host != 0 ? READ(T_t_v, x, AT(g->x_at_2) + my_g * g->x_per_g, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
+        const T_wide_t_v origin = test && g->host != 0 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v centres_read = test_3 ? READ(T_wide_t_v, centres, AT(g->centres_at) + my_g * g->centres_per_g, STEP_OF(g->centres_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v factors_read = test_3 ? READ(T_wide_t_v, factors, AT(g->factors_at) + my_g * g->factors_per_g, STEP_OF(g->factors_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         T_wide_t_v chosen;
@@ -696,27 +695,27 @@ ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true, whole / VEC);
@@ -787,27 +786,27 @@ ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *rest
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true);

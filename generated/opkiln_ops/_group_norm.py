@@ -86,12 +86,14 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, math.prod(S) + 1048576, *forms, *reaches, *values, *start, *planning.span_add(planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M)), (0, M - 1)), 0, M - 1, 0, math.prod(S) - 1))
             fields = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values)
             length = math.prod(S)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"group_norm_1_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else 1) if target.gpu else 16 if length > 8 else 8)
-            dense = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec))
-            step = call.knob(f"group_norm_1_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec = call.knob(f"group_norm_1_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+            whole = planning.mod(length, vec) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec)
             group = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"group_norm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), vec))))
+            step = call.knob(f"group_norm_1_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"group_norm_1_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"group_norm_1_row_{form_name}",
@@ -99,10 +101,10 @@ def plan(call: Call) -> None:
                     (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (planning.is_exact(box_2), "a subscript mixes several axes"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     (abs(planning.flat_step(S, x.strides[2:len(S) + 2])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -115,10 +117,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"group_norm_1_row_{form_name}",
                     "row",
-                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                     faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -153,7 +155,7 @@ def plan(call: Call) -> None:
                     {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                     faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -187,7 +189,7 @@ def plan(call: Call) -> None:
                     {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_3, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                     faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -218,7 +220,7 @@ def plan(call: Call) -> None:
                 {"BUILD_group_norm_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group_4},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_4),
                 group_size=group_4,
-                geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                 buffers=("x", "$workspace", "$workspace"),
                 faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                 may_fault=True,
@@ -267,7 +269,6 @@ def plan(call: Call) -> None:
                 f"group_norm_2_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -276,15 +277,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"group_norm_2_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"group_norm_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"group_norm_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_group_norm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_group_norm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                     faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -317,19 +320,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"group_norm_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"group_norm_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, window_extent, c_at, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"group_norm_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, window_extent, c_at, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"group_norm_2_map_{form_name}",
                     "map",
-                    {"BUILD_group_norm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_group_norm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                     faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -354,19 +360,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"group_norm_2_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"group_norm_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, window_extent, c_at, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"group_norm_2_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, window_extent, c_at, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"group_norm_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_group_norm_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_group_norm_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                     faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -383,7 +392,7 @@ def plan(call: Call) -> None:
                 {"BUILD_group_norm_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, window_extent, forms), *planning.place_boxes(axes_7, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, window_extent, forms), *planning.place_boxes(axes_7, window_extent, ()), *fields)),
                 buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
                 faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
                 may_fault=True,

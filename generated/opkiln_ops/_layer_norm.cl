@@ -12,7 +12,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_layer_norm_split_row || BUILD_layer_norm_row || BUILD_layer_norm_split_column || BUILD_layer_norm_column
+#if BUILD_layer_norm_short_rows || BUILD_layer_norm_split_row || BUILD_layer_norm_row || BUILD_layer_norm_split_column || BUILD_layer_norm_column
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -28,7 +28,7 @@ typedef struct __attribute__((aligned(8))) {
     ix N2, y_per_n, x_per_n, host, weight_per_n, bias_per_n;
 } Geometry;
 
-#if BUILD_layer_norm_split_row || BUILD_layer_norm_row
+#if BUILD_layer_norm_short_rows || BUILD_layer_norm_split_row || BUILD_layer_norm_row
 #define HELD_READS (GPU && HELD)
 INLINE void layer_norm_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y,
@@ -36,28 +36,24 @@ INLINE void layer_norm_row_at(
 ) {
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
-    T_wide_t origin;
-    if (g->host != 0) {
-        const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
-        origin = WIDEN(T_t, x_read, 1.0f, 0);
-    } else {
-        origin = (T_wide_t)0.0f;
-    }
+    ALIGN_TO(g->y_at);
+    const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_wide_t origin = g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N2, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, difference, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->N);
     // Pass 2: sum_of_2.
-    LADDER(T_wide_t_v, sum_of_2_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N2, {
             FETCH_NEXT_ROW(x, g->x_at, n);
@@ -72,10 +68,10 @@ INLINE void layer_norm_row_at(
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
             if (HELD) KEEP(difference_3_held, difference_3);
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_3 * difference_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_3 * difference_3, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of_2 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_2_so_far));
+    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
     COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
     const T_wide_t factor = RSQRT(T_wide_t, sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
     // The results.
@@ -108,6 +104,30 @@ INLINE void layer_norm_row_at(
 }
 #endif
 
+#if BUILD_layer_norm_short_rows
+// A work-item for each short row. A group writes its rows together.
+ENTRY(layer_norm_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    __local T_t staged[GROUP * HELD] __attribute__((aligned(8)));
+    const int item = get_local_id(0), length = STEP_OF(g->y_at);
+    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
+    const ix start = g->y_at.base + first * length;
+    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
+    const Point p = {{first + min((ix)item, rows - 1)}};
+    layer_norm_row_at(g, x, weight, bias, y, p, 1, RUN_IN(g->my_interior, 1), team);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int round = 0; round < HELD; round++) {
+        const int at = round * GROUP + item;
+        if (at < rows * length) SET(T_t, y, start + at, staged[at]);
+    }
+}
+#endif
+
 #if BUILD_layer_norm_split_row
 // Few long rows, each cut into parts.
 ENTRY(layer_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
@@ -118,7 +138,9 @@ ENTRY(layer_norm_split_row)(const Geometry geometry, __global const T_t *restric
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.parts;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -179,13 +201,8 @@ INLINE void layer_norm_column_at(
 ) {
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
-    T_wide_t_v origin;
-    if (g->host != 0) {
-        const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        origin = WIDEN(T_t_v, x_read, 1.0f, 0);
-    } else {
-        origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    }
+    const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+    const T_wide_t_v origin = g->host != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -193,7 +210,7 @@ INLINE void layer_norm_column_at(
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, difference);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -212,7 +229,7 @@ INLINE void layer_norm_column_at(
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
             if (HELD) KEEP(difference_3_held, difference_3);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, difference_3 * difference_3);
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference_3 * difference_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -258,7 +275,9 @@ ENTRY(layer_norm_split_column)(const Geometry geometry, __global const T_t *rest
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.parts;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);

@@ -33,28 +33,24 @@ INLINE void layer_norm_stats_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     HOLD(T_wide_t_v, difference_held);
-    T_wide_t origin;
-    if (g->host != 0) {
-        const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
-        origin = WIDEN(T_t, x_read, 1.0f, 0);
-    } else {
-        origin = (T_wide_t)0.0f;
-    }
+    ALIGN_TO(g->x_at);
+    const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_wide_t origin = g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N2, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, difference, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->N);
     // Pass 2: sum_of_2.
-    LADDER(T_wide_t_v, sum_of_2_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(k, g->N2, {
             T_wide_t_v difference_2;
@@ -65,10 +61,10 @@ INLINE void layer_norm_stats_row_at(
                 difference_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin;
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_3 * difference_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_3 * difference_3, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of_2 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_2_so_far));
+    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
     COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
     if (RUNS(2) && LEADS) {
         SET(T_t, average, AT(g->average_at), CONVERT(T_t, T_wide_t, origin + centre, 1.0f, 0));
@@ -87,7 +83,9 @@ ENTRY(layer_norm_stats_split_row)(const Geometry geometry, __global const T_t *r
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -147,13 +145,8 @@ INLINE void layer_norm_stats_column_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     HOLD(T_wide_t_v, difference_held);
-    T_wide_t_v origin;
-    if (g->host != 0) {
-        const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        origin = WIDEN(T_t_v, x_read, 1.0f, 0);
-    } else {
-        origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    }
+    const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+    const T_wide_t_v origin = g->host != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -161,7 +154,7 @@ INLINE void layer_norm_stats_column_at(
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin;
             if (HELD_READS) KEEP(difference_held, difference);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, difference);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -179,7 +172,7 @@ INLINE void layer_norm_stats_column_at(
                 difference_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin;
             }
             const T_wide_t_v difference_3 = difference_2 - centre;
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, difference_3 * difference_3);
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference_3 * difference_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -201,7 +194,9 @@ ENTRY(layer_norm_stats_split_column)(const Geometry geometry, __global const T_t
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);

@@ -10,7 +10,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_log_transpose || BUILD_log_map
+#if BUILD_log_transpose || BUILD_log_lookup || BUILD_log_map
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -47,27 +47,35 @@ ENTRY(log_transpose)(const Geometry geometry, __global const T_t *restrict x, __
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = log_map_at(g, x, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -124,15 +132,20 @@ ENTRY(log_map)(const Geometry geometry, __global const T_t *restrict x, __global
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), log_map_at(g, x, y, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = log_map_at(g, x, y, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), log_map_at(g, x, y, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), log_map_at(g, x, y, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -152,6 +165,49 @@ ENTRY(log_map)(const Geometry geometry, __global const T_t *restrict x, __global
         }
     }
     END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_log_lookup
+INLINE T_t log_lookup_at(
+    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
+    const Point p, const T_t element_
+) {
+    return CONVERT(T_t, T_wide_t, LOG(T_wide_t, WIDEN(T_t, element_, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+}
+#endif
+
+#if BUILD_log_lookup
+// Looks each element up in a table of all results.
+ENTRY(log_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+#if GPU
+    // A work-item has one vector, and one entry to fill while that arrives.
+    __local T_t table[GROUP];
+    const int code = get_local_id(0), live = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    const BY_LANE(u8) codes = {AS(u8_v, READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)))};
+    table[code] = log_lookup_at(g, x, y, p, (T_t)code);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    BY_LANE(T_t) values;
+    UNROLL for (int lane = 0; lane < VEC; lane++) values.lane[lane] = table[codes.lane[lane]];
+    if (tile < g->nest.count) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values.all);
+#else
+    T_t table[256];
+    for (int code = 0; code < 256; code++) table[code] = log_lookup_at(g, x, y, p, (T_t)code);
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const int live = 1;
+    for (ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]); rows > 0; rows--, p.at[1]++) {
+        UNROLL_SOME for (p.at[0] = start; p.at[0] < stop; p.at[0]++)
+            SET(T_t, y, AT(g->y_at), table[(u8)READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at))]);
+    }
 #endif
 }
 #endif

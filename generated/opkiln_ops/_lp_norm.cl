@@ -12,7 +12,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_lp_norm_split_row || BUILD_lp_norm_row || BUILD_lp_norm_split_column || BUILD_lp_norm_column
+#if BUILD_lp_norm_short_rows || BUILD_lp_norm_split_row || BUILD_lp_norm_row || BUILD_lp_norm_split_column || BUILD_lp_norm_column
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -27,15 +27,16 @@ typedef struct __attribute__((aligned(8))) {
     ix N, y_per_n, x_per_n;
 } Geometry;
 
-#if BUILD_lp_norm_split_row || BUILD_lp_norm_row
+#if BUILD_lp_norm_short_rows || BUILD_lp_norm_split_row || BUILD_lp_norm_row
 #define HELD_READS (GPU && HELD)
 INLINE void lp_norm_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
     HOLD(T_wide_t_v, x_value_held);
+    ALIGN_TO(g->y_at);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N, {
             FETCH_NEXT_ROW(x, g->x_at, n);
@@ -43,10 +44,10 @@ INLINE void lp_norm_row_at(
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
             if (HELD_READS) KEEP(x_value_held, x_value);
             const T_wide_t_v abs_of = ABS(T_wide_t_v, x_value);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     const T_wide_t norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of) : POW(T_wide_t, sum_of, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
     const T_wide_t max_of = MAX(T_wide_t, norm, SCALAR(T_wide_t, g->eps));
@@ -69,6 +70,30 @@ INLINE void lp_norm_row_at(
 }
 #endif
 
+#if BUILD_lp_norm_short_rows
+// A work-item for each short row. A group writes its rows together.
+ENTRY(lp_norm_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    __local T_t staged[GROUP * HELD] __attribute__((aligned(8)));
+    const int item = get_local_id(0), length = STEP_OF(g->y_at);
+    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
+    const ix start = g->y_at.base + first * length;
+    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
+    const Point p = {{first + min((ix)item, rows - 1)}};
+    lp_norm_row_at(g, x, y, p, 1, true, team);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int round = 0; round < HELD; round++) {
+        const int at = round * GROUP + item;
+        if (at < rows * length) SET(T_t, y, start + at, staged[at]);
+    }
+}
+#endif
+
 #if BUILD_lp_norm_split_row
 // Few long rows, each cut into parts.
 ENTRY(lp_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
@@ -79,7 +104,9 @@ ENTRY(lp_norm_split_row)(const Geometry geometry, __global const T_t *restrict x
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.parts;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -147,7 +174,7 @@ INLINE void lp_norm_column_at(
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
             if (HELD_READS) KEEP(x_value_held, x_value);
             const T_wide_t_v abs_of = ABS(T_wide_t_v, x_value);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? ((ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p)))) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -183,7 +210,9 @@ ENTRY(lp_norm_split_column)(const Geometry geometry, __global const T_t *restric
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.parts;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);

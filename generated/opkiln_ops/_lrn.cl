@@ -66,13 +66,8 @@ INLINE void lrn_stencil_at(
                 UNROLL_SOME for (ix v = 0; v < window_3; v++) {
                     const ix difference_3 = r + v - floordiv_of_3;
                     const truth test_3 = test_2 && ((interior || 0 <= difference_3) && (interior || difference_3 < g->R));
-                    T_wide_t_v chosen;
-                    if (test_3) {
-                        const T_t_v x_read_2 = test_3 ? READ(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
-                        chosen = WIDEN(T_t_v, x_read_2, 1.0f, 0);
-                    } else {
-                        chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                    }
+                    const T_t_v x_read_2 = test_3 ? READ(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
+                    const T_wide_t_v chosen = test_3 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
                 }
                 T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -99,27 +94,27 @@ ENTRY(lrn_stencil)(const Geometry geometry, __global const T_t *restrict x, __gl
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         lrn_stencil_at(g, x, y, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         lrn_stencil_at(g, x, y, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 lrn_stencil_at(g, x, y, p, live, true, whole / VEC);
@@ -193,27 +188,27 @@ ENTRY(lrn_stencil_masked)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         lrn_stencil_masked_at(g, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         lrn_stencil_masked_at(g, x, y, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lrn_stencil_masked_at(g, x, y, p, live, true);

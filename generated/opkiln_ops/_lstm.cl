@@ -47,15 +47,11 @@ INLINE void lstm_1_contraction_at(
     T_wide_t_v chosen_2;
     if (OPT_has_norm) {
         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    } else if (OPT_has_bias) {
+        const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+        chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
     } else {
-        T_wide_t_v chosen;
-        if (OPT_has_bias) {
-            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
-        } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
-        chosen_2 = chosen;
+        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
     WRITE(T_wide_t_v, fed, AT(g->fed_at), STEP_OF(g->fed_at), sum_ + chosen_2);
 }
@@ -424,30 +420,27 @@ INLINE void lstm_1_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * STRIDE(g->w_per_k), STRIDE(g->w_per_k));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         T_wide_t chosen_2;
         if (OPT_has_norm) {
             chosen_2 = (T_wide_t)0.0f;
+        } else if (OPT_has_bias) {
+            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
+            chosen_2 = WIDEN(T_t, bias_read, 1.0f, 0);
         } else {
-            T_wide_t chosen;
-            if (OPT_has_bias) {
-                const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
-                chosen = WIDEN(T_t, bias_read, 1.0f, 0);
-            } else {
-                chosen = (T_wide_t)0.0f;
-            }
-            chosen_2 = chosen;
+            chosen_2 = (T_wide_t)0.0f;
         }
         SET(T_wide_t, fed, AT(g->fed_at), sum_of + chosen_2);
     }
@@ -464,7 +457,9 @@ ENTRY(lstm_1_split_row)(const Geometry geometry, __global const T_t *restrict x,
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -529,7 +524,7 @@ INLINE void lstm_1_column_at(
         EACH_STEP(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * g->w_per_k, STEP_OF(g->w_at));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -538,15 +533,11 @@ INLINE void lstm_1_column_at(
         T_wide_t_v chosen_2;
         if (OPT_has_norm) {
             chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        } else if (OPT_has_bias) {
+            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+            chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
         } else {
-            T_wide_t_v chosen;
-            if (OPT_has_bias) {
-                const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
-            } else {
-                chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            }
-            chosen_2 = chosen;
+            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         }
         WRITE(T_wide_t_v, fed, AT(g->fed_at), STEP_OF(g->fed_at), sum_of + chosen_2);
     }
@@ -563,7 +554,9 @@ ENTRY(lstm_1_split_column)(const Geometry geometry, __global const T_t *restrict
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -648,15 +641,11 @@ INLINE void lstm_1_general_at(
     T_wide_t chosen_2;
     if (OPT_has_norm) {
         chosen_2 = (T_wide_t)0.0f;
+    } else if (OPT_has_bias) {
+        const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
+        chosen_2 = WIDEN(T_t, bias_read, 1.0f, 0);
     } else {
-        T_wide_t chosen;
-        if (OPT_has_bias) {
-            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
-            chosen = WIDEN(T_t, bias_read, 1.0f, 0);
-        } else {
-            chosen = (T_wide_t)0.0f;
-        }
-        chosen_2 = chosen;
+        chosen_2 = (T_wide_t)0.0f;
     }
     SET(T_wide_t, fed, AT(g->fed_at), sum_of + chosen_2);
 }
@@ -721,27 +710,35 @@ ENTRY(lstm_2_transpose)(const Geometry geometry, __global const T_t *restrict h0
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = lstm_2_map_at(g, h0, state, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, state, AT(g->state_at), g->state_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, state, AT(g->state_at), g->state_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -798,15 +795,20 @@ ENTRY(lstm_2_map)(const Geometry geometry, __global const T_t *restrict h0, __gl
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_wide_t_v, state, AT(g->state_at), STEP_OF(g->state_at), lstm_2_map_at(g, h0, state, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_wide_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = lstm_2_map_at(g, h0, state, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_wide_t_v, state, AT(g->state_at), STEP_OF(g->state_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_wide_t_v, state, AT(g->state_at), STEP_OF(g->state_at), lstm_2_map_at(g, h0, state, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_wide_t_v, state, AT(g->state_at), STEP_OF(g->state_at), lstm_2_map_at(g, h0, state, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -923,27 +925,35 @@ ENTRY(lstm_3_transpose)(const Geometry geometry, __global const T_t *restrict c0
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = lstm_3_map_at(g, c0, cell, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, cell, AT(g->cell_at), g->cell_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, cell, AT(g->cell_at), g->cell_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -1000,15 +1010,20 @@ ENTRY(lstm_3_map)(const Geometry geometry, __global const T_t *restrict c0, __gl
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_wide_t_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), lstm_3_map_at(g, c0, cell, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_wide_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = lstm_3_map_at(g, c0, cell, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_wide_t_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_wide_t_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), lstm_3_map_at(g, c0, cell, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_wide_t_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), lstm_3_map_at(g, c0, cell, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -1469,16 +1484,17 @@ INLINE void lstm_4_row_at(
     const Geometry *g, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state, __global const T_t *restrict r, __global T_wide_t *restrict summed,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->state_at);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->P, {
             const T_wide_t_v state_read = READ(T_wide_t_v, state, AT(g->state_at) + k * STRIDE(g->state_per_k), STRIDE(g->state_per_k));
             const T_t_v r_read = READ(T_t_v, r, AT(g->r_at) + k * STRIDE(g->r_per_k), STRIDE(g->r_per_k));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, state_read * WIDEN(T_t_v, r_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, state_read * WIDEN(T_t_v, r_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const T_wide_t fed_read = ELEMENT(T_wide_t, fed, AT(g->fed_at));
@@ -1530,7 +1546,7 @@ INLINE void lstm_4_column_at(
         EACH_STEP(k, g->P, {
             const T_wide_t_v state_read = READ(T_wide_t_v, state, AT(g->state_at) + k * g->state_per_k, STEP_OF(g->state_at));
             const T_t_v r_read = READ(T_t_v, r, AT(g->r_at) + k * g->r_per_k, STEP_OF(g->r_at));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, state_read * WIDEN(T_t_v, r_read, 1.0f, 0));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? state_read * WIDEN(T_t_v, r_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -1729,14 +1745,14 @@ ENTRY(lstm_5_map)(const Geometry geometry, __global const T_wide_t *restrict sum
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, false);
     }
 #else
@@ -1745,7 +1761,7 @@ ENTRY(lstm_5_map)(const Geometry geometry, __global const T_wide_t *restrict sum
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, true);
@@ -1870,7 +1886,7 @@ __kernel void lstm_5_general(const Geometry geometry, __global const T_wide_t *r
 #endif
 
 // ======== Stage 6: fresh, by the fast kernels ========
-#if BUILD_lstm_6_row || BUILD_lstm_6_column
+#if BUILD_lstm_6_short_rows || BUILD_lstm_6_row || BUILD_lstm_6_column
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -1886,7 +1902,7 @@ typedef struct __attribute__((aligned(8))) {
     ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, host_6, host_7, cell_per_j, norm_per_j, bias_per_j;
 } Geometry;
 
-#if BUILD_lstm_6_row
+#if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
 #define HELD_READS (GPU && HELD)
 INLINE void lstm_6_row_at(
     const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
@@ -1895,6 +1911,7 @@ INLINE void lstm_6_row_at(
     HOLD(T_wide_t_v, own_2_held);
     HOLD(T_wide_t_v, own_3_held);
     HOLD(T_wide_t_v, own_5_held);
+    ALIGN_TO(g->fresh_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
     const i32 max_of = MAX(i32, SCALAR(i32, g->host), 0);
@@ -1902,8 +1919,8 @@ INLINE void lstm_6_row_at(
     const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_3), 0);
     const i32 max_of_4 = MAX(i32, SCALAR(i32, g->host_4), 0);
     // Pass 1: sum_of, sum_of_2.
-    LADDER(T_wide_t_v, sum_of_so_far);
-    LADDER(T_wide_t_v, sum_of_2_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (OPT_has_norm && RUNS(0)) {
         EACH_VECTOR(j, g->H2, {
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -1919,16 +1936,18 @@ INLINE void lstm_6_row_at(
             if (HELD_READS) KEEP(own_2_held, own_2);
             const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             if (HELD_READS) KEEP(own_3_held, own_3);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, own_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, own_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, own_2, (T_wide_t)0.0f));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, own_3, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
-    T_wide_t sum_of_2 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_2_so_far));
-    COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    COMBINE(T_wide_t, ADD, sum_of_2, 0, 1);
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
+    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
+    if (OPT_has_norm) {
+        COMBINE(T_wide_t, ADD, sum_of, 0, 0);
+        COMBINE(T_wide_t, ADD, sum_of_2, 0, 1);
+    }
     // Pass 2: sum_of_3.
-    LADDER(T_wide_t_v, sum_of_3_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_3_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(1)) {
         EACH_VECTOR(j, g->H2, {
             const T_wide_t_v own_4 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -1941,17 +1960,17 @@ INLINE void lstm_6_row_at(
                 own_5 = own_4;
             }
             if (HELD_READS) KEEP(own_5_held, own_5);
-            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, SELECT(T_wide_t_v, DUE_LANES, own_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_3_so_far, DUE_TERMS(T_wide_t_v, ADD, own_5, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of_3 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_3_so_far));
-    COMBINE(T_wide_t, ADD, sum_of_3, 1, 2);
+    T_wide_t sum_of_3 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_3_so_far));
+    if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_3, 1, 2);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->H);
     const T_wide_t centre_2 = sum_of_3 / SCALAR(T_wide_t, g->H);
     const T_wide_t centre_3 = sum_of_2 / SCALAR(T_wide_t, g->H);
     // Pass 3: sum_of_4, sum_of_5.
-    LADDER(T_wide_t_v, sum_of_4_so_far);
-    LADDER(T_wide_t_v, sum_of_5_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_4_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_5_so_far);
     if (OPT_has_norm && RUNS(2)) {
         EACH_VECTOR(j, g->H2, {
             FETCH_NEXT_ROW(summed, g->summed_at, j);
@@ -1990,16 +2009,18 @@ INLINE void lstm_6_row_at(
                 own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             }
             const T_wide_t_v difference_2 = own_9 - centre_3;
-            CLIMB_SHARED(T_wide_t_v, sum_of_4_so_far, SELECT(T_wide_t_v, DUE_LANES, difference * difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
-            CLIMB_SHARED(T_wide_t_v, sum_of_5_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_2 * difference_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_4_so_far, DUE_TERMS(T_wide_t_v, ADD, difference * difference, (T_wide_t)0.0f));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_5_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_2 * difference_2, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of_4 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_4_so_far));
-    T_wide_t sum_of_5 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_5_so_far));
-    COMBINE(T_wide_t, ADD, sum_of_4, 2, 3);
-    COMBINE(T_wide_t, ADD, sum_of_5, 2, 4);
+    T_wide_t sum_of_4 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_4_so_far));
+    T_wide_t sum_of_5 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_5_so_far));
+    if (OPT_has_norm) {
+        COMBINE(T_wide_t, ADD, sum_of_4, 2, 3);
+        COMBINE(T_wide_t, ADD, sum_of_5, 2, 4);
+    }
     // Pass 4: sum_of_6.
-    LADDER(T_wide_t_v, sum_of_6_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(3)) {
         EACH_VECTOR(j, g->H2, {
             T_wide_t_v own_10;
@@ -2018,11 +2039,11 @@ INLINE void lstm_6_row_at(
                 own_10 = own_12;
             }
             const T_wide_t_v difference_3 = own_10 - centre_2;
-            CLIMB_SHARED(T_wide_t_v, sum_of_6_so_far, SELECT(T_wide_t_v, DUE_LANES, difference_3 * difference_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_6_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_3 * difference_3, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of_6 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_6_so_far));
-    COMBINE(T_wide_t, ADD, sum_of_6, 3, 5);
+    T_wide_t sum_of_6 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_6_so_far));
+    if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_6, 3, 5);
     const T_wide_t variance = sum_of_4 / SCALAR(T_wide_t, g->H);
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance + SCALAR(T_wide_t, g->eps));
     const T_wide_t variance_2 = sum_of_6 / SCALAR(T_wide_t, g->H);
@@ -2128,6 +2149,30 @@ INLINE void lstm_6_row_at(
 }
 #endif
 
+#if BUILD_lstm_6_short_rows
+// A work-item for each short row. A group writes its rows together.
+ENTRY(lstm_6_short_rows)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    __local T_wide_t staged[GROUP * HELD] __attribute__((aligned(8)));
+    const int item = get_local_id(0), length = STEP_OF(g->fresh_at);
+    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
+    const ix start = g->fresh_at.base + first * length;
+    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
+    const Point p = {{first + min((ix)item, rows - 1)}};
+    lstm_6_row_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p, 1, RUN_IN(g->my_interior, 1), team);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int round = 0; round < HELD; round++) {
+        const int at = round * GROUP + item;
+        if (at < rows * length) SET(T_wide_t, fresh, start + at, staged[at]);
+    }
+}
+#endif
+
 #if BUILD_lstm_6_row
 // A team for each row, with vectors along it.
 ENTRY(lstm_6_row)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
@@ -2192,14 +2237,16 @@ INLINE void lstm_6_column_at(
             if (HELD_READS) KEEP(own_2_held, own_2);
             const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
             if (HELD_READS) KEEP(own_3_held, own_3);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, own_2);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, own_3);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? own_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? own_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    COMBINE(T_wide_t_v, ADD, sum_of_2, 0, 1);
+    if (OPT_has_norm) {
+        COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
+        COMBINE(T_wide_t_v, ADD, sum_of_2, 0, 1);
+    }
     // Pass 2: sum_of_3.
     LADDER(T_wide_t_v, sum_of_3_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(1)) {
@@ -2214,11 +2261,11 @@ INLINE void lstm_6_column_at(
                 own_5 = own_4;
             }
             if (HELD_READS) KEEP(own_5_held, own_5);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, own_5);
+            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, due ? own_5 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of_3, 1, 2);
+    if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_3, 1, 2);
     const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->H);
     const T_wide_t_v centre_2 = sum_of_3 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v centre_3 = sum_of_2 / SCALAR(T_wide_t, g->H);
@@ -2251,14 +2298,16 @@ INLINE void lstm_6_column_at(
                 own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
             }
             const T_wide_t_v difference_2 = own_9 - centre_3;
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_4_so_far, difference * difference);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_5_so_far, difference_2 * difference_2);
+            CLIMB_SHARED(T_wide_t_v, sum_of_4_so_far, due ? difference * difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_5_so_far, due ? difference_2 * difference_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
     T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of_4, 2, 3);
-    COMBINE(T_wide_t_v, ADD, sum_of_5, 2, 4);
+    if (OPT_has_norm) {
+        COMBINE(T_wide_t_v, ADD, sum_of_4, 2, 3);
+        COMBINE(T_wide_t_v, ADD, sum_of_5, 2, 4);
+    }
     // Pass 4: sum_of_6.
     LADDER(T_wide_t_v, sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(3)) {
@@ -2279,11 +2328,11 @@ INLINE void lstm_6_column_at(
                 own_10 = own_12;
             }
             const T_wide_t_v difference_3 = own_10 - centre_2;
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_6_so_far, difference_3 * difference_3);
+            CLIMB_SHARED(T_wide_t_v, sum_of_6_so_far, due ? difference_3 * difference_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_6 = TOTAL(T_wide_t_v, sum_of_6_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of_6, 3, 5);
+    if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_6, 3, 5);
     const T_wide_t_v variance = sum_of_4 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, variance + SCALAR(T_wide_t, g->eps));
     const T_wide_t_v variance_2 = sum_of_6 / SCALAR(T_wide_t, g->H);
@@ -2660,9 +2709,10 @@ INLINE void lstm_7_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     HOLD(T_wide_t_v, own_2_held);
+    ALIGN_TO(g->hidden_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (OPT_has_norm && RUNS(0)) {
         EACH_VECTOR(j, g->H2, {
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -2675,14 +2725,14 @@ INLINE void lstm_7_row_at(
                 own_2 = own;
             }
             if (HELD_READS) KEEP(own_2_held, own_2);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, own_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, own_2, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
-    COMBINE(T_wide_t, ADD, sum_of, 0, 0);
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
+    if (OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->H);
     // Pass 2: sum_of_2.
-    LADDER(T_wide_t_v, sum_of_2_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (OPT_has_norm && RUNS(1)) {
         EACH_VECTOR(j, g->H2, {
             FETCH_NEXT_ROW(summed, g->summed_at, j);
@@ -2706,11 +2756,11 @@ INLINE void lstm_7_row_at(
                 own_3 = own_5;
             }
             const T_wide_t_v difference = own_3 - centre;
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, SELECT(T_wide_t_v, DUE_LANES, difference * difference, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference * difference, (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of_2 = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_2_so_far));
-    COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
+    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
+    if (OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance + SCALAR(T_wide_t, g->eps));
     // The results.
@@ -2802,11 +2852,11 @@ INLINE void lstm_7_column_at(
                 own_2 = own;
             }
             if (HELD_READS) KEEP(own_2_held, own_2);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, own_2);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? own_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
+    if (OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
     const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->H);
     // Pass 2: sum_of_2.
     LADDER(T_wide_t_v, sum_of_2_so_far);
@@ -2828,11 +2878,11 @@ INLINE void lstm_7_column_at(
                 own_3 = own_5;
             }
             const T_wide_t_v difference = own_3 - centre;
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, difference * difference);
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference * difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
+    if (OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
     const T_wide_t_v variance = sum_of_2 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, variance + SCALAR(T_wide_t, g->eps));
     // The results.
@@ -3404,16 +3454,17 @@ INLINE void lstm_8_row_at(
     const Geometry *g, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection, __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->hidden_at);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->H, {
             const T_wide_t_v hidden_read = READ(T_wide_t_v, hidden, AT(g->hidden_at) + k * STRIDE(g->hidden_per_k), STRIDE(g->hidden_per_k));
             const T_t_v projection_read = OPT_has_projection ? READ(T_t_v, projection, AT(g->projection_at) + k * STRIDE(g->projection_per_k), STRIDE(g->projection_per_k)) : SPLAT(T_t_v, (T_t)0);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, hidden_read * WIDEN(T_t_v, projection_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, hidden_read * WIDEN(T_t_v, projection_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         T_wide_t chosen;
@@ -3474,7 +3525,7 @@ INLINE void lstm_8_column_at(
         EACH_STEP(k, g->H, {
             const T_wide_t_v hidden_read = READ(T_wide_t_v, hidden, AT(g->hidden_at) + k * g->hidden_per_k, STEP_OF(g->hidden_at));
             const T_t_v projection_read = OPT_has_projection ? READ(T_t_v, projection, AT(g->projection_at) + k * g->projection_per_k, STEP_OF(g->projection_at)) : SPLAT(T_t_v, (T_t)0);
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, hidden_read * WIDEN(T_t_v, projection_read, 1.0f, 0));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? hidden_read * WIDEN(T_t_v, projection_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -3627,14 +3678,14 @@ ENTRY(lstm_9_map)(const Geometry geometry, __global const T_wide_t *restrict hid
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         lstm_9_map_at(g, hidden, state, y, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         lstm_9_map_at(g, hidden, state, y, status, token, p, live, false);
     }
 #else
@@ -3645,7 +3696,7 @@ ENTRY(lstm_9_map)(const Geometry geometry, __global const T_wide_t *restrict hid
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lstm_9_map_at(g, hidden, state, y, status, token, p, live, true);
@@ -3745,27 +3796,35 @@ ENTRY(lstm_10_transpose)(const Geometry geometry, __global const T_wide_t *restr
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = lstm_10_map_at(g, state, h, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -3822,15 +3881,20 @@ ENTRY(lstm_10_map)(const Geometry geometry, __global const T_wide_t *restrict st
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), lstm_10_map_at(g, state, h, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = lstm_10_map_at(g, state, h, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), lstm_10_map_at(g, state, h, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), lstm_10_map_at(g, state, h, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -3935,27 +3999,35 @@ ENTRY(lstm_11_transpose)(const Geometry geometry, __global const T_wide_t *restr
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = lstm_11_map_at(g, cell, c, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, c, AT(g->c_at), g->c_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, c, AT(g->c_at), g->c_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -4012,15 +4084,20 @@ ENTRY(lstm_11_map)(const Geometry geometry, __global const T_wide_t *restrict ce
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, c, AT(g->c_at), STEP_OF(g->c_at), lstm_11_map_at(g, cell, c, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = lstm_11_map_at(g, cell, c, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, c, AT(g->c_at), STEP_OF(g->c_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, c, AT(g->c_at), STEP_OF(g->c_at), lstm_11_map_at(g, cell, c, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, c, AT(g->c_at), STEP_OF(g->c_at), lstm_11_map_at(g, cell, c, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.

@@ -195,20 +195,22 @@ def plan(call: Call) -> None:
             values = (I_, planning.at(x.strides, 2), planning.at(w.strides, 1))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches_2, *values, 0, I_ - 1))
             fields_2 = (*planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"lstm_1_split_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2)))
-            step_2 = call.knob(f"lstm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec_2 = call.knob(f"lstm_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             group_2 = call.knob(f"lstm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"lstm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
+            step_2 = call.knob(f"lstm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"lstm_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"lstm_1_split_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -224,27 +226,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"lstm_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_lstm_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_lstm_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"lstm_1_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3)))
-            step_3 = call.knob(f"lstm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"lstm_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
             group_3 = call.knob(f"lstm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"lstm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
+            step_3 = call.knob(f"lstm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"lstm_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"lstm_1_row_{form_name}",
                 legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, 2)) <= 1 and abs(planning.at(w.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -257,10 +261,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"lstm_1_row_{form_name}",
                     "row",
-                    {"BUILD_lstm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_lstm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "$workspace"),
                 )
                 return
@@ -295,7 +299,7 @@ def plan(call: Call) -> None:
                         {"BUILD_lstm_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "$workspace", "$workspace"),
                     )
                 return
@@ -324,7 +328,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lstm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "$workspace"),
                 )
                 return
@@ -341,7 +345,7 @@ def plan(call: Call) -> None:
                 {"BUILD_lstm_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                 buffers=("x", "w", "bias", "$workspace"),
             )
 
@@ -379,7 +383,6 @@ def plan(call: Call) -> None:
                 f"lstm_2_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -388,15 +391,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"lstm_2_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, state_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"lstm_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_lstm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("h0", "$workspace"),
                 )
                 return
@@ -421,15 +426,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"lstm_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, state_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"lstm_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"lstm_2_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_lstm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("h0", "$workspace"),
                 )
                 return
@@ -445,7 +457,7 @@ def plan(call: Call) -> None:
                 {"BUILD_lstm_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("h0", "$workspace"),
             )
 
@@ -483,7 +495,6 @@ def plan(call: Call) -> None:
                 f"lstm_3_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -492,15 +503,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"lstm_3_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, cell_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"lstm_3_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_lstm_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("c0", "$workspace"),
                 )
                 return
@@ -525,15 +538,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"lstm_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, cell_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"lstm_3_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"lstm_3_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_lstm_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("c0", "$workspace"),
                 )
                 return
@@ -549,7 +569,7 @@ def plan(call: Call) -> None:
                 {"BUILD_lstm_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("c0", "$workspace"),
             )
 
@@ -648,20 +668,23 @@ def plan(call: Call) -> None:
                 values = (P, planning.at(state.strides, 1), planning.at(r.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, P + 1048576, *forms_2, *reaches, *values, 0, P - 1))
                 fields_2 = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((B, P), state.strides, state.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0, *values)
-                widest = min(planning.floordiv(16, max(max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]), 1)), 8)
-                vec_2 = call.knob(f"lstm_4_row_{form_name}", "VEC", (widest if planning.mod(P, widest) == 0 and (planning.at(state.strides, 1) == 1 and planning.at(r.strides, 1) == 1) and (planning.aligned(axes, state_at_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else 1) if target.gpu else 16 if P > 8 else 8)
-                dense = planning.at(state.strides, 1) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, state_at_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2)))
-                step_2 = call.knob(f"lstm_4_row_{form_name}", "STEP", 1 if dense else 0)
+                item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
+                widest = planning.floordiv(16, max(item, 1))
+                vec_2 = call.knob(f"lstm_4_row_{form_name}", "VEC", (1 if not (planning.at(state.strides, 1) == 1 and planning.at(r.strides, 1) == 1) else widest if planning.mod(P, widest) == 0 and (planning.aligned(axes, state_at_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else widest // 2 if P % 8 == 0 and (planning.aligned(axes, state_at_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(state_at_2, state_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(r_at_2, state_at_2), 0, (), widest) and P > 1024 else 1) if target.gpu else 16 if P > 8 else 8)
+                whole = planning.mod(P, vec_2) == 0 and (planning.aligned(axes, state_at_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2))
                 group_2 = call.knob(f"lstm_4_row_{form_name}", "GROUP", planning.power_of_two(min(256 if P <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"lstm_4_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(P, 4 if P <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(state.strides, 1) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(state_at_2, state_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(r_at_2, state_at_2), 0, (), vec_2)))))
+                step_2 = call.knob(f"lstm_4_row_{form_name}", "STEP", 1 if dense else 0)
                 index_2 = call.knob(f"lstm_4_row_{form_name}", "INDEX", 32) if narrow_2 else 64
                 if choice.takes(
                     f"lstm_4_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(P, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(P, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(state.strides, 1)) <= 1 and abs(planning.at(r.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -674,10 +697,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"lstm_4_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_4_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_4_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "r", "$workspace"),
                     )
                     return
@@ -698,7 +721,7 @@ def plan(call: Call) -> None:
                     ),
                 ):
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(P, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
-                    stream = call.knob(f"lstm_4_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, summed_at_2, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                    stream = call.knob(f"lstm_4_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and item >= 4 and planning.aligned(axes, summed_at_2, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                     choice.launch(
                         f"lstm_4_column_{form_name}",
@@ -706,7 +729,7 @@ def plan(call: Call) -> None:
                         {"BUILD_lstm_4_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "r", "$workspace"),
                     )
                     return
@@ -723,7 +746,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lstm_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "r", "$workspace"),
                 )
 
@@ -830,15 +853,16 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"lstm_5_map_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"lstm_5_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, cell_at, 1, (), vec) and planning.aligned(axes_2, state_at, 1, (), vec) and planning.aligned(axes_2, y_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                     choice.launch(
                         f"lstm_5_map_{form_name}",
                         "map",
-                        {"BUILD_lstm_5_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_5_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes), *fields)),
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "$workspace", "y"),
                         faults=("recurrent.op:54: summed[b, gate * H + j] is outside summed", "recurrent.op:55: peephole[hole * H + j] is outside peephole", "recurrent.op:55: cell[b, j] is outside cell", "recurrent.op:127: cell[b, j] is outside cell", "recurrent.op:127: summed[b, (f + 1) * H + j] is outside summed", "recurrent.op:129: summed[b, (f + 2) * H + j] is outside summed", "recurrent.op:128: peephole[(f + 1) * H + j] is outside peephole"),
                         may_fault=not planning.covers(my_interior, extent),
@@ -863,7 +887,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lstm_5_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "INDEX": index_2, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, 1, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
                     buffers=("$workspace", "peephole", "$workspace", "$workspace", "y"),
                     faults=("recurrent.op:54: summed[b, gate * H + j] is outside summed", "recurrent.op:55: peephole[hole * H + j] is outside peephole", "recurrent.op:55: cell[b, j] is outside cell", "recurrent.op:127: cell[b, j] is outside cell", "recurrent.op:127: summed[b, (f + 1) * H + j] is outside summed", "recurrent.op:129: summed[b, (f + 2) * H + j] is outside summed", "recurrent.op:128: peephole[(f + 1) * H + j] is outside peephole"),
                     may_fault=True,
@@ -903,48 +927,79 @@ def plan(call: Call) -> None:
                 values = (H, planning.at(fresh.strides, 1), planning.convert(cell_clip, "f32") > 0.0, planning.at(summed.strides, 1), planning.at(peephole.strides, 0), f * H, G - planning.floordiv(G, 3 if coupled else 4), planning.at(cell.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1))))
                 fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
-                widest = min(planning.floordiv(16, max(max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]), 1)), 8)
                 part_3 = not (peephole is not planning.ABSENT and f >= 0)
                 part_4 = not (not coupled and norm is not planning.ABSENT and bias is not planning.ABSENT)
-                vec = call.knob(f"lstm_6_row_{form_name}", "VEC", (widest if planning.mod(H, widest) == 0 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) and (planning.aligned(axes, summed_at, 0, (), widest) and (part_3 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, cell_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), widest)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), widest)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), widest)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), widest)) and planning.aligned(axes, summed_at_3, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest)) else 1) if target.gpu else 16 if H > 8 else 8)
-                dense = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), vec) and (part_3 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec)))
-                step_2 = call.knob(f"lstm_6_row_{form_name}", "STEP", 1 if dense else 0)
+                dense = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), 1) and (part_3 or planning.aligned(axes, peephole_at, 0, (), 1)) and planning.aligned(axes, cell_at, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 1)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 1)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 1)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 1)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), 1)) and planning.aligned(axes, summed_at_3, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 1)) and planning.aligned(axes, fresh_at, 0, (), 1)))
+                step_2 = call.knob(f"lstm_6_short_rows_{form_name}", "STEP", 1 if dense else 0)
+                index = call.knob(f"lstm_6_short_rows_{form_name}", "INDEX", 32) if narrow else 64
+                if choice.takes(
+                    f"lstm_6_short_rows_{form_name}",
+                    legal=(
+                        (target.gpu and target.largest_group >= 128, "the device is no GPU, or its work-groups are too small"),
+                        (H <= 16, "its rows are not short"),
+                        (planning.at(fresh.strides, 1) == 1 and planning.step(axes, fresh_at, 0) == H and planning.at(axes, 1) == 1, "the output's rows do not lie end to end"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                    ),
+                ):
+                    held = 2 if H <= 2 else 4 if H <= 4 else 8 if H <= 8 else 12 if H <= 12 else 16
+                    groups = planning.ceildiv(planning.tile_count(axes, 1, 1), 128)
+                    part_5 = G - planning.floordiv(G, 3 if coupled else 4)
+                    choice.launch(
+                        f"lstm_6_short_rows_{form_name}",
+                        "short_rows",
+                        {"BUILD_lstm_6_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": 128, "STEP": step_2, "HELD": held, "STAGED": 1},
+                        groups=groups,
+                        group_size=128,
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_5 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
+                        faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
+                        may_fault=not planning.covers(my_interior, extent),
+                    )
+                    return
+
+                item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
+                widest = min(planning.floordiv(16, max(item, 1)), 8)
+                vec = call.knob(f"lstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, summed_at, 0, (), widest) and (part_3 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, cell_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), widest)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), widest)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), widest)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), widest)) and planning.aligned(axes, summed_at_3, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest)) else widest if planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), widest) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), widest)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), widest)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), widest)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), widest)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), widest) and (51200 if item >= 4 else 4096) < H else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_3 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec))
                 group = call.knob(f"lstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"lstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32 if H <= 1024 else 4 * vec) - 1), group), group) if target.gpu else 1)
                 vectors = planning.ceildiv(H, team * vec)
                 power = planning.power_of_two(2 * vectors - 1)
                 slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-                held = call.knob(f"lstm_6_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and vectors <= 50 else slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
-                part_5 = abs(planning.at(summed.strides, 1)) <= 1
-                part_6 = abs(planning.at(peephole.strides, 0)) <= 1
-                part_7 = abs(planning.at(norm.strides, 0)) <= 1
-                part_8 = abs(planning.at(bias.strides, 0)) <= 1
-                index = call.knob(f"lstm_6_row_{form_name}", "INDEX", 32) if narrow else 64
+                held = call.knob(f"lstm_6_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and item >= 4 and vectors > 32 and vectors <= 50 else slots if whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+                ragged = target.gpu and not whole and held == 0
+                dense_2 = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), vec) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), vec)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), vec)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), vec)))))
+                step_3 = call.knob(f"lstm_6_row_{form_name}", "STEP", 1 if dense_2 else 0)
+                part_6 = abs(planning.at(summed.strides, 1)) <= 1
+                part_7 = abs(planning.at(peephole.strides, 0)) <= 1
+                part_8 = abs(planning.at(norm.strides, 0)) <= 1
+                part_9 = abs(planning.at(bias.strides, 0)) <= 1
+                index_2 = call.knob(f"lstm_6_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"lstm_6_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
-                        (held == 0 or vectors <= held, "a row is too long to hold"),
+                        (held == 0 or vectors <= held, "its loops are too long to hold"),
+                        (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
-                        ((part_5 and (part_3 or part_6) and abs(planning.at(cell.strides, 1)) <= 1 and (norm is planning.ABSENT or part_7) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or part_8) and (coupled or part_5) and (not (not coupled and peephole is not planning.ABSENT) or part_6) and (not (not coupled and norm is not planning.ABSENT) or part_7) and (part_4 or part_8)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        ((part_6 and (part_3 or part_7) and abs(planning.at(cell.strides, 1)) <= 1 and (norm is planning.ABSENT or part_8) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or part_9) and (coupled or part_6) and (not (not coupled and peephole is not planning.ABSENT) or part_7) and (not (not coupled and norm is not planning.ABSENT) or part_8) and (part_4 or part_9)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                         (target.gpu or H >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_6_row_{form_name}", "STREAM", 1 if not target.gpu and H >= 512 and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
-                    part_9 = G - planning.floordiv(G, 3 if coupled else 4)
+                    part_5 = G - planning.floordiv(G, 3 if coupled else 4)
                     choice.launch(
                         f"lstm_6_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_6_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": held, "STREAM": stream, "AHEAD": 0},
+                        {"BUILD_lstm_6_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_3, "TEAM": team, "HELD": held, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_9 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_9 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_9 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_9 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_9 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_5 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
                         faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
                         may_fault=not planning.covers(my_interior, extent),
@@ -953,35 +1008,35 @@ def plan(call: Call) -> None:
 
                 vec_2 = call.knob(f"lstm_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_3 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_4 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1) and planning.step(axes, fresh_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_3 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), 4)) and (part_4 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"lstm_6_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fresh_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_3 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_4 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_3 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_4 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
-                step_3 = call.knob(f"lstm_6_column_{form_name}", "STEP", 1 if dense_2 else 0)
+                dense_3 = planning.step(axes, fresh_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_3 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_4 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_3 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_4 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
+                step_4 = call.knob(f"lstm_6_column_{form_name}", "STEP", 1 if dense_3 else 0)
                 team_2 = call.knob(f"lstm_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 16) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 vectors_2 = planning.ceildiv(H, team_2)
                 power_2 = planning.power_of_two(2 * vectors_2 - 1)
                 slots_2 = 0 if vectors_2 > 32 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
                 held_2 = call.knob(f"lstm_6_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_2 <= 64 else 0) if target.gpu else 1365 if vectors_2 <= 1365 else 0)
-                index_2 = call.knob(f"lstm_6_column_{form_name}", "INDEX", 32) if narrow else 64
+                index_3 = call.knob(f"lstm_6_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"lstm_6_column_{form_name}",
                     legal=(
-                        (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                        (step_4 == 0 or (step_4 == 1 and dense_3), "the strides do not have the pinned STEP"),
                         (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                        (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
+                        (held_2 == 0 or vectors_2 <= held_2, "its loops are too long to hold"),
                     ),
                 ):
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
-                    stream = call.knob(f"lstm_6_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                    stream = call.knob(f"lstm_6_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and item >= 4 and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
-                    part_9 = G - planning.floordiv(G, 3 if coupled else 4)
+                    part_5 = G - planning.floordiv(G, 3 if coupled else 4)
                     choice.launch(
                         f"lstm_6_column_{form_name}",
                         "column",
-                        {"BUILD_lstm_6_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_lstm_6_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_4, "TEAM": team_2, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_9 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_9 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_9 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_9 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_9 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_5 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
                         faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
                         may_fault=not planning.covers(my_interior, extent),
@@ -992,17 +1047,17 @@ def plan(call: Call) -> None:
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1))))
-                index_3 = call.knob("lstm_6_general", "INDEX", 32) if narrow_2 else 64
+                index_4 = call.knob("lstm_6_general", "INDEX", 32) if narrow_2 else 64
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-                part_9 = G - planning.floordiv(G, 3 if coupled else 4)
+                part_5 = G - planning.floordiv(G, 3 if coupled else 4)
                 choice.launch(
                     "lstm_6_general",
                     "general",
-                    {"BUILD_lstm_6_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_3, "GROUP": group_3},
+                    {"BUILD_lstm_6_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group_3},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_3),
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_9 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_9 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_9 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_9 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_9 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_5 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
                     faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
                     may_fault=True,
@@ -1033,26 +1088,29 @@ def plan(call: Call) -> None:
                 part_3 = (3 if coupled else 4) - 2
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, part_3, part_3))
                 fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), fresh.strides, fresh.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, 1, 0, *values)
-                widest = min(planning.floordiv(16, max(max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]), 1)), 8)
+                item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
+                widest = min(planning.floordiv(16, max(item, 1)), 8)
                 part_4 = not (peephole is not planning.ABSENT and part_3 >= 0)
-                vec = call.knob(f"lstm_7_row_{form_name}", "VEC", (widest if planning.mod(H, widest) == 0 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) and (planning.aligned(axes, summed_at, 0, (), widest) and (part_4 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and planning.aligned(axes, hidden_at, 0, (), widest) and planning.aligned(axes, cell_at, 0, (), widest)) else 1) if target.gpu else 16 if H > 8 else 8)
-                dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec)))
-                step_2 = call.knob(f"lstm_7_row_{form_name}", "STEP", 1 if dense else 0)
+                vec = call.knob(f"lstm_7_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, summed_at, 0, (), widest) and (part_4 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and planning.aligned(axes, hidden_at, 0, (), widest) and planning.aligned(axes, cell_at, 0, (), widest)) else widest if planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), widest) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), widest)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), widest)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), widest) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), widest) and (51200 if item >= 4 else 4096) < H else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec))
                 group = call.knob(f"lstm_7_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"lstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32 if H <= 1024 else 4 * vec) - 1), group), group) if target.gpu else 1)
                 vectors = planning.ceildiv(H, team * vec)
                 power = planning.power_of_two(2 * vectors - 1)
                 slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-                held = call.knob(f"lstm_7_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and widest <= 4 and vectors > 32 and vectors <= 50 else slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+                held = call.knob(f"lstm_7_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and item >= 4 and vectors > 32 and vectors <= 50 else slots if whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+                ragged = target.gpu and not whole and held == 0
+                dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), vec) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), vec) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), vec)))))
+                step_2 = call.knob(f"lstm_7_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"lstm_7_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"lstm_7_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
-                        (held == 0 or vectors <= held, "a row is too long to hold"),
+                        (held == 0 or vectors <= held, "its loops are too long to hold"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(summed.strides, 1)) <= 1 and (part_4 or abs(planning.at(peephole.strides, 0)) <= 1) and abs(planning.at(fresh.strides, 1)) <= 1 and (norm is planning.ABSENT or abs(planning.at(norm.strides, 0)) <= 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or abs(planning.at(bias.strides, 0)) <= 1)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1065,10 +1123,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"lstm_7_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": held, "STREAM": stream, "AHEAD": 0},
+                        {"BUILD_lstm_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": held, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace", "$workspace"),
                     )
                     return
@@ -1090,11 +1148,11 @@ def plan(call: Call) -> None:
                         (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                        (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
+                        (held_2 == 0 or vectors_2 <= held_2, "its loops are too long to hold"),
                     ),
                 ):
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
-                    stream = call.knob(f"lstm_7_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]) >= 4 and (planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), vec_2) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                    stream = call.knob(f"lstm_7_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and item >= 4 and (planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), vec_2) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     choice.launch(
                         f"lstm_7_column_{form_name}",
@@ -1102,7 +1160,7 @@ def plan(call: Call) -> None:
                         {"BUILD_lstm_7_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace", "$workspace"),
                     )
                     return
@@ -1119,7 +1177,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lstm_7_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_3, "GROUP": group_3},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_3),
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace", "$workspace"),
                 )
 
@@ -1220,20 +1278,23 @@ def plan(call: Call) -> None:
                 values_2 = (planning.convert(projection_clip, "f32") > 0.0, H, planning.at(hidden.strides, 1), planning.at(projection.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms_2, *reaches_2, *values_2, 0, H - 1))
                 fields_2 = (*planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), *planning.reach((P,), projection_bias.strides, projection_bias.offset), 1, 0, 1, 0, *values_2)
-                widest = min(planning.floordiv(16, max(max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]), 1)), 8)
-                vec_2 = call.knob(f"lstm_8_row_{form_name}", "VEC", (widest if planning.mod(H, widest) == 0 and (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) and (planning.aligned(axes, hidden_at_2, 0, (), widest) and planning.aligned(axes, projection_at_2, 0, (), widest)) else 1) if target.gpu else 16 if H > 8 else 8)
-                dense = planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, hidden_at_2, 0, (), vec_2) and planning.aligned(axes, projection_at_2, 0, (), vec_2)))
-                step_2 = call.knob(f"lstm_8_row_{form_name}", "STEP", 1 if dense else 0)
+                item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
+                widest = planning.floordiv(16, max(item, 1))
+                vec_2 = call.knob(f"lstm_8_row_{form_name}", "VEC", (1 if not (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, hidden_at_2, 0, (), widest) and planning.aligned(axes, projection_at_2, 0, (), widest)) else widest // 2 if H % 8 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 8) and planning.aligned(axes, projection_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), widest) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec_2) == 0 and (planning.aligned(axes, hidden_at_2, 0, (), vec_2) and planning.aligned(axes, projection_at_2, 0, (), vec_2))
                 group_2 = call.knob(f"lstm_8_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"lstm_8_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), vec_2)))))
+                step_2 = call.knob(f"lstm_8_row_{form_name}", "STEP", 1 if dense else 0)
                 index_2 = call.knob(f"lstm_8_row_{form_name}", "INDEX", 32) if narrow_2 else 64
                 if choice.takes(
                     f"lstm_8_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(H, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(hidden.strides, 1)) <= 1 and abs(planning.at(projection.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1246,10 +1307,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"lstm_8_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_8_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_8_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "projection", "projection_bias", "$workspace", "y"),
                     )
                     return
@@ -1270,7 +1331,7 @@ def plan(call: Call) -> None:
                     ),
                 ):
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
-                    stream = call.knob(f"lstm_8_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]) >= 4 and (planning.aligned(axes, state_at_2, 1, (), vec_3) and planning.aligned(axes, y_at_2, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                    stream = call.knob(f"lstm_8_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and item >= 4 and (planning.aligned(axes, state_at_2, 1, (), vec_3) and planning.aligned(axes, y_at_2, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                     choice.launch(
                         f"lstm_8_column_{form_name}",
@@ -1278,7 +1339,7 @@ def plan(call: Call) -> None:
                         {"BUILD_lstm_8_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "projection", "projection_bias", "$workspace", "y"),
                     )
                     return
@@ -1295,7 +1356,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lstm_8_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "projection", "projection_bias", "$workspace", "y"),
                 )
 
@@ -1341,15 +1402,16 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"lstm_9_map_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"lstm_9_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, state_at, 1, (), vec) and planning.aligned(axes_2, y_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                     choice.launch(
                         f"lstm_9_map_{form_name}",
                         "map",
-                        {"BUILD_lstm_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "y"),
                         faults=("recurrent.op:155: hidden[b, p] is outside hidden", "recurrent.op:156: hidden[b, p] is outside hidden"),
                         may_fault=not planning.covers(my_interior, extent),
@@ -1373,7 +1435,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lstm_9_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, 1, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "y"),
                     faults=("recurrent.op:155: hidden[b, p] is outside hidden", "recurrent.op:156: hidden[b, p] is outside hidden"),
                     may_fault=True,
@@ -1411,7 +1473,6 @@ def plan(call: Call) -> None:
                 f"lstm_10_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1420,15 +1481,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"lstm_10_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_10_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, h_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"lstm_10_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_10_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_lstm_10_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
@@ -1453,15 +1516,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"lstm_10_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_10_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, h_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"lstm_10_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"lstm_10_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_10_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_lstm_10_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
@@ -1475,7 +1545,7 @@ def plan(call: Call) -> None:
                 {"BUILD_lstm_10_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "h"),
             )
 
@@ -1511,7 +1581,6 @@ def plan(call: Call) -> None:
                 f"lstm_11_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1520,15 +1589,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"lstm_11_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_11_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, c_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"lstm_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_11_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_lstm_11_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "c"),
                 )
                 return
@@ -1553,15 +1624,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"lstm_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, c_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"lstm_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"lstm_11_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_11_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_lstm_11_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "c"),
                 )
                 return
@@ -1575,7 +1653,7 @@ def plan(call: Call) -> None:
                 {"BUILD_lstm_11_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "c"),
             )
 

@@ -446,11 +446,12 @@ INLINE void matmul_row_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->a_at);
     const truth test = (interior || IN_BOX(g->box)) && (interior || IN_BOX(g->box_2));
     const truth test_2 = interior || IN_BOX(g->box_3);
     const truth test_3 = interior || IN_BOX(g->box_4);
     // Pass 1: total.
-    LADDER(T_derived1_t_v, total_so_far);
+    LADDER(RUNNING(T_derived1_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->K, {
             const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * STRIDE(g->a_per_k), STRIDE(g->a_per_k), SPLAT(truth_v, test) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->host)));
@@ -469,10 +470,10 @@ INLINE void matmul_row_at(
             } else {
                 chosen_2 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived1_t_v, total_so_far, SELECT(T_derived1_t_v, DUE_LANES, MUL(T_derived1_t_v, chosen, chosen_2), SPLAT(T_derived1_t_v, (T_derived1_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived1_t_v), total_so_far, DUE_TERMS(T_derived1_t_v, ADD, MUL(T_derived1_t_v, chosen, chosen_2), (T_derived1_t)0));
         })
     }
-    T_derived1_t total = ACROSS_LANES(T_derived1_t_v, ADD, TOTAL(T_derived1_t_v, total_so_far));
+    T_derived1_t total = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), total_so_far));
     COMBINE(T_derived1_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const T_t value = CONVERT(T_t, T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
@@ -553,7 +554,7 @@ INLINE void matmul_column_at(
             } else {
                 chosen_2 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0);
             }
-            if (due) CLIMB_SHARED(T_derived1_t_v, total_so_far, MUL(T_derived1_t_v, chosen, chosen_2));
+            CLIMB_SHARED(T_derived1_t_v, total_so_far, due ? MUL(T_derived1_t_v, chosen, chosen_2) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
     }
     T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);

@@ -207,12 +207,14 @@ def plan(call: Call) -> None:
             values = (K, planning.at(a.strides, len(Rows) + part_4), planning.at((*A, K), part_4 + len(Rows)), planning.at(b.strides, part_6), planning.at(B, part_6))
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, K + 1048576, *forms_2, *reaches, *values, 0, K - 1))
             fields_2 = (*planning.reach((*A, K), a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0, *values)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"matmul_row_{form_name}", "VEC", (widest if planning.mod(K, widest) == 0 and (planning.at(a.strides, len(Rows) + part_4) == 1 and planning.at(b.strides, part_6) == 1) and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else 1) if target.gpu else 16 if K > 8 else 8)
-            dense = planning.at(a.strides, len(Rows) + part_4) == 1 and planning.at(b.strides, part_6) == 1 and (not target.gpu or (planning.aligned(axes, a_at_2, 0, (), vec_2) and planning.aligned(axes, b_at_2, 0, (), vec_2)))
-            step = call.knob(f"matmul_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec_2 = call.knob(f"matmul_row_{form_name}", "VEC", (1 if not (planning.at(a.strides, len(Rows) + part_4) == 1 and planning.at(b.strides, part_6) == 1) else widest if planning.mod(K, widest) == 0 and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else widest // 2 if K % 8 == 0 and (planning.aligned(axes, a_at_2, 0, (), 8) and planning.aligned(axes, b_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), widest) and K > 1024 else 1) if target.gpu else 16 if K > 8 else 8)
+            whole = planning.mod(K, vec_2) == 0 and (planning.aligned(axes, a_at_2, 0, (), vec_2) and planning.aligned(axes, b_at_2, 0, (), vec_2))
             group_2 = call.knob(f"matmul_row_{form_name}", "GROUP", planning.power_of_two(min(256 if K <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"matmul_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(K, 4 if K <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(a.strides, len(Rows) + part_4) == 1 and planning.at(b.strides, part_6) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), vec_2)))))
+            step = call.knob(f"matmul_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"matmul_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"matmul_row_{form_name}",
@@ -221,10 +223,10 @@ def plan(call: Call) -> None:
                     (planning.is_exact(box_2), "a subscript mixes several axes"),
                     (planning.is_exact(box_3), "a subscript mixes several axes"),
                     (planning.is_exact(box_4), "a subscript mixes several axes"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(K, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(K, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(a.strides, len(Rows) + part_4)) <= 1 and abs(planning.at(b.strides, part_6)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -237,10 +239,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"matmul_row_{form_name}",
                     "row",
-                    {"BUILD_matmul_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_matmul_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
+                    geometry=planning.geometry(index_2, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
                     buffers=("a", "b", "y"),
                     faults=("contraction.op:5: x[*at] is outside a", "contraction.op:5: x[*at] is outside b"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -275,7 +277,7 @@ def plan(call: Call) -> None:
                     {"BUILD_matmul_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
                     buffers=("a", "b", "y"),
                     faults=("contraction.op:5: x[*at] is outside a", "contraction.op:5: x[*at] is outside b"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -324,7 +326,7 @@ def plan(call: Call) -> None:
                 {"BUILD_matmul_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group_4},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_4),
                 group_size=group_4,
-                geometry=planning.geometry(index_4, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_3), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
+                geometry=planning.geometry(index_4, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_3), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
                 buffers=("a", "b", "y"),
                 faults=("contraction.op:5: x[*at] is outside a", "contraction.op:5: x[*at] is outside b"),
                 may_fault=True,

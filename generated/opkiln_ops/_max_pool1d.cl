@@ -60,35 +60,42 @@ INLINE void max_pool1d_stencil_at(
 ) {
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_0 - g->pad_0;
-    T_wide_t chosen_3;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        T_derived2_t chosen_2;
-        if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-            chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-        } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-            chosen_2 = chosen;
-        }
-        chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
-    } else {
-        chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
-    }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-            const ix sum = left + v * (ix)OPT_dilation_0;
-            const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
-            T_wide_t_v chosen_4;
-            if (test) {
+        T_wide_t_v chosen_4;
+        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            i32_v max_code = SPLAT(i32_v, LOWEST(i32));
+            UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
+                const ix sum = left + v * (ix)OPT_dilation_0;
+                const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
                 const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen_4 = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            } else {
-                chosen_4 = SPLAT(T_wide_t_v, chosen_3);
+                max_code = MAX(i32_v, max_code, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
             }
-            max_of = MAX(T_wide_t_v, max_of, chosen_4);
+            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+        } else {
+            T_wide_t chosen_3;
+            if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+                T_derived2_t chosen_2;
+                if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                } else {
+                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_2 = chosen;
+                }
+                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+            } else {
+                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            }
+            T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
+                const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
+                const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
+                const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                max_of = MAX(T_wide_t_v, max_of, test_2 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_3));
+            }
+            chosen_4 = max_of;
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -105,27 +112,27 @@ ENTRY(max_pool1d_stencil)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         max_pool1d_stencil_at(g, x, y, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_pool1d_stencil_at(g, x, y, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 max_pool1d_stencil_at(g, x, y, p, live, true, whole / VEC);
@@ -149,28 +156,41 @@ INLINE void max_pool1d_stencil_masked_at(
 ) {
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * (ix)OPT_stride_0 - g->pad_0;
-    T_wide_t chosen_3;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        T_derived2_t chosen_2;
-        if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-            chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-        } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-            chosen_2 = chosen;
-        }
-        chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
-    } else {
-        chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
-    }
     EACH_LAYER {
-        T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-            const ix_v sum = left + v * (ix)OPT_dilation_0;
-            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->W));
-            const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
-            max_of = MAX(T_wide_t_v, max_of, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+        T_wide_t_v chosen_4;
+        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            i32_v max_code = SPLAT(i32_v, LOWEST(i32));
+            UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
+                const ix_v sum = left + v * (ix)OPT_dilation_0;
+                const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->W));
+                const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
+                max_code = MAX(i32_v, max_code, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
+            }
+            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+        } else {
+            T_wide_t chosen_3;
+            if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+                T_derived2_t chosen_2;
+                if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                } else {
+                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_2 = chosen;
+                }
+                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+            } else {
+                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            }
+            T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
+                const ix_v sum_2 = left + v2 * (ix)OPT_dilation_0;
+                const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W));
+                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
+                max_of = MAX(T_wide_t_v, max_of, SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+            }
+            chosen_4 = max_of;
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -187,27 +207,27 @@ ENTRY(max_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         max_pool1d_stencil_masked_at(g, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_pool1d_stencil_masked_at(g, x, y, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) max_pool1d_stencil_masked_at(g, x, y, p, live, true);
@@ -268,33 +288,52 @@ INLINE void max_pool1d_general_at(
 ) {
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_0 - g->pad_0;
-    T_wide_t chosen_3;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        T_derived2_t chosen_2;
-        if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-            chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-        } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-            chosen_2 = chosen;
+    T_wide_t chosen_6;
+    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        i32 max_code = LOWEST(i32);
+        UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
+            const ix sum = left + v * (ix)OPT_dilation_0;
+            const truth test = 0 <= sum && sum < g->W;
+            i32 chosen;
+            if (test) {
+                const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + v * g->my_x_per_v0) : (T_t)0;
+                chosen = CODE(T_t, x_read);
+            } else {
+                chosen = (i32)(-2147483648L);
+            }
+            max_code = MAX(i32, max_code, chosen);
         }
-        chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+        chosen_6 = max_code == (i32)(-2147483648L) ? CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     } else {
-        chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
-    }
-    T_wide_t max_of = LOWEST(T_wide_t);
-    UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-        const ix sum = left + v * (ix)OPT_dilation_0;
-        const truth test = 0 <= sum && sum < g->W;
         T_wide_t chosen_4;
-        if (test) {
-            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + v * g->my_x_per_v0) : (T_t)0;
-            chosen_4 = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            T_derived2_t chosen_3;
+            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+            } else {
+                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                chosen_3 = chosen_2;
+            }
+            chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
         } else {
-            chosen_4 = chosen_3;
+            chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
         }
-        max_of = MAX(T_wide_t, max_of, chosen_4);
+        T_wide_t max_of = LOWEST(T_wide_t);
+        UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
+            const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
+            const truth test_2 = 0 <= sum_2 && sum_2 < g->W;
+            T_wide_t chosen_5;
+            if (test_2) {
+                const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + v2 * g->my_x_per_v0) : (T_t)0;
+                chosen_5 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            } else {
+                chosen_5 = chosen_4;
+            }
+            max_of = MAX(T_wide_t, max_of, chosen_5);
+        }
+        chosen_6 = max_of;
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

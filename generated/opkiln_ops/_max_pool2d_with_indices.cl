@@ -81,36 +81,25 @@ INLINE void max_pool2d_with_indices_stencil_at(
     const ix row = top + down * (ix)OPT_dilation_0;
     const ix across = test_2 ? -1 : MOD(ix, argmax_of, (ix)OPT_kernel_1);
     const ix column = left + across * (ix)OPT_dilation_1;
-    T_t chosen_5;
-    if (test_3) {
-        const truth test_4 = 0 <= row && row < g->H && (0 <= column && column < g->W);
-        T_t chosen;
-        if (test_4) {
-            const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : (T_t)0;
-            chosen = MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const truth test_4 = 0 <= row && row < g->H && (0 <= column && column < g->W);
+    const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : (T_t)0;
+    const T_t chosen = test_4 ? MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    T_wide_t chosen_4;
+    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        T_derived2_t chosen_3;
+        if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+            chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
         } else {
-            chosen = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+            chosen_3 = chosen_2;
         }
-        chosen_5 = chosen;
+        chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
     } else {
-        T_wide_t chosen_4;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-            T_derived2_t chosen_3;
-            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-            } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                chosen_3 = chosen_2;
-            }
-            chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
-        } else {
-            chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
-        }
-        chosen_5 = CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SPLAT(T_t_v, chosen_5));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SPLAT(T_t_v, test_3 ? chosen : CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
         WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), SPLAT(i64_v, CAST(i64, test_3 ? row * g->W + column : -1)));
     }
 }
@@ -128,21 +117,21 @@ ENTRY(max_pool2d_with_indices_stencil)(const Geometry geometry, __global const T
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_pool2d_with_indices_stencil_at(g, x, y, indices, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -238,21 +227,21 @@ ENTRY(max_pool2d_with_indices_stencil_masked)(const Geometry geometry, __global 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         max_pool2d_with_indices_stencil_masked_at(g, x, y, indices, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_pool2d_with_indices_stencil_masked_at(g, x, y, indices, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -340,14 +329,12 @@ INLINE void max_pool2d_with_indices_general_at(
     T_t chosen_5;
     if (test_3) {
         const truth test_4 = 0 <= row && row < g->H && (0 <= column && column < g->W);
-        T_t chosen;
         if (test_4) {
             const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : (T_t)0;
-            chosen = MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_5 = MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         } else {
-            chosen = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_5 = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
-        chosen_5 = chosen;
     } else {
         T_wide_t chosen_4;
         if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {

@@ -70,47 +70,66 @@ INLINE void max_pool3d_stencil_at(
     const ix top = i * (ix)OPT_stride_1 - g->pad_1;
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_2 - g->pad_2;
-    T_wide_t chosen_3;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        T_derived2_t chosen_2;
-        if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-            chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-        } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-            chosen_2 = chosen;
-        }
-        chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
-    } else {
-        chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
-    }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-        UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
-            const ix sum = front + my_t * (ix)OPT_dilation_0;
-            const truth test = (interior || 0 <= sum) && (interior || sum < g->D);
-            T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-            UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                const ix sum_2 = top + u * (ix)OPT_dilation_1;
-                const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->H));
-                T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-                UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                    const ix sum_3 = left + v * (ix)OPT_dilation_2;
-                    const truth test_3 = test_2 && ((interior || 0 <= sum_3) && (interior || sum_3 < g->W));
-                    T_wide_t_v chosen_4;
-                    if (test_3) {
+        T_wide_t_v chosen_4;
+        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            i32_v max_code = SPLAT(i32_v, LOWEST(i32));
+            UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+                const ix sum = front + my_t * (ix)OPT_dilation_0;
+                const truth test = (interior || 0 <= sum) && (interior || sum < g->D);
+                i32_v max_of = SPLAT(i32_v, LOWEST(i32));
+                UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
+                    const ix sum_2 = top + u * (ix)OPT_dilation_1;
+                    const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->H));
+                    i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
+                    UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
+                        const ix sum_3 = left + v * (ix)OPT_dilation_2;
+                        const truth test_3 = test_2 && ((interior || 0 <= sum_3) && (interior || sum_3 < g->W));
                         const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                        chosen_4 = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    } else {
-                        chosen_4 = SPLAT(T_wide_t_v, chosen_3);
+                        max_of_2 = MAX(i32_v, max_of_2, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
                     }
-                    max_of_3 = MAX(T_wide_t_v, max_of_3, chosen_4);
+                    max_of = MAX(i32_v, max_of, max_of_2);
                 }
-                max_of_2 = MAX(T_wide_t_v, max_of_2, max_of_3);
+                max_code = MAX(i32_v, max_code, max_of);
             }
-            max_of = MAX(T_wide_t_v, max_of, max_of_2);
+            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+        } else {
+            T_wide_t chosen_3;
+            if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+                T_derived2_t chosen_2;
+                if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                } else {
+                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_2 = chosen;
+                }
+                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+            } else {
+                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            }
+            T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+                const ix sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
+                const truth test_4 = (interior || 0 <= sum_4) && (interior || sum_4 < g->D);
+                T_wide_t_v max_of_4 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+                UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
+                    const ix sum_5 = top + u2 * (ix)OPT_dilation_1;
+                    const truth test_5 = test_4 && ((interior || 0 <= sum_5) && (interior || sum_5 < g->H));
+                    T_wide_t_v max_of_5 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+                    UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
+                        const ix sum_6 = left + v2 * (ix)OPT_dilation_2;
+                        const truth test_6 = test_5 && ((interior || 0 <= sum_6) && (interior || sum_6 < g->W));
+                        const T_t_v x_read_2 = test_6 ? READ(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                        max_of_5 = MAX(T_wide_t_v, max_of_5, test_6 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_3));
+                    }
+                    max_of_4 = MAX(T_wide_t_v, max_of_4, max_of_5);
+                }
+                max_of_3 = MAX(T_wide_t_v, max_of_3, max_of_4);
+            }
+            chosen_4 = max_of_3;
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -127,27 +146,27 @@ ENTRY(max_pool3d_stencil)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         max_pool3d_stencil_at(g, x, y, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_pool3d_stencil_at(g, x, y, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 max_pool3d_stencil_at(g, x, y, p, live, true, whole / VEC);
@@ -175,40 +194,65 @@ INLINE void max_pool3d_stencil_masked_at(
     const ix_v top = i * (ix)OPT_stride_1 - g->pad_1;
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * (ix)OPT_stride_2 - g->pad_2;
-    T_wide_t chosen_3;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        T_derived2_t chosen_2;
-        if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-            chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-        } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-            chosen_2 = chosen;
-        }
-        chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
-    } else {
-        chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
-    }
     EACH_LAYER {
-        T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-        UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
-            const ix_v sum = front + my_t * (ix)OPT_dilation_0;
-            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->D));
-            T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-            UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                const ix_v sum_2 = top + u * (ix)OPT_dilation_1;
-                const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->H)));
-                T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-                UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                    const ix_v sum_3 = left + v * (ix)OPT_dilation_2;
-                    const truth_v test_3 = test_2 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->W)));
-                    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
-                    max_of_3 = MAX(T_wide_t_v, max_of_3, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+        T_wide_t_v chosen_4;
+        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            i32_v max_code = SPLAT(i32_v, LOWEST(i32));
+            UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+                const ix_v sum = front + my_t * (ix)OPT_dilation_0;
+                const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->D));
+                i32_v max_of = SPLAT(i32_v, LOWEST(i32));
+                UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
+                    const ix_v sum_2 = top + u * (ix)OPT_dilation_1;
+                    const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->H)));
+                    i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
+                    UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
+                        const ix_v sum_3 = left + v * (ix)OPT_dilation_2;
+                        const truth_v test_3 = test_2 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->W)));
+                        const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
+                        max_of_2 = MAX(i32_v, max_of_2, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
+                    }
+                    max_of = MAX(i32_v, max_of, max_of_2);
                 }
-                max_of_2 = MAX(T_wide_t_v, max_of_2, max_of_3);
+                max_code = MAX(i32_v, max_code, max_of);
             }
-            max_of = MAX(T_wide_t_v, max_of, max_of_2);
+            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+        } else {
+            T_wide_t chosen_3;
+            if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+                T_derived2_t chosen_2;
+                if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                } else {
+                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_2 = chosen;
+                }
+                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+            } else {
+                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            }
+            T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+                const ix_v sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
+                const truth_v test_4 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->D));
+                T_wide_t_v max_of_4 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+                UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
+                    const ix_v sum_5 = top + u2 * (ix)OPT_dilation_1;
+                    const truth_v test_5 = test_4 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_5)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_5 < g->H)));
+                    T_wide_t_v max_of_5 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+                    UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
+                        const ix_v sum_6 = left + v2 * (ix)OPT_dilation_2;
+                        const truth_v test_6 = test_5 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_6)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_6 < g->W)));
+                        const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
+                        max_of_5 = MAX(T_wide_t_v, max_of_5, SELECT(T_wide_t_v, test_6, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+                    }
+                    max_of_4 = MAX(T_wide_t_v, max_of_4, max_of_5);
+                }
+                max_of_3 = MAX(T_wide_t_v, max_of_3, max_of_4);
+            }
+            chosen_4 = max_of_3;
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -225,27 +269,27 @@ ENTRY(max_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         max_pool3d_stencil_masked_at(g, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_pool3d_stencil_masked_at(g, x, y, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) max_pool3d_stencil_masked_at(g, x, y, p, live, true);
@@ -310,45 +354,76 @@ INLINE void max_pool3d_general_at(
     const ix top = i * (ix)OPT_stride_1 - g->pad_1;
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_2 - g->pad_2;
-    T_wide_t chosen_3;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-        T_derived2_t chosen_2;
-        if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-            chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-        } else {
-            const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-            chosen_2 = chosen;
-        }
-        chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
-    } else {
-        chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
-    }
-    T_wide_t max_of = LOWEST(T_wide_t);
-    UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
-        const ix sum = front + my_t * (ix)OPT_dilation_0;
-        const truth test = 0 <= sum && sum < g->D;
-        T_wide_t max_of_2 = LOWEST(T_wide_t);
-        UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-            const ix sum_2 = top + u * (ix)OPT_dilation_1;
-            const truth test_2 = test && (0 <= sum_2 && sum_2 < g->H);
-            T_wide_t max_of_3 = LOWEST(T_wide_t);
-            UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                const ix sum_3 = left + v * (ix)OPT_dilation_2;
-                const truth test_3 = test_2 && (0 <= sum_3 && sum_3 < g->W);
-                T_wide_t chosen_4;
-                if (test_3) {
-                    const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
-                    chosen_4 = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                } else {
-                    chosen_4 = chosen_3;
+    T_wide_t chosen_6;
+    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        i32 max_code = LOWEST(i32);
+        UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+            const ix sum = front + my_t * (ix)OPT_dilation_0;
+            const truth test = 0 <= sum && sum < g->D;
+            i32 max_of = LOWEST(i32);
+            UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
+                const ix sum_2 = top + u * (ix)OPT_dilation_1;
+                const truth test_2 = test && (0 <= sum_2 && sum_2 < g->H);
+                i32 max_of_2 = LOWEST(i32);
+                UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
+                    const ix sum_3 = left + v * (ix)OPT_dilation_2;
+                    const truth test_3 = test_2 && (0 <= sum_3 && sum_3 < g->W);
+                    i32 chosen;
+                    if (test_3) {
+                        const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
+                        chosen = CODE(T_t, x_read);
+                    } else {
+                        chosen = (i32)(-2147483648L);
+                    }
+                    max_of_2 = MAX(i32, max_of_2, chosen);
                 }
-                max_of_3 = MAX(T_wide_t, max_of_3, chosen_4);
+                max_of = MAX(i32, max_of, max_of_2);
             }
-            max_of_2 = MAX(T_wide_t, max_of_2, max_of_3);
+            max_code = MAX(i32, max_code, max_of);
         }
-        max_of = MAX(T_wide_t, max_of, max_of_2);
+        chosen_6 = max_code == (i32)(-2147483648L) ? CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    } else {
+        T_wide_t chosen_4;
+        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            T_derived2_t chosen_3;
+            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+            } else {
+                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                chosen_3 = chosen_2;
+            }
+            chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
+        } else {
+            chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+        }
+        T_wide_t max_of_3 = LOWEST(T_wide_t);
+        UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+            const ix sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
+            const truth test_4 = 0 <= sum_4 && sum_4 < g->D;
+            T_wide_t max_of_4 = LOWEST(T_wide_t);
+            UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
+                const ix sum_5 = top + u2 * (ix)OPT_dilation_1;
+                const truth test_5 = test_4 && (0 <= sum_5 && sum_5 < g->H);
+                T_wide_t max_of_5 = LOWEST(T_wide_t);
+                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
+                    const ix sum_6 = left + v2 * (ix)OPT_dilation_2;
+                    const truth test_6 = test_5 && (0 <= sum_6 && sum_6 < g->W);
+                    T_wide_t chosen_5;
+                    if (test_6) {
+                        const T_t x_read_2 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0) : (T_t)0;
+                        chosen_5 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    } else {
+                        chosen_5 = chosen_4;
+                    }
+                    max_of_5 = MAX(T_wide_t, max_of_5, chosen_5);
+                }
+                max_of_4 = MAX(T_wide_t, max_of_4, max_of_5);
+            }
+            max_of_3 = MAX(T_wide_t, max_of_3, max_of_4);
+        }
+        chosen_6 = max_of_3;
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

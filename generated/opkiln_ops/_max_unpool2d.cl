@@ -47,13 +47,13 @@ ENTRY(max_unpool2d_1_map)(const Geometry geometry, __global i32 *restrict found)
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         max_unpool2d_1_map_at(g, found, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_unpool2d_1_map_at(g, found, p, live, true);
     }
 #else
@@ -226,27 +226,35 @@ ENTRY(max_unpool2d_3_transpose)(const Geometry geometry, __global const i32 *res
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = max_unpool2d_3_transpose_at(g, found, x, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -301,24 +309,13 @@ INLINE void max_unpool2d_3_map_at(
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_t_v chosen_3;
-        if (0 <= source) {
-            const ix value_2 = QUOTIENT(ix, source, g->by_W);
-            const truth test = 0 <= value_2 && value_2 < g->H;
-            const ix chosen = g->host != 0 ? 0 : source - value_2 * g->W;
-            const truth test_2 = chosen < g->W;
-            T_t_v chosen_2;
-            if (test && test_2) {
-                const T_t_v x_read = test && (0 <= chosen && test_2) ? READ(T_t_v, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-            } else {
-                chosen_2 = SPLAT(T_t_v, value);
-            }
-            chosen_3 = chosen_2;
-        } else {
-            chosen_3 = SPLAT(T_t_v, value);
-        }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
+        const ix value_2 = QUOTIENT(ix, source, g->by_W);
+        const truth test = 0 <= value_2 && value_2 < g->H;
+        const ix chosen = g->host != 0 ? 0 : source - value_2 * g->W;
+        const truth test_2 = chosen < g->W;
+        const T_t_v x_read = test && (0 <= chosen && test_2) ? READ(T_t_v, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v chosen_2 = test && test_2 ? MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : SPLAT(T_t_v, value);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), 0 <= source ? chosen_2 : SPLAT(T_t_v, value));
     }
 }
 #endif
@@ -335,21 +332,21 @@ ENTRY(max_unpool2d_3_map)(const Geometry geometry, __global const i32 *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         max_unpool2d_3_map_at(g, found, x, y, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_unpool2d_3_map_at(g, found, x, y, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -414,21 +411,21 @@ ENTRY(max_unpool2d_3_map_masked)(const Geometry geometry, __global const i32 *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         max_unpool2d_3_map_masked_at(g, found, x, y, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -482,14 +479,12 @@ INLINE void max_unpool2d_3_general_at(
         const truth test = 0 <= value_2 && value_2 < g->H;
         const ix chosen = g->host != 0 ? 0 : source - value_2 * g->W;
         const truth test_2 = chosen < g->W;
-        T_t chosen_2;
         if (test && test_2) {
             const T_t x_read = test && (0 <= chosen && test_2) ? ELEMENT(T_t, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2) : (T_t)0;
-            chosen_2 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_3 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         } else {
-            chosen_2 = value;
+            chosen_3 = value;
         }
-        chosen_3 = chosen_2;
     } else {
         chosen_3 = value;
     }

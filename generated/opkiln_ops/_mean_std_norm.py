@@ -54,21 +54,49 @@ def plan(call: Call) -> None:
             values = (N, planning.at(y.strides, len(R)), planning.at(x.strides, len(R)), N > 0)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, N - 1))
             fields = (*planning.reach((*R, N), x.strides, x.offset), 1, 0, *values)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec = call.knob(f"mean_std_norm_split_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and (planning.at(x.strides, len(R)) == 1 and planning.at(y.strides, len(R)) == 1) and (planning.aligned(axes, x_at, 0, (), widest) and planning.aligned(axes, y_at, 0, (), widest)) else 1) if target.gpu else 16 if N > 8 else 8)
-            dense = planning.at(y.strides, len(R)) == 1 and planning.at(x.strides, len(R)) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), vec) and planning.aligned(axes, y_at, 0, (), vec)))
-            step = call.knob(f"mean_std_norm_split_row_{form_name}", "STEP", 1 if dense else 0)
+            dense = planning.at(y.strides, len(R)) == 1 and planning.at(x.strides, len(R)) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), 1) and planning.aligned(axes, y_at, 0, (), 1)))
+            step = call.knob(f"mean_std_norm_short_rows_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"mean_std_norm_short_rows_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"mean_std_norm_short_rows_{form_name}",
+                legal=(
+                    (target.gpu and target.largest_group >= 128, "the device is no GPU, or its work-groups are too small"),
+                    (N <= 16, "its rows are not short"),
+                    (planning.at(y.strides, len(R)) == 1 and planning.step(axes, y_at, 0) == N and planning.at(axes, 1) == 1, "the output's rows do not lie end to end"),
+                    ((planning.at(window_extent, len(R)),) == (N,), "the window cuts axis n"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                ),
+            ):
+                held = 2 if N <= 2 else 4 if N <= 4 else 8 if N <= 8 else 12 if N <= 12 else 16
+                groups = planning.ceildiv(planning.tile_count(axes, 1, 1), 128)
+                choice.launch(
+                    f"mean_std_norm_short_rows_{form_name}",
+                    "short_rows",
+                    {"BUILD_mean_std_norm_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": 128, "STEP": step, "HELD": held, "STAGED": 1},
+                    groups=groups,
+                    group_size=128,
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    buffers=("x", "y"),
+                )
+                return
+
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec = call.knob(f"mean_std_norm_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(R)) == 1 and planning.at(y.strides, len(R)) == 1) else widest if planning.mod(N, widest) == 0 and (planning.aligned(axes, x_at, 0, (), widest) and planning.aligned(axes, y_at, 0, (), widest)) else widest // 2 if N % 8 == 0 and (planning.aligned(axes, x_at, 0, (), 8) and planning.aligned(axes, y_at, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest) and N > 1024 else 1) if target.gpu else 16 if N > 8 else 8)
+            whole = planning.mod(N, vec) == 0 and (planning.aligned(axes, x_at, 0, (), vec) and planning.aligned(axes, y_at, 0, (), vec))
             group = call.knob(f"mean_std_norm_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"mean_std_norm_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
-            index = call.knob(f"mean_std_norm_split_row_{form_name}", "INDEX", 32) if narrow else 64
+            ragged = target.gpu and not whole
+            dense_2 = planning.at(y.strides, len(R)) == 1 and planning.at(x.strides, len(R)) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at, y_at), 0, (), vec) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), vec)))))
+            step_2 = call.knob(f"mean_std_norm_split_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"mean_std_norm_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"mean_std_norm_split_row_{form_name}",
                 legal=(
                     ((planning.at(window_extent, len(R)),) == (N,), "the window cuts axis n"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (group <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -84,33 +112,36 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"mean_std_norm_split_row_{form_name}",
                         "split",
-                        {"BUILD_mean_std_norm_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_mean_std_norm_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * parts,
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
                     )
                 return
 
-            vec_2 = call.knob(f"mean_std_norm_row_{form_name}", "VEC", (widest if planning.mod(N, widest) == 0 and (planning.at(x.strides, len(R)) == 1 and planning.at(y.strides, len(R)) == 1) and (planning.aligned(axes, x_at, 0, (), widest) and planning.aligned(axes, y_at, 0, (), widest)) else 1) if target.gpu else 16 if N > 8 else 8)
-            dense_2 = planning.at(y.strides, len(R)) == 1 and planning.at(x.strides, len(R)) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), vec_2) and planning.aligned(axes, y_at, 0, (), vec_2)))
-            step_2 = call.knob(f"mean_std_norm_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            widest_2 = min(widest, 8)
+            vec_2 = call.knob(f"mean_std_norm_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(R)) == 1 and planning.at(y.strides, len(R)) == 1) else widest_2 if planning.mod(N, widest_2) == 0 and (planning.aligned(axes, x_at, 0, (), widest_2) and planning.aligned(axes, y_at, 0, (), widest_2)) else widest_2 if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest_2) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest_2) and (51200 if planning.BYTES[call.types["T"]] >= 4 else 4096) < N else 1) if target.gpu else 16 if N > 8 else 8)
+            whole_2 = planning.mod(N, vec_2) == 0 and (planning.aligned(axes, x_at, 0, (), vec_2) and planning.aligned(axes, y_at, 0, (), vec_2))
             group_2 = call.knob(f"mean_std_norm_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"mean_std_norm_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 2 if N <= 16 else 16 if vec_2 == 1 else 32 if N <= 1024 else 4 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
             vectors = planning.ceildiv(N, team_2 * vec_2)
             power = planning.power_of_two(2 * vectors - 1)
             slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-            held = call.knob(f"mean_std_norm_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and widest <= 4 and vectors > 32 and vectors <= 50 else slots if vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
-            index_2 = call.knob(f"mean_std_norm_row_{form_name}", "INDEX", 32) if narrow else 64
+            held = call.knob(f"mean_std_norm_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and planning.BYTES[call.types["T"]] >= 4 and vectors > 32 and vectors <= 50 else slots if whole_2 and vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+            ragged_2 = target.gpu and not whole_2 and held == 0
+            dense_3 = planning.at(y.strides, len(R)) == 1 and planning.at(x.strides, len(R)) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at, y_at), 0, (), vec_2) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), vec_2)))))
+            step_3 = call.knob(f"mean_std_norm_row_{form_name}", "STEP", 1 if dense_3 else 0)
+            index_3 = call.knob(f"mean_std_norm_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"mean_std_norm_row_{form_name}",
                 legal=(
                     ((planning.at(window_extent, len(R)),) == (N,), "the window cuts axis n"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(N, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                    (held == 0 or vectors <= held, "a row is too long to hold"),
+                    (held == 0 or vectors <= held, "its loops are too long to hold"),
+                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(N, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     (abs(planning.at(x.strides, len(R))) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -123,25 +154,25 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"mean_std_norm_row_{form_name}",
                     "row",
-                    {"BUILD_mean_std_norm_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": held, "STREAM": stream, "AHEAD": 0},
+                    {"BUILD_mean_std_norm_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
             vec_3 = call.knob(f"mean_std_norm_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and planning.aligned(axes, x_at, 1, (), 4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"mean_std_norm_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_3) and planning.aligned(axes, x_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_3)))
-            step_3 = call.knob(f"mean_std_norm_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_3) and planning.aligned(axes, x_at, 1, (), vec_3) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_3)))
+            step_4 = call.knob(f"mean_std_norm_split_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_3 = call.knob(f"mean_std_norm_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
-            index_3 = call.knob(f"mean_std_norm_split_column_{form_name}", "INDEX", 32) if narrow else 64
+            index_4 = call.knob(f"mean_std_norm_split_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"mean_std_norm_split_column_{form_name}",
                 legal=(
                     ((planning.at(window_extent, len(R)),) == (N,), "the window cuts axis n"),
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
+                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
@@ -159,33 +190,33 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"mean_std_norm_split_column_{form_name}",
                         "split",
-                        {"BUILD_mean_std_norm_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_mean_std_norm_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_3, "VEC": vec_3, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * parts,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
                     )
                 return
 
             vec_4 = call.knob(f"mean_std_norm_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and planning.aligned(axes, x_at, 1, (), 4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"mean_std_norm_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_4) and planning.aligned(axes, x_at, 1, (), vec_4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_4)))
-            step_4 = call.knob(f"mean_std_norm_column_{form_name}", "STEP", 1 if dense_4 else 0)
+            dense_5 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_4) and planning.aligned(axes, x_at, 1, (), vec_4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_4)))
+            step_5 = call.knob(f"mean_std_norm_column_{form_name}", "STEP", 1 if dense_5 else 0)
             team_4 = call.knob(f"mean_std_norm_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 16) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             vectors_2 = planning.ceildiv(N, team_4)
             power_2 = planning.power_of_two(2 * vectors_2 - 1)
             slots_2 = 0 if vectors_2 > 32 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
             held_2 = call.knob(f"mean_std_norm_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_4 <= 64 else 0) if target.gpu else 2048 if vectors_2 <= 2048 else 0)
-            index_4 = call.knob(f"mean_std_norm_column_{form_name}", "INDEX", 32) if narrow else 64
+            index_5 = call.knob(f"mean_std_norm_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"mean_std_norm_column_{form_name}",
                 legal=(
                     ((planning.at(window_extent, len(R)),) == (N,), "the window cuts axis n"),
-                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
+                    (step_5 == 0 or (step_5 == 1 and dense_5), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
                     (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
-                    (held_2 == 0 or vectors_2 <= held_2, "a column is too long to hold"),
+                    (held_2 == 0 or vectors_2 <= held_2, "its loops are too long to hold"),
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)
@@ -194,10 +225,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"mean_std_norm_column_{form_name}",
                     "column",
-                    {"BUILD_mean_std_norm_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_mean_std_norm_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_4, "VEC": vec_4, "STEP": step_5, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -209,16 +240,16 @@ def plan(call: Call) -> None:
             values_2 = (planning.at(window_extent, len(R)), planning.at(y.strides, len(R)), planning.at(x.strides, len(R)), N > 0, N)
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, 0, planning.at(window_extent, len(R)) - 1, 0, N - 1))
             fields_2 = (*planning.reach((*R, N), x.strides, x.offset), 1, 0, *values_2)
-            index_5 = call.knob("mean_std_norm_general", "INDEX", 32) if narrow_2 else 64
+            index_6 = call.knob("mean_std_norm_general", "INDEX", 32) if narrow_2 else 64
             group_5 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "mean_std_norm_general",
                 "general",
-                {"BUILD_mean_std_norm_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_5, "GROUP": group_5},
+                {"BUILD_mean_std_norm_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_6, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                 buffers=("x", "y"),
             )
 

@@ -183,20 +183,14 @@ INLINE U_t_v mul_1_map_at(
     U_wide_t_v chosen_23;
     if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
         const U_wide_t_v value_5 = WIDEN(U_derived9_t_v, OPT_overflow == is_saturate ? CONVERT(U_derived9_t_v, U_wide_t_v, clamped, 1.0f, 0) : SELECT(U_derived9_t_v, negative, CONVERT(U_derived9_t_v, U_wide_t_v, difference, 1.0f, 0), value_3), 1.0f, 0);
-        U_wide_t_v chosen_6;
         if (OPT_activation == is_relu) {
-            chosen_6 = MAX(U_wide_t_v, value_5, SPLAT(U_wide_t_v, (U_wide_t)0));
+            chosen_23 = MAX(U_wide_t_v, value_5, SPLAT(U_wide_t_v, (U_wide_t)0));
+        } else if (OPT_activation == is_clip) {
+            const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value_5, SPLAT(U_wide_t_v, WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0)));
+            chosen_23 = clipped;
         } else {
-            U_wide_t_v chosen_5;
-            if (OPT_activation == is_clip) {
-                const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value_5, SPLAT(U_wide_t_v, WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0)));
-                chosen_5 = clipped;
-            } else {
-                chosen_5 = value_5;
-            }
-            chosen_6 = chosen_5;
+            chosen_23 = value_5;
         }
-        chosen_23 = chosen_6;
     } else {
         U_wide_t_v chosen_7;
         if (OPT_overflow == is_saturate) {
@@ -213,88 +207,42 @@ INLINE U_t_v mul_1_map_at(
             const truth_v test_2 = MASK(U_wide_t_v, chosen_7 < (U_wide_t)0);
             const U_derived10_t_v value_7 = CAST(U_derived10_t_v, chosen_7);
             const U_derived10_t_v product_3 = SCALAR(U_derived10_t, g->alpha) * value_7;
-            U_derived10_t_v chosen_21;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_21 = SELECT(U_derived10_t_v, test_2, product_3, value_7);
+                chosen_22 = SELECT(U_derived10_t_v, test_2, product_3, value_7);
+            } else if (OPT_activation == is_elu) {
+                chosen_22 = SELECT(U_derived10_t_v, test_2, SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t_v, value_7), value_7);
             } else {
-                U_derived10_t_v chosen_20;
-                if (OPT_activation == is_elu) {
-                    chosen_20 = SELECT(U_derived10_t_v, test_2, SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t_v, value_7), value_7);
+                const U_wide_t_v abs_of = ABS(U_wide_t_v, chosen_7);
+                if (OPT_activation == is_softplus) {
+                    chosen_22 = value_6 + LOG1P(U_derived10_t_v, EXP(U_derived10_t_v, CAST(U_derived10_t_v, NEG(U_wide_t_v, abs_of))));
+                } else if (OPT_activation == is_clip) {
+                    chosen_22 = MIN(U_derived10_t_v, MAX(U_derived10_t_v, value_7, SPLAT(U_derived10_t_v, SCALAR(U_derived10_t, g->alpha))), SPLAT(U_derived10_t_v, SCALAR(U_derived10_t, g->beta)));
                 } else {
-                    const U_wide_t_v abs_of = ABS(U_wide_t_v, chosen_7);
-                    U_derived10_t_v chosen_19;
-                    if (OPT_activation == is_softplus) {
-                        chosen_19 = value_6 + LOG1P(U_derived10_t_v, EXP(U_derived10_t_v, CAST(U_derived10_t_v, NEG(U_wide_t_v, abs_of))));
+                    const U_derived10_t_v ratio = (U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t_v, CAST(U_derived10_t_v, NEG(U_wide_t_v, chosen_7))));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_22 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_22 = TANH(U_derived10_t_v, value_7);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_22 = value_7 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_22 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t_v, REAL(U_derived10_t, 0.7071067811865476) * value_7));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t_v, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_22 = value_7 * (CAST(U_derived10_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen_7, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived10_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_22 = CAST(U_derived10_t_v, abs_of);
+                    } else if (OPT_activation == is_square) {
+                        chosen_22 = CAST(U_derived10_t_v, MUL(U_wide_t_v, chosen_7, chosen_7));
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_22 = SQRT(U_derived10_t_v, value_7);
                     } else {
-                        U_derived10_t_v chosen_18;
-                        if (OPT_activation == is_clip) {
-                            chosen_18 = MIN(U_derived10_t_v, MAX(U_derived10_t_v, value_7, SPLAT(U_derived10_t_v, SCALAR(U_derived10_t, g->alpha))), SPLAT(U_derived10_t_v, SCALAR(U_derived10_t, g->beta)));
-                        } else {
-                            const U_derived10_t_v ratio = (U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t_v, CAST(U_derived10_t_v, NEG(U_wide_t_v, chosen_7))));
-                            U_derived10_t_v chosen_17;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_17 = ratio;
-                            } else {
-                                U_derived10_t_v chosen_16;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_16 = TANH(U_derived10_t_v, value_7);
-                                } else {
-                                    U_derived10_t_v chosen_15;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_15 = value_7 * ratio;
-                                    } else {
-                                        U_derived10_t_v chosen_14;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_14 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t_v, REAL(U_derived10_t, 0.7071067811865476) * value_7));
-                                        } else {
-                                            U_derived10_t_v chosen_13;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_13 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t_v, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
-                                            } else {
-                                                U_derived10_t_v chosen_12;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_12 = value_7 * (CAST(U_derived10_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen_7, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived10_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived10_t_v chosen_11;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_11 = CAST(U_derived10_t_v, abs_of);
-                                                    } else {
-                                                        U_derived10_t_v chosen_10;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_10 = CAST(U_derived10_t_v, MUL(U_wide_t_v, chosen_7, chosen_7));
-                                                        } else {
-                                                            U_derived10_t_v chosen_9;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_9 = SQRT(U_derived10_t_v, value_7);
-                                                            } else {
-                                                                const U_derived10_t_v chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t_v, value_7) : OPT_activation == is_log ? LOG(U_derived10_t_v, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
-                                                                chosen_9 = chosen_8;
-                                                            }
-                                                            chosen_10 = chosen_9;
-                                                        }
-                                                        chosen_11 = chosen_10;
-                                                    }
-                                                    chosen_12 = chosen_11;
-                                                }
-                                                chosen_13 = chosen_12;
-                                            }
-                                            chosen_14 = chosen_13;
-                                        }
-                                        chosen_15 = chosen_14;
-                                    }
-                                    chosen_16 = chosen_15;
-                                }
-                                chosen_17 = chosen_16;
-                            }
-                            chosen_18 = chosen_17;
-                        }
-                        chosen_19 = chosen_18;
+                        const U_derived10_t_v chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t_v, value_7) : OPT_activation == is_log ? LOG(U_derived10_t_v, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
+                        chosen_22 = chosen_8;
                     }
-                    chosen_20 = chosen_19;
                 }
-                chosen_21 = chosen_20;
             }
-            chosen_22 = chosen_21;
         }
         chosen_23 = CONVERT(U_wide_t_v, U_derived10_t_v, chosen_22, 1.0f, 0);
     }
@@ -315,27 +263,35 @@ ENTRY(mul_1_transpose)(const Geometry geometry, __global const T_t *restrict a, 
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(U_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(U_t_v) all; SCALAR_OF(U_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(U_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(U_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = mul_1_map_at(g, a, b, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -392,15 +348,20 @@ ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __glob
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
+        // All reads go first, so that they are in flight together.
+        U_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = mul_1_map_at(g, a, b, y, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_1_map_at(g, a, b, y, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -602,20 +563,14 @@ INLINE void mul_1_general_at(
     U_wide_t chosen_23;
     if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
         const U_wide_t value_5 = WIDEN(U_derived9_t, OPT_overflow == is_saturate ? CONVERT(U_derived9_t, U_wide_t, clamped, 1.0f, 0) : negative ? CONVERT(U_derived9_t, U_wide_t, difference, 1.0f, 0) : value_3, 1.0f, 0);
-        U_wide_t chosen_6;
         if (OPT_activation == is_relu) {
-            chosen_6 = MAX(U_wide_t, value_5, (U_wide_t)0);
+            chosen_23 = MAX(U_wide_t, value_5, (U_wide_t)0);
+        } else if (OPT_activation == is_clip) {
+            const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value_5, WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0));
+            chosen_23 = clipped;
         } else {
-            U_wide_t chosen_5;
-            if (OPT_activation == is_clip) {
-                const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value_5, WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived8_t, SATURATE(U_derived8_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0));
-                chosen_5 = clipped;
-            } else {
-                chosen_5 = value_5;
-            }
-            chosen_6 = chosen_5;
+            chosen_23 = value_5;
         }
-        chosen_23 = chosen_6;
     } else {
         U_wide_t chosen_7;
         if (OPT_overflow == is_saturate) {
@@ -632,88 +587,42 @@ INLINE void mul_1_general_at(
             const truth test_2 = chosen_7 < (U_wide_t)0;
             const U_derived10_t value_7 = CAST(U_derived10_t, chosen_7);
             const U_derived10_t product_3 = SCALAR(U_derived10_t, g->alpha) * value_7;
-            U_derived10_t chosen_21;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_21 = test_2 ? product_3 : value_7;
+                chosen_22 = test_2 ? product_3 : value_7;
+            } else if (OPT_activation == is_elu) {
+                chosen_22 = test_2 ? SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t, value_7) : value_7;
             } else {
-                U_derived10_t chosen_20;
-                if (OPT_activation == is_elu) {
-                    chosen_20 = test_2 ? SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t, value_7) : value_7;
+                const U_wide_t abs_of = ABS(U_wide_t, chosen_7);
+                if (OPT_activation == is_softplus) {
+                    chosen_22 = value_6 + LOG1P(U_derived10_t, EXP(U_derived10_t, CAST(U_derived10_t, NEG(U_wide_t, abs_of))));
+                } else if (OPT_activation == is_clip) {
+                    chosen_22 = MIN(U_derived10_t, MAX(U_derived10_t, value_7, SCALAR(U_derived10_t, g->alpha)), SCALAR(U_derived10_t, g->beta));
                 } else {
-                    const U_wide_t abs_of = ABS(U_wide_t, chosen_7);
-                    U_derived10_t chosen_19;
-                    if (OPT_activation == is_softplus) {
-                        chosen_19 = value_6 + LOG1P(U_derived10_t, EXP(U_derived10_t, CAST(U_derived10_t, NEG(U_wide_t, abs_of))));
+                    const U_derived10_t ratio = (U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t, CAST(U_derived10_t, NEG(U_wide_t, chosen_7))));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_22 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_22 = TANH(U_derived10_t, value_7);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_22 = value_7 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_22 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t, REAL(U_derived10_t, 0.7071067811865476) * value_7));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_22 = value_7 * (CAST(U_derived10_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen_7, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived10_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_22 = CAST(U_derived10_t, abs_of);
+                    } else if (OPT_activation == is_square) {
+                        chosen_22 = CAST(U_derived10_t, MUL(U_wide_t, chosen_7, chosen_7));
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_22 = SQRT(U_derived10_t, value_7);
                     } else {
-                        U_derived10_t chosen_18;
-                        if (OPT_activation == is_clip) {
-                            chosen_18 = MIN(U_derived10_t, MAX(U_derived10_t, value_7, SCALAR(U_derived10_t, g->alpha)), SCALAR(U_derived10_t, g->beta));
-                        } else {
-                            const U_derived10_t ratio = (U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t, CAST(U_derived10_t, NEG(U_wide_t, chosen_7))));
-                            U_derived10_t chosen_17;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_17 = ratio;
-                            } else {
-                                U_derived10_t chosen_16;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_16 = TANH(U_derived10_t, value_7);
-                                } else {
-                                    U_derived10_t chosen_15;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_15 = value_7 * ratio;
-                                    } else {
-                                        U_derived10_t chosen_14;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_14 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t, REAL(U_derived10_t, 0.7071067811865476) * value_7));
-                                        } else {
-                                            U_derived10_t chosen_13;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_13 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
-                                            } else {
-                                                U_derived10_t chosen_12;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_12 = value_7 * (CAST(U_derived10_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen_7, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived10_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived10_t chosen_11;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_11 = CAST(U_derived10_t, abs_of);
-                                                    } else {
-                                                        U_derived10_t chosen_10;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_10 = CAST(U_derived10_t, MUL(U_wide_t, chosen_7, chosen_7));
-                                                        } else {
-                                                            U_derived10_t chosen_9;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_9 = SQRT(U_derived10_t, value_7);
-                                                            } else {
-                                                                const U_derived10_t chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t, value_7) : OPT_activation == is_log ? LOG(U_derived10_t, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
-                                                                chosen_9 = chosen_8;
-                                                            }
-                                                            chosen_10 = chosen_9;
-                                                        }
-                                                        chosen_11 = chosen_10;
-                                                    }
-                                                    chosen_12 = chosen_11;
-                                                }
-                                                chosen_13 = chosen_12;
-                                            }
-                                            chosen_14 = chosen_13;
-                                        }
-                                        chosen_15 = chosen_14;
-                                    }
-                                    chosen_16 = chosen_15;
-                                }
-                                chosen_17 = chosen_16;
-                            }
-                            chosen_18 = chosen_17;
-                        }
-                        chosen_19 = chosen_18;
+                        const U_derived10_t chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t, value_7) : OPT_activation == is_log ? LOG(U_derived10_t, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
+                        chosen_22 = chosen_8;
                     }
-                    chosen_20 = chosen_19;
                 }
-                chosen_21 = chosen_20;
             }
-            chosen_22 = chosen_21;
         }
         chosen_23 = CONVERT(U_wide_t, U_derived10_t, chosen_22, 1.0f, 0);
     }
@@ -823,20 +732,14 @@ INLINE U_t_v mul_2_map_at(
     U_wide_t_v chosen_19;
     if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
         const U_wide_t_v value = WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, U_wide_t_v, chosen, 1.0f, 0), 1.0f, 0);
-        U_wide_t_v chosen_3;
         if (OPT_activation == is_relu) {
-            chosen_3 = MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, (U_wide_t)0));
+            chosen_19 = MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, (U_wide_t)0));
+        } else if (OPT_activation == is_clip) {
+            const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0)));
+            chosen_19 = clipped;
         } else {
-            U_wide_t_v chosen_2;
-            if (OPT_activation == is_clip) {
-                const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0)));
-                chosen_2 = clipped;
-            } else {
-                chosen_2 = value;
-            }
-            chosen_3 = chosen_2;
+            chosen_19 = value;
         }
-        chosen_19 = chosen_3;
     } else {
         const U_derived5_t_v value_2 = CAST(U_derived5_t_v, MAX(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)0)));
         U_derived5_t_v chosen_18;
@@ -846,88 +749,42 @@ INLINE U_t_v mul_2_map_at(
             const truth_v test = MASK(U_wide_t_v, chosen < (U_wide_t)0);
             const U_derived5_t_v value_3 = CAST(U_derived5_t_v, chosen);
             const U_derived5_t_v product = SCALAR(U_derived5_t, g->alpha) * value_3;
-            U_derived5_t_v chosen_17;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_17 = SELECT(U_derived5_t_v, test, product, value_3);
+                chosen_18 = SELECT(U_derived5_t_v, test, product, value_3);
+            } else if (OPT_activation == is_elu) {
+                chosen_18 = SELECT(U_derived5_t_v, test, SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t_v, value_3), value_3);
             } else {
-                U_derived5_t_v chosen_16;
-                if (OPT_activation == is_elu) {
-                    chosen_16 = SELECT(U_derived5_t_v, test, SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t_v, value_3), value_3);
+                const U_wide_t_v abs_of = ABS(U_wide_t_v, chosen);
+                if (OPT_activation == is_softplus) {
+                    chosen_18 = value_2 + LOG1P(U_derived5_t_v, EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, abs_of))));
+                } else if (OPT_activation == is_clip) {
+                    chosen_18 = MIN(U_derived5_t_v, MAX(U_derived5_t_v, value_3, SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->alpha))), SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->beta)));
                 } else {
-                    const U_wide_t_v abs_of = ABS(U_wide_t_v, chosen);
-                    U_derived5_t_v chosen_15;
-                    if (OPT_activation == is_softplus) {
-                        chosen_15 = value_2 + LOG1P(U_derived5_t_v, EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, abs_of))));
+                    const U_derived5_t_v ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, chosen))));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_18 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_18 = TANH(U_derived5_t_v, value_3);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_18 = value_3 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_18 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t_v, REAL(U_derived5_t, 0.7071067811865476) * value_3));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_18 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_18 = value_3 * (CAST(U_derived5_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived5_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_18 = CAST(U_derived5_t_v, abs_of);
+                    } else if (OPT_activation == is_square) {
+                        chosen_18 = CAST(U_derived5_t_v, MUL(U_wide_t_v, chosen, chosen));
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_18 = SQRT(U_derived5_t_v, value_3);
                     } else {
-                        U_derived5_t_v chosen_14;
-                        if (OPT_activation == is_clip) {
-                            chosen_14 = MIN(U_derived5_t_v, MAX(U_derived5_t_v, value_3, SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->alpha))), SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->beta)));
-                        } else {
-                            const U_derived5_t_v ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, chosen))));
-                            U_derived5_t_v chosen_13;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_13 = ratio;
-                            } else {
-                                U_derived5_t_v chosen_12;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_12 = TANH(U_derived5_t_v, value_3);
-                                } else {
-                                    U_derived5_t_v chosen_11;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_11 = value_3 * ratio;
-                                    } else {
-                                        U_derived5_t_v chosen_10;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_10 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t_v, REAL(U_derived5_t, 0.7071067811865476) * value_3));
-                                        } else {
-                                            U_derived5_t_v chosen_9;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_9 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
-                                            } else {
-                                                U_derived5_t_v chosen_8;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_8 = value_3 * (CAST(U_derived5_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived5_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived5_t_v chosen_7;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_7 = CAST(U_derived5_t_v, abs_of);
-                                                    } else {
-                                                        U_derived5_t_v chosen_6;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_6 = CAST(U_derived5_t_v, MUL(U_wide_t_v, chosen, chosen));
-                                                        } else {
-                                                            U_derived5_t_v chosen_5;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_5 = SQRT(U_derived5_t_v, value_3);
-                                                            } else {
-                                                                const U_derived5_t_v chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t_v, value_3) : OPT_activation == is_log ? LOG(U_derived5_t_v, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
-                                                                chosen_5 = chosen_4;
-                                                            }
-                                                            chosen_6 = chosen_5;
-                                                        }
-                                                        chosen_7 = chosen_6;
-                                                    }
-                                                    chosen_8 = chosen_7;
-                                                }
-                                                chosen_9 = chosen_8;
-                                            }
-                                            chosen_10 = chosen_9;
-                                        }
-                                        chosen_11 = chosen_10;
-                                    }
-                                    chosen_12 = chosen_11;
-                                }
-                                chosen_13 = chosen_12;
-                            }
-                            chosen_14 = chosen_13;
-                        }
-                        chosen_15 = chosen_14;
+                        const U_derived5_t_v chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t_v, value_3) : OPT_activation == is_log ? LOG(U_derived5_t_v, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
+                        chosen_18 = chosen_4;
                     }
-                    chosen_16 = chosen_15;
                 }
-                chosen_17 = chosen_16;
             }
-            chosen_18 = chosen_17;
         }
         chosen_19 = CONVERT(U_wide_t_v, U_derived5_t_v, chosen_18, 1.0f, 0);
     }
@@ -948,27 +805,35 @@ ENTRY(mul_2_transpose)(const Geometry geometry, __global const T_t *restrict a, 
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(U_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(U_t_v) all; SCALAR_OF(U_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(U_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(U_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = mul_2_map_at(g, a, b, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -1025,15 +890,20 @@ ENTRY(mul_2_map)(const Geometry geometry, __global const T_t *restrict a, __glob
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
+        // All reads go first, so that they are in flight together.
+        U_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = mul_2_map_at(g, a, b, y, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), mul_2_map_at(g, a, b, y, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -1147,20 +1017,14 @@ INLINE void mul_2_general_at(
     U_wide_t chosen_19;
     if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
         const U_wide_t value = WIDEN(U_derived4_t, CONVERT(U_derived4_t, U_wide_t, chosen, 1.0f, 0), 1.0f, 0);
-        U_wide_t chosen_3;
         if (OPT_activation == is_relu) {
-            chosen_3 = MAX(U_wide_t, value, (U_wide_t)0);
+            chosen_19 = MAX(U_wide_t, value, (U_wide_t)0);
+        } else if (OPT_activation == is_clip) {
+            const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0));
+            chosen_19 = clipped;
         } else {
-            U_wide_t chosen_2;
-            if (OPT_activation == is_clip) {
-                const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0));
-                chosen_2 = clipped;
-            } else {
-                chosen_2 = value;
-            }
-            chosen_3 = chosen_2;
+            chosen_19 = value;
         }
-        chosen_19 = chosen_3;
     } else {
         const U_derived5_t value_2 = CAST(U_derived5_t, MAX(U_wide_t, chosen, (U_wide_t)0));
         U_derived5_t chosen_18;
@@ -1170,88 +1034,42 @@ INLINE void mul_2_general_at(
             const truth test = chosen < (U_wide_t)0;
             const U_derived5_t value_3 = CAST(U_derived5_t, chosen);
             const U_derived5_t product = SCALAR(U_derived5_t, g->alpha) * value_3;
-            U_derived5_t chosen_17;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_17 = test ? product : value_3;
+                chosen_18 = test ? product : value_3;
+            } else if (OPT_activation == is_elu) {
+                chosen_18 = test ? SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t, value_3) : value_3;
             } else {
-                U_derived5_t chosen_16;
-                if (OPT_activation == is_elu) {
-                    chosen_16 = test ? SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t, value_3) : value_3;
+                const U_wide_t abs_of = ABS(U_wide_t, chosen);
+                if (OPT_activation == is_softplus) {
+                    chosen_18 = value_2 + LOG1P(U_derived5_t, EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, abs_of))));
+                } else if (OPT_activation == is_clip) {
+                    chosen_18 = MIN(U_derived5_t, MAX(U_derived5_t, value_3, SCALAR(U_derived5_t, g->alpha)), SCALAR(U_derived5_t, g->beta));
                 } else {
-                    const U_wide_t abs_of = ABS(U_wide_t, chosen);
-                    U_derived5_t chosen_15;
-                    if (OPT_activation == is_softplus) {
-                        chosen_15 = value_2 + LOG1P(U_derived5_t, EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, abs_of))));
+                    const U_derived5_t ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, chosen))));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_18 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_18 = TANH(U_derived5_t, value_3);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_18 = value_3 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_18 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t, REAL(U_derived5_t, 0.7071067811865476) * value_3));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_18 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_18 = value_3 * (CAST(U_derived5_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived5_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_18 = CAST(U_derived5_t, abs_of);
+                    } else if (OPT_activation == is_square) {
+                        chosen_18 = CAST(U_derived5_t, MUL(U_wide_t, chosen, chosen));
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_18 = SQRT(U_derived5_t, value_3);
                     } else {
-                        U_derived5_t chosen_14;
-                        if (OPT_activation == is_clip) {
-                            chosen_14 = MIN(U_derived5_t, MAX(U_derived5_t, value_3, SCALAR(U_derived5_t, g->alpha)), SCALAR(U_derived5_t, g->beta));
-                        } else {
-                            const U_derived5_t ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, chosen))));
-                            U_derived5_t chosen_13;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_13 = ratio;
-                            } else {
-                                U_derived5_t chosen_12;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_12 = TANH(U_derived5_t, value_3);
-                                } else {
-                                    U_derived5_t chosen_11;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_11 = value_3 * ratio;
-                                    } else {
-                                        U_derived5_t chosen_10;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_10 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t, REAL(U_derived5_t, 0.7071067811865476) * value_3));
-                                        } else {
-                                            U_derived5_t chosen_9;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_9 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
-                                            } else {
-                                                U_derived5_t chosen_8;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_8 = value_3 * (CAST(U_derived5_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived5_t, 0.16666666666666666));
-                                                } else {
-                                                    U_derived5_t chosen_7;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_7 = CAST(U_derived5_t, abs_of);
-                                                    } else {
-                                                        U_derived5_t chosen_6;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_6 = CAST(U_derived5_t, MUL(U_wide_t, chosen, chosen));
-                                                        } else {
-                                                            U_derived5_t chosen_5;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_5 = SQRT(U_derived5_t, value_3);
-                                                            } else {
-                                                                const U_derived5_t chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t, value_3) : OPT_activation == is_log ? LOG(U_derived5_t, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
-                                                                chosen_5 = chosen_4;
-                                                            }
-                                                            chosen_6 = chosen_5;
-                                                        }
-                                                        chosen_7 = chosen_6;
-                                                    }
-                                                    chosen_8 = chosen_7;
-                                                }
-                                                chosen_9 = chosen_8;
-                                            }
-                                            chosen_10 = chosen_9;
-                                        }
-                                        chosen_11 = chosen_10;
-                                    }
-                                    chosen_12 = chosen_11;
-                                }
-                                chosen_13 = chosen_12;
-                            }
-                            chosen_14 = chosen_13;
-                        }
-                        chosen_15 = chosen_14;
+                        const U_derived5_t chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t, value_3) : OPT_activation == is_log ? LOG(U_derived5_t, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
+                        chosen_18 = chosen_4;
                     }
-                    chosen_16 = chosen_15;
                 }
-                chosen_17 = chosen_16;
             }
-            chosen_18 = chosen_17;
         }
         chosen_19 = CONVERT(U_wide_t, U_derived5_t, chosen_18, 1.0f, 0);
     }

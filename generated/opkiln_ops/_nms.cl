@@ -56,21 +56,21 @@ ENTRY(nms_1_map)(const Geometry geometry, __global const T_t *restrict scores, _
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_1_map_at(g, scores, top_k_keys, top_k_places, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_1_map_at(g, scores, top_k_keys, top_k_places, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -119,21 +119,21 @@ ENTRY(nms_1_map_masked)(const Geometry geometry, __global const T_t *restrict sc
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_1_map_masked_at(g, scores, top_k_keys, top_k_places, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_1_map_masked_at(g, scores, top_k_keys, top_k_places, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -233,68 +233,36 @@ INLINE void nms_2_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
-        T_wide_t last;
-        if (test) {
-            const T_wide_t top_k_keys_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
-            last = top_k_keys_read;
-        } else {
-            last = (T_wide_t)0.0f;
-        }
+        const T_wide_t top_k_keys_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t last = test ? top_k_keys_read : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
-        T_wide_t rival;
-        if (test_2) {
-            const T_wide_t top_k_keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
-            rival = top_k_keys_read_2;
-        } else {
-            rival = (T_wide_t)0.0f;
-        }
+        const T_wide_t top_k_keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t rival = test_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
     }
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->N;
-    T_wide_t chosen_2;
-    if (test_3) {
-        const T_wide_t top_k_keys_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
-        chosen_2 = top_k_keys_read_3;
-    } else {
-        chosen_2 = (T_wide_t)0.0f;
-    }
+    const T_wide_t top_k_keys_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+    const T_wide_t chosen_2 = test_3 ? top_k_keys_read_3 : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->N;
-    T_wide_t chosen_3;
-    if (test_4) {
-        const T_wide_t top_k_keys_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
-        chosen_3 = top_k_keys_read_4;
-    } else {
-        chosen_3 = (T_wide_t)0.0f;
-    }
+    const T_wide_t top_k_keys_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+    const T_wide_t chosen_3 = test_4 ? top_k_keys_read_4 : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->N;
     const truth test_6 = g->host_4 != 0 && test_5;
-    T_wide_t chosen_4;
-    if (test_5) {
-        const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
-        chosen_4 = top_k_keys_read_5;
-    } else {
-        chosen_4 = (T_wide_t)0.0f;
-    }
+    const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        i32_v chosen_5;
-        if (test_5) {
-            const i32_v top_k_places_read = test_6 ? READ(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2)) : SPLAT(i32_v, 0);
-            chosen_5 = top_k_places_read;
-        } else {
-            chosen_5 = SPLAT(i32_v, 0);
-        }
-        WRITE(T_wide_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), SPLAT(T_wide_t_v, chosen_4));
-        WRITE(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), chosen_5);
+        const i32_v top_k_places_read = test_6 ? READ(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2)) : SPLAT(i32_v, 0);
+        WRITE(T_wide_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), SPLAT(T_wide_t_v, test_5 ? top_k_keys_read_5 : (T_wide_t)0.0f));
+        WRITE(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test_5 ? top_k_places_read : SPLAT(i32_v, 0));
     }
 }
 #endif
@@ -311,21 +279,21 @@ ENTRY(nms_2_stencil)(const Geometry geometry, __global T_wide_t *restrict top_k_
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_2_stencil_at(g, top_k_keys, top_k_places, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_2_stencil_at(g, top_k_keys, top_k_places, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -441,21 +409,21 @@ ENTRY(nms_2_stencil_masked)(const Geometry geometry, __global T_wide_t *restrict
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_2_stencil_masked_at(g, top_k_keys, top_k_places, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_2_stencil_masked_at(g, top_k_keys, top_k_places, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -627,27 +595,35 @@ ENTRY(nms_3_transpose)(const Geometry geometry, __global const T_wide_t *restric
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), g->top_k_values_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), g->top_k_values_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -704,16 +680,21 @@ ENTRY(nms_3_map)(const Geometry geometry, __global const T_wide_t *restrict top_
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
-        WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, !ACROSS));
+        // All reads go first, so that they are in flight together.
+        T_wide_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, !ACROSS);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false));
+        const int live = left;
+        EACH_LAYER WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false));
     }
 #else
     // A work-item has a tile of vectors.
@@ -723,7 +704,7 @@ ENTRY(nms_3_map)(const Geometry geometry, __global const T_wide_t *restrict top_
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, true));
@@ -852,27 +833,35 @@ ENTRY(nms_4_transpose)(const Geometry geometry, __global const i32 *restrict top
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_wide_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = nms_4_transpose_at(g, top_k_places, boxes, corners, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_wide_t_v, corners, AT(g->corners_at), g->corners_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_wide_t_v, corners, AT(g->corners_at), g->corners_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -979,27 +968,27 @@ ENTRY(nms_4_map)(const Geometry geometry, __global const i32 *restrict top_k_pla
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, true, whole / VEC);
@@ -1071,27 +1060,27 @@ ENTRY(nms_4_map_masked)(const Geometry geometry, __global const i32 *restrict to
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         nms_4_map_masked_at(g, top_k_places, boxes, corners, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_4_map_masked_at(g, top_k_places, boxes, corners, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_4_map_masked_at(g, top_k_places, boxes, corners, status, token, p, live, true);
@@ -1232,13 +1221,13 @@ ENTRY(nms_5_stencil)(const Geometry geometry, __global const T_wide_t *restrict 
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_5_stencil_at(g, corners, rivals, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_5_stencil_at(g, corners, rivals, p, live, true);
     }
 #else
@@ -1359,13 +1348,13 @@ ENTRY(nms_6_map)(const Geometry geometry, __global i32 *restrict kept, __global 
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_6_map_at(g, kept, kept_corners, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_6_map_at(g, kept, kept_corners, p, live, true);
     }
 #else
@@ -1456,13 +1445,14 @@ INLINE void nms_7_row_at(
     const Geometry *g, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->kept_corners_at);
     const T_wide_t corners_read = ELEMENT(T_wide_t, corners, AT(g->corners_at));
     const T_wide_t corners_read_2 = ELEMENT(T_wide_t, corners, AT(g->corners_at_2));
     const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
     const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4));
     const T_wide_t product = (corners_read - corners_read_2) * (corners_read_3 - corners_read_4);
     // Pass 1: max_of.
-    i32_v max_of_so_far = SPLAT(i32_v, LOWEST(i32));
+    START(RUNNING(i32_v), max_of_so_far, LOWEST(i32));
     if (RUNS(0)) {
         EACH_VECTOR(s, g->host, {
             const T_wide_t_v kept_corners_read = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at) + s * STRIDE(g->kept_corners_per_s), STRIDE(g->kept_corners_per_s));
@@ -1471,22 +1461,16 @@ INLINE void nms_7_row_at(
             const T_wide_t_v kept_corners_read_4 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4) + s * STRIDE(g->kept_corners_per_s), STRIDE(g->kept_corners_per_s));
             const T_wide_t_v common = MAX(T_wide_t_v, MIN(T_wide_t_v, SPLAT(T_wide_t_v, corners_read), kept_corners_read) - MAX(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_2), kept_corners_read_2), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, MIN(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_3), kept_corners_read_3) - MAX(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_4), kept_corners_read_4), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const truth_v test = MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < common / (product + (kept_corners_read - kept_corners_read_2) * (kept_corners_read_3 - kept_corners_read_4) - common));
-            max_of_so_far = MAX(i32_v, max_of_so_far, DUE_LANES ? (test ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0)) : SPLAT(i32_v, LOWEST(i32)));
+            TAKE(RUNNING(i32_v), MAX, max_of_so_far, DUE_TERMS(i32_v, MAX, test ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0), LOWEST(i32)));
         })
     }
-    i32 max_of = ACROSS_LANES(i32_v, MAX, max_of_so_far);
+    i32 max_of = ACROSS_LANES(RUNNING(i32_v), MAX, max_of_so_far);
     COMBINE(i32, MAX, max_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const truth test_2 = interior || IN_BOX(g->box);
-        T_wide_t chosen;
-        if (test_2) {
-            const T_wide_t top_k_values_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values, AT(g->top_k_values_at)) : (T_wide_t)0.0f;
-            chosen = top_k_values_read;
-        } else {
-            chosen = (T_wide_t)-INFINITY;
-        }
+        const T_wide_t top_k_values_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values, AT(g->top_k_values_at)) : (T_wide_t)0.0f;
         const truth beaten = 0 < max_of;
-        SET(b8, open, AT(g->open_at), CONVERT(b8, truth, SCALAR(T_wide_t, g->score_threshold) < chosen && !beaten, 1.0f, 0));
+        SET(b8, open, AT(g->open_at), CONVERT(b8, truth, SCALAR(T_wide_t, g->score_threshold) < (test_2 ? top_k_values_read : (T_wide_t)-INFINITY) && !beaten, 1.0f, 0));
     }
 }
 #endif
@@ -1673,25 +1657,19 @@ INLINE void nms_8_stencil_at(
     const ix c = AT(g->c_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        i32_v chosen;
-        if (g->host != 0) {
-            const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2)) : SPLAT(i32_v, 0);
-            chosen = totals_read;
-        } else {
-            chosen = SPLAT(i32_v, 0);
-        }
+        const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2)) : SPLAT(i32_v, 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
             const u64_v rivals_read = READ(u64_v, rivals, AT(g->rivals_at) + e * g->rivals_per_e, STEP_OF(g->rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
-            word = chosen_2;
+            const u64_v chosen = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            word = chosen;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, chosen, sum_of));
+        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, g->host != 0 ? totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -1708,25 +1686,25 @@ ENTRY(nms_8_stencil)(const Geometry geometry, __global const b8 *restrict open, 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         nms_8_stencil_at(g, open, rivals, totals, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_8_stencil_at(g, open, rivals, totals, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 nms_8_stencil_at(g, open, rivals, totals, p, live, true, whole / VEC);
@@ -1750,25 +1728,19 @@ INLINE void nms_8_stencil_masked_at(
 ) {
     const ix_v c = AT_LANES(g->c_at);
     EACH_LAYER {
-        i32_v chosen;
-        if (g->host != 0) {
-            const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2)) : SPLAT(i32_v, 0);
-            chosen = totals_read;
-        } else {
-            chosen = SPLAT(i32_v, 0);
-        }
+        const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2)) : SPLAT(i32_v, 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
             const u64_v rivals_read = READ(u64_v, rivals, AT(g->rivals_at) + e * g->rivals_per_e, STEP_OF(g->rivals_at));
-            const u64_v chosen_2 = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
-            word = chosen_2;
+            const u64_v chosen = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
+            word = chosen;
         }
         i32_v sum_of = SPLAT(i32_v, 0);
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, chosen, sum_of));
+        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, g->host != 0 ? totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -1785,25 +1757,25 @@ ENTRY(nms_8_stencil_masked)(const Geometry geometry, __global const b8 *restrict
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         nms_8_stencil_masked_at(g, open, rivals, totals, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_8_stencil_masked_at(g, open, rivals, totals, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_8_stencil_masked_at(g, open, rivals, totals, p, live, true);
@@ -1908,43 +1880,19 @@ INLINE void nms_9_stencil_at(
         const i32_v kept_read = READ(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at));
         const i32_v totals_read_2 = READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at));
         const truth_v fills = (kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
-        T_wide_t_v chosen;
-        if (test) {
-            const T_wide_t_v corners_read = test ? READ(T_wide_t_v, corners, AT(g->corners_at) + value * g->corners_per_step, STEP_OF(g->corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen = corners_read;
-        } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v corners_read = test ? READ(T_wide_t_v, corners, AT(g->corners_at) + value * g->corners_per_step, STEP_OF(g->corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v kept_corners_read = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at));
-        T_wide_t_v chosen_2;
-        if (test) {
-            const T_wide_t_v corners_read_2 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_2) + value * g->corners_per_step, STEP_OF(g->corners_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen_2 = corners_read_2;
-        } else {
-            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v corners_read_2 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_2) + value * g->corners_per_step, STEP_OF(g->corners_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v kept_corners_read_2 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2), STEP_OF(g->kept_corners_at_2));
-        T_wide_t_v chosen_3;
-        if (test) {
-            const T_wide_t_v corners_read_3 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_3) + value * g->corners_per_step, STEP_OF(g->corners_at_3)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen_3 = corners_read_3;
-        } else {
-            chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v corners_read_3 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_3) + value * g->corners_per_step, STEP_OF(g->corners_at_3)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v kept_corners_read_3 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3), STEP_OF(g->kept_corners_at_3));
-        T_wide_t_v chosen_4;
-        if (test) {
-            const T_wide_t_v corners_read_4 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_4) + value * g->corners_per_step, STEP_OF(g->corners_at_4)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            chosen_4 = corners_read_4;
-        } else {
-            chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        }
+        const T_wide_t_v corners_read_4 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_4) + value * g->corners_per_step, STEP_OF(g->corners_at_4)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         const T_wide_t_v kept_corners_read_4 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4), STEP_OF(g->kept_corners_at_4));
         WRITE(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), fills ? SPLAT(i32_v, n) : kept_read);
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at), SELECT(T_wide_t_v, fills, chosen, kept_corners_read));
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2), STEP_OF(g->kept_corners_at_2), SELECT(T_wide_t_v, fills, chosen_2, kept_corners_read_2));
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3), STEP_OF(g->kept_corners_at_3), SELECT(T_wide_t_v, fills, chosen_3, kept_corners_read_3));
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4), STEP_OF(g->kept_corners_at_4), SELECT(T_wide_t_v, fills, chosen_4, kept_corners_read_4));
+        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at), SELECT(T_wide_t_v, fills, test ? corners_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read));
+        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2), STEP_OF(g->kept_corners_at_2), SELECT(T_wide_t_v, fills, test ? corners_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read_2));
+        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3), STEP_OF(g->kept_corners_at_3), SELECT(T_wide_t_v, fills, test ? corners_read_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read_3));
+        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4), STEP_OF(g->kept_corners_at_4), SELECT(T_wide_t_v, fills, test ? corners_read_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read_4));
     }
 }
 #endif
@@ -1961,21 +1909,21 @@ ENTRY(nms_9_stencil)(const Geometry geometry, __global const i32 *restrict total
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_9_stencil_at(g, totals, corners, kept, kept_corners, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_9_stencil_at(g, totals, corners, kept, kept_corners, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -2098,21 +2046,21 @@ ENTRY(nms_9_stencil_masked)(const Geometry geometry, __global const i32 *restric
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         nms_9_stencil_masked_at(g, totals, corners, kept, kept_corners, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_9_stencil_masked_at(g, totals, corners, kept, kept_corners, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -2166,56 +2114,48 @@ INLINE void nms_9_general_at(
     const truth test = 0 <= value && value < g->host_2;
     T_wide_t chosen_2;
     if (fills) {
-        T_wide_t chosen;
         if (test) {
             const T_wide_t corners_read = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at) + value * g->corners_per_step) : (T_wide_t)0.0f;
-            chosen = corners_read;
+            chosen_2 = corners_read;
         } else {
-            chosen = (T_wide_t)0.0f;
+            chosen_2 = (T_wide_t)0.0f;
         }
-        chosen_2 = chosen;
     } else {
         const T_wide_t kept_corners_read = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at));
         chosen_2 = kept_corners_read;
     }
     T_wide_t chosen_4;
     if (fills) {
-        T_wide_t chosen_3;
         if (test) {
             const T_wide_t corners_read_2 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_2) + value * g->corners_per_step) : (T_wide_t)0.0f;
-            chosen_3 = corners_read_2;
+            chosen_4 = corners_read_2;
         } else {
-            chosen_3 = (T_wide_t)0.0f;
+            chosen_4 = (T_wide_t)0.0f;
         }
-        chosen_4 = chosen_3;
     } else {
         const T_wide_t kept_corners_read_2 = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at_2));
         chosen_4 = kept_corners_read_2;
     }
     T_wide_t chosen_6;
     if (fills) {
-        T_wide_t chosen_5;
         if (test) {
             const T_wide_t corners_read_3 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_3) + value * g->corners_per_step) : (T_wide_t)0.0f;
-            chosen_5 = corners_read_3;
+            chosen_6 = corners_read_3;
         } else {
-            chosen_5 = (T_wide_t)0.0f;
+            chosen_6 = (T_wide_t)0.0f;
         }
-        chosen_6 = chosen_5;
     } else {
         const T_wide_t kept_corners_read_3 = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at_3));
         chosen_6 = kept_corners_read_3;
     }
     T_wide_t chosen_8;
     if (fills) {
-        T_wide_t chosen_7;
         if (test) {
             const T_wide_t corners_read_4 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_4) + value * g->corners_per_step) : (T_wide_t)0.0f;
-            chosen_7 = corners_read_4;
+            chosen_8 = corners_read_4;
         } else {
-            chosen_7 = (T_wide_t)0.0f;
+            chosen_8 = (T_wide_t)0.0f;
         }
-        chosen_8 = chosen_7;
     } else {
         const T_wide_t kept_corners_read_4 = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at_4));
         chosen_8 = kept_corners_read_4;
@@ -2290,27 +2230,35 @@ ENTRY(nms_10_transpose)(const Geometry geometry, __global const i32 *restrict ke
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(i64_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(i64_v) all; SCALAR_OF(i64_v) row[STACKED]; } Stack;
+    __local WORD_OF(i64_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(i64_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = nms_10_transpose_at(g, kept, top_k_places, indices, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(i64_v, indices, AT(g->indices_at), g->indices_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(i64_v, indices, AT(g->indices_at), g->indices_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -2396,14 +2344,14 @@ ENTRY(nms_10_map)(const Geometry geometry, __global const i32 *restrict kept, __
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         nms_10_map_at(g, kept, top_k_places, indices, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_10_map_at(g, kept, top_k_places, indices, status, token, p, live, false);
     }
 #else
@@ -2414,7 +2362,7 @@ ENTRY(nms_10_map)(const Geometry geometry, __global const i32 *restrict kept, __
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_10_map_at(g, kept, top_k_places, indices, status, token, p, live, true);
@@ -2465,14 +2413,14 @@ ENTRY(nms_10_map_masked)(const Geometry geometry, __global const i32 *restrict k
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         nms_10_map_masked_at(g, kept, top_k_places, indices, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         nms_10_map_masked_at(g, kept, top_k_places, indices, status, token, p, live, false);
     }
 #else
@@ -2483,7 +2431,7 @@ ENTRY(nms_10_map_masked)(const Geometry geometry, __global const i32 *restrict k
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_10_map_masked_at(g, kept, top_k_places, indices, status, token, p, live, true);
@@ -2573,14 +2521,8 @@ INLINE i64_v nms_11_map_at(
     const Geometry *g, __global const i32 *restrict totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
-    i32_v chosen;
-    if (g->host != 0) {
-        const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at)) : SPLAT(i32_v, 0);
-        chosen = totals_read;
-    } else {
-        chosen = SPLAT(i32_v, 0);
-    }
-    return CAST(i64_v, MIN(i32_v, chosen, SPLAT(i32_v, SCALAR(i32, g->Slots))));
+    const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at)) : SPLAT(i32_v, 0);
+    return CAST(i64_v, MIN(i32_v, g->host != 0 ? totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->Slots))));
 }
 #endif
 
@@ -2597,27 +2539,35 @@ ENTRY(nms_11_transpose)(const Geometry geometry, __global const i32 *restrict to
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(i64_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(i64_v) all; SCALAR_OF(i64_v) row[STACKED]; } Stack;
+    __local WORD_OF(i64_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(i64_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = nms_11_map_at(g, totals, count, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(i64_v, count, AT(g->count_at), g->count_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(i64_v, count, AT(g->count_at), g->count_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -2674,16 +2624,21 @@ ENTRY(nms_11_map)(const Geometry geometry, __global const i32 *restrict totals, 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
-        WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), nms_11_map_at(g, totals, count, p, live, !ACROSS));
+        // All reads go first, so that they are in flight together.
+        i64_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = nms_11_map_at(g, totals, count, p, live, !ACROSS);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), nms_11_map_at(g, totals, count, p, live, false));
+        const int live = left;
+        EACH_LAYER WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), nms_11_map_at(g, totals, count, p, live, false));
     }
 #else
     // A work-item has a tile of vectors.
@@ -2693,7 +2648,7 @@ ENTRY(nms_11_map)(const Geometry geometry, __global const i32 *restrict totals, 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), nms_11_map_at(g, totals, count, p, live, true));

@@ -100,19 +100,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"nms_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_3, extent, n_at, 3)
-                depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"nms_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, n_at, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"nms_1_map_{form_name}",
                     "map",
-                    {"BUILD_nms_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("scores", "$workspace", "$workspace"),
                 )
                 return
@@ -134,19 +137,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"nms_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_5, extent, n_at, 3)
-                depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"nms_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, n_at, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                 choice.launch(
                     f"nms_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("scores", "$workspace", "$workspace"),
                 )
                 return
@@ -162,7 +168,7 @@ def plan(call: Call) -> None:
                 {"BUILD_nms_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("scores", "$workspace", "$workspace"),
             )
 
@@ -217,20 +223,23 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run_2 = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"nms_2_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_2_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                    deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                    depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                    layers = call.knob(f"nms_2_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 8
+                    three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                    axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
                     held = planning.compute("shr", "int", N, top_k_t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"nms_2_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -254,20 +263,23 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run_2 = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                    ragged = call.knob(f"nms_2_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_2_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                    deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                    depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                    layers = call.knob(f"nms_2_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
                     held = planning.compute("shr", "int", N, top_k_t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"nms_2_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -284,7 +296,7 @@ def plan(call: Call) -> None:
                     {"BUILD_nms_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run_2, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(axes, run_2, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(axes, run_2, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
 
@@ -331,7 +343,6 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -340,15 +351,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"nms_3_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[planning.WIDE[call.types["T"]]] >= 64 and planning.aligned(axes, top_k_values_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"nms_3_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_nms_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -376,15 +389,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"nms_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, top_k_values_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"nms_3_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_2 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"nms_3_map_{form_name}",
                     "map",
-                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -393,22 +413,22 @@ def plan(call: Call) -> None:
 
             n_at = planning.form(0, (1,), start)
             forms_2 = (*top_k_values_at, *n_at, *top_k_keys_at)
-            axes_4 = planning.collapse(extent, forms_2, ())
-            if len(axes_4) != 24:
+            axes_5 = planning.collapse(extent, forms_2, ())
+            if len(axes_5) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             values_2 = (rounds % 2 >= 0 and rounds % 2 < 2 and part, N, part)
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *planning.reach(extent, (1,), 0)))
             fields_2 = (*planning.reach((2, 1, N, 1), top_k_keys.strides, top_k_keys.offset), 1, 0, *values_2)
             index_3 = call.knob("nms_3_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "nms_3_general",
                 "general",
                 {"BUILD_nms_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace"),
                 faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                 may_fault=True,
@@ -463,7 +483,6 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -472,15 +491,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"nms_4_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_4_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, corners_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
                 choice.launch(
                     f"nms_4_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_nms_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "boxes", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -509,19 +530,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"nms_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, corners_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_4 = axes_3 if target.gpu or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_3, 3), 2), 2)
-                deep = not target.gpu and planning.is_steady(axes_4, extent, steady, 3)
-                depth = (8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if deep else 1
+                layers = call.knob(f"nms_4_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"nms_4_map_{form_name}",
                     "map",
-                    {"BUILD_nms_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "boxes", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -548,19 +572,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"nms_4_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, corners_at, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                axes_6 = axes_5 if target.gpu or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_5, 3), 2), 2)
-                deep_2 = not target.gpu and planning.is_steady(axes_6, extent, steady, 3)
-                depth = (8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if deep_2 else 1
+                layers = call.knob(f"nms_4_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
+                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"nms_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
                     buffers=("$workspace", "boxes", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -582,7 +609,7 @@ def plan(call: Call) -> None:
                 {"BUILD_nms_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields_2)),
                 buffers=("$workspace", "boxes", "$workspace"),
                 faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
@@ -641,15 +668,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"nms_5_stencil_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_5_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, rivals_at, 1, (), vec)) and math.prod(extent) * 8 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"nms_5_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_nms_5_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_5_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -665,7 +693,7 @@ def plan(call: Call) -> None:
                 {"BUILD_nms_5_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -712,15 +740,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"nms_6_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_6_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
                 choice.launch(
                     f"nms_6_map_{form_name}",
                     "map",
-                    {"BUILD_nms_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -736,7 +765,7 @@ def plan(call: Call) -> None:
                 {"BUILD_nms_6_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -776,22 +805,24 @@ def plan(call: Call) -> None:
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, min(t * 64, Slots) + 1048576, *forms, *reaches, *values, 0, min(t * 64, Slots) - 1))
                 fields = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), 1, 0, *values)
                 length = min(t * 64, Slots)
-                widest = min(planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1)), 8)
-                vec = call.knob(f"nms_7_row_{form_name}", "VEC", (widest if planning.mod(length, widest) == 0 and planning.at(kept_corners.strides, 1) == 1 and (planning.aligned(axes, kept_corners_at, 0, (), widest) and planning.aligned(axes, kept_corners_at_2, 0, (), widest) and planning.aligned(axes, kept_corners_at_3, 0, (), widest) and planning.aligned(axes, kept_corners_at_4, 0, (), widest)) else 1) if target.gpu else 16 if length > 8 else 8)
-                dense = planning.at(kept_corners.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, kept_corners_at, 0, (), vec) and planning.aligned(axes, kept_corners_at_2, 0, (), vec) and planning.aligned(axes, kept_corners_at_3, 0, (), vec) and planning.aligned(axes, kept_corners_at_4, 0, (), vec)))
-                step = call.knob(f"nms_7_row_{form_name}", "STEP", 1 if dense else 0)
+                widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
+                vec = call.knob(f"nms_7_row_{form_name}", "VEC", (1 if planning.at(kept_corners.strides, 1) != 1 else widest if planning.mod(length, widest) == 0 and (planning.aligned(axes, kept_corners_at, 0, (), widest) and planning.aligned(axes, kept_corners_at_2, 0, (), widest) and planning.aligned(axes, kept_corners_at_3, 0, (), widest) and planning.aligned(axes, kept_corners_at_4, 0, (), widest)) else widest // 2 if length % 8 == 0 and (planning.aligned(axes, kept_corners_at, 0, (), 8) and planning.aligned(axes, kept_corners_at_2, 0, (), 8) and planning.aligned(axes, kept_corners_at_3, 0, (), 8) and planning.aligned(axes, kept_corners_at_4, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(kept_corners_at, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_2, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_3, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_4, kept_corners_at), 0, (), widest) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+                whole = planning.mod(length, vec) == 0 and (planning.aligned(axes, kept_corners_at, 0, (), vec) and planning.aligned(axes, kept_corners_at_2, 0, (), vec) and planning.aligned(axes, kept_corners_at_3, 0, (), vec) and planning.aligned(axes, kept_corners_at_4, 0, (), vec))
                 group = call.knob(f"nms_7_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"nms_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(kept_corners.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(kept_corners_at, kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(kept_corners_at_2, kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(kept_corners_at_3, kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(kept_corners_at_4, kept_corners_at), 0, (), vec)))))
+                step = call.knob(f"nms_7_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"nms_7_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"nms_7_row_{form_name}",
                     legal=(
                         (planning.is_exact(box), "a subscript mixes several axes"),
                         (planning.is_exact(box_2), "a subscript mixes several axes"),
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         (abs(planning.at(kept_corners.strides, 1)) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -804,10 +835,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"nms_7_row_{form_name}",
                         "row",
-                        {"BUILD_nms_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -838,7 +869,7 @@ def plan(call: Call) -> None:
                         {"BUILD_nms_7_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -860,7 +891,7 @@ def plan(call: Call) -> None:
                     {"BUILD_nms_7_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group_3},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_3),
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
 
@@ -909,19 +940,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"nms_8_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_8_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                    deep = not target.gpu and planning.is_steady(axes_3, extent, c_at, 3)
-                    depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                    layers = call.knob(f"nms_8_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 8
+                    three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                    axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, c_at, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"nms_8_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_8_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_8_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -944,19 +978,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                    ragged = call.knob(f"nms_8_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_8_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, totals_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                    deep_2 = not target.gpu and planning.is_steady(axes_5, extent, c_at, 3)
-                    depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                    layers = call.knob(f"nms_8_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, c_at, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"nms_8_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -973,7 +1010,7 @@ def plan(call: Call) -> None:
                     {"BUILD_nms_8_general": 1, "INDEX": index_3, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1040,19 +1077,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                    ragged = call.knob(f"nms_9_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_9_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_3 = axes_2 if target.gpu or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_2, 3), 2), 2)
-                    deep = not target.gpu and planning.is_steady(axes_3, extent, steady, 3)
-                    depth = (8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if deep else 1
+                    layers = call.knob(f"nms_9_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 8
+                    three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                    axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"nms_9_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_9_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1081,19 +1121,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                    ragged = call.knob(f"nms_9_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_9_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, kept_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_4, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    axes_5 = axes_4 if target.gpu or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(axes_4, 3), 2), 2)
-                    deep_2 = not target.gpu and planning.is_steady(axes_5, extent, steady, 3)
-                    depth = (8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if deep_2 else 1
+                    layers = call.knob(f"nms_9_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
                     choice.launch(
                         f"nms_9_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (1, depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1109,7 +1152,7 @@ def plan(call: Call) -> None:
                     {"BUILD_nms_9_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1155,7 +1198,6 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1164,15 +1206,16 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"nms_10_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_10_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 8 >= 64 and planning.aligned(axes, indices_at, 1, (), vec))) and math.prod(extent) * 8 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"nms_10_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_nms_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "indices"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1199,15 +1242,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"nms_10_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_10_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, indices_at, 1, (), vec_2)) and math.prod(extent) * 8 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"nms_10_map_{form_name}",
                     "map",
-                    {"BUILD_nms_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "indices"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1233,15 +1277,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"nms_10_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_10_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, indices_at, 1, (), vec_3)) and math.prod(extent) * 8 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"nms_10_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_10_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_10_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_4, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, rows, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "indices"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1263,7 +1308,7 @@ def plan(call: Call) -> None:
                 {"BUILD_nms_10_general": 1, "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_5, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "indices"),
                 faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
@@ -1301,7 +1346,6 @@ def plan(call: Call) -> None:
                 f"nms_11_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1310,15 +1354,16 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"nms_11_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_11_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
                 choice.launch(
                     f"nms_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_nms_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, (), forms), *planning.place_boxes(axes_2, (), my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, (), forms), *planning.place_boxes(axes_2, (), my_interior), *fields)),
                     buffers=("$workspace", "count"),
                 )
                 return
@@ -1342,30 +1387,37 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(1, 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"nms_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_11_map_{form_name}", "STREAM", 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"nms_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_2 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"nms_11_map_{form_name}",
                     "map",
-                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, (), forms), *planning.place_boxes(axes_3, (), my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),
                     buffers=("$workspace", "count"),
                 )
                 return
 
-            axes_4 = planning.collapse((), forms, ())
+            axes_5 = planning.collapse((), forms, ())
             index_3 = call.knob("nms_11_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(1, 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(1, 4 * target.compute_units))
             choice.launch(
                 "nms_11_general",
                 "general",
                 {"BUILD_nms_11_general": 1, "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
+                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), ()), *fields)),
+                geometry=planning.geometry(index_3, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, (), forms), *planning.place_boxes(axes_5, (), ()), *fields)),
                 buffers=("$workspace", "count"),
             )
 

@@ -245,27 +245,35 @@ ENTRY(pad_transpose)(const Geometry geometry, __global const T_t *restrict x, __
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = pad_transpose_at(g, x, y, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -344,7 +352,6 @@ INLINE void pad_map_at(
                 min_of = MIN(i32, min_of, 0 <= chosen_2 && chosen_2 < pick_S(g, axis) ? 1 : 0);
             }
             const truth test_2 = 0 < min_of;
-            T_t_v chosen_3;
             if (test_2) {
                 ix sum_of = 0;
                 for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
@@ -367,11 +374,10 @@ INLINE void pad_map_at(
                     sum_of_4 = sum_of_4 + product;
                 }
                 const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
-                chosen_3 = MOVE(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                chosen_4 = MOVE(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
             } else {
-                chosen_3 = SPLAT(T_t_v, value);
+                chosen_4 = SPLAT(T_t_v, value);
             }
-            chosen_4 = chosen_3;
         }
         chosen_5 = SELECT(T_t_v, test_3, chosen_5, chosen_4);
     }
@@ -392,14 +398,14 @@ ENTRY(pad_map)(const Geometry geometry, __global const T_t *restrict x, __global
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         pad_map_at(g, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         pad_map_at(g, x, y, p, live, false);
     }
 #else
@@ -410,7 +416,7 @@ ENTRY(pad_map)(const Geometry geometry, __global const T_t *restrict x, __global
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) pad_map_at(g, x, y, p, live, true);
@@ -508,14 +514,14 @@ ENTRY(pad_map_masked)(const Geometry geometry, __global const T_t *restrict x, _
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         pad_map_masked_at(g, x, y, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         pad_map_masked_at(g, x, y, p, live, false);
     }
 #else
@@ -526,7 +532,7 @@ ENTRY(pad_map_masked)(const Geometry geometry, __global const T_t *restrict x, _
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) pad_map_masked_at(g, x, y, p, live, true);
@@ -711,9 +717,8 @@ INLINE void pad_general_at(
         chosen_5 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     } else {
         const T_t value = CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        T_t chosen_4;
         if (OPT_mode == is_constant) {
-            chosen_4 = value;
+            chosen_5 = value;
         } else {
             i32 min_of_2 = HIGHEST(i32);
             for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
@@ -730,7 +735,6 @@ INLINE void pad_general_at(
                 min_of_2 = MIN(i32, min_of_2, 0 <= chosen_2 && chosen_2 < pick_S(g, axis_2) ? 1 : 0);
             }
             const truth test_2 = 0 < min_of_2;
-            T_t chosen_3;
             if (test_2) {
                 ix sum_of = 0;
                 for (ix axis_3 = 0; axis_3 < g->host; axis_3++) {
@@ -753,13 +757,11 @@ INLINE void pad_general_at(
                     sum_of_4 = sum_of_4 + product;
                 }
                 const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4) : (T_t)0;
-                chosen_3 = MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                chosen_5 = MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
             } else {
-                chosen_3 = value;
+                chosen_5 = value;
             }
-            chosen_4 = chosen_3;
         }
-        chosen_5 = chosen_4;
     }
     SET(T_t, y, AT(g->y_at), chosen_5);
 }

@@ -121,7 +121,6 @@ def plan(call: Call) -> None:
                 legal=(
                     (planning.is_exact(my_interior), "a subscript mixes several axes"),
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -130,15 +129,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"pad_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"pad_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"pad_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_pad_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_pad_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -167,15 +168,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"pad_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"pad_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"pad_map_{form_name}",
                     "map",
-                    {"BUILD_pad_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_pad_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -198,15 +200,16 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile_2), vec_3) * vec_3
+                ragged = call.knob(f"pad_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"pad_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
                 choice.launch(
                     f"pad_map_masked_{form_name}",
                     "map",
-                    {"BUILD_pad_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_pad_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_4, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_4, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_4, run, rows, (1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -249,7 +252,7 @@ def plan(call: Call) -> None:
                 {"BUILD_pad_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_5, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_5, window_extent, forms_2), *planning.place_boxes(axes_5, window_extent, ()), *fields_2)),
+                geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, window_extent, forms_2), *planning.place_boxes(axes_5, window_extent, ()), *fields_2)),
                 buffers=("x", "y"),
             )
 

@@ -407,11 +407,10 @@ def tile_count(axes: Ints, run: int, rows: int) -> int:
     return math.prod(_tile_counts(axes, run, rows))
 
 
-def tiles(axes: Ints, run: int, rows: int, teams: Ints) -> Ints:
+def tiles(axes: Ints, run: int, rows: int, split: Ints) -> Ints:
     """The words of a `Nest`."""
     counts = _tile_counts(axes, run, rows)
-    rank = max((d + 1 for d in range(AXES) if axes[d] > 1), default=0)
-    return (rank, math.prod(counts), run, rows, *teams, *axes[:AXES], *(word for n in counts for word in divisor(n)))
+    return (math.prod(counts), run, rows, *split, *axes[:AXES], *divisors(counts))
 
 
 def place_forms(axes: Ints, extent: Ints, forms: Ints) -> Ints:

@@ -43,88 +43,42 @@ INLINE T_t_v power_map_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, pow_of < (T_wide_t)0.0f);
         const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * pow_of;
-        T_wide_t_v chosen_14;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_14 = SELECT(T_wide_t_v, test, product, pow_of);
+            chosen_15 = SELECT(T_wide_t_v, test, product, pow_of);
+        } else if (OPT_activation == is_elu) {
+            chosen_15 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, pow_of), pow_of);
         } else {
-            T_wide_t_v chosen_13;
-            if (OPT_activation == is_elu) {
-                chosen_13 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, pow_of), pow_of);
+            const T_wide_t_v abs_of = ABS(T_wide_t_v, pow_of);
+            if (OPT_activation == is_softplus) {
+                chosen_15 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_15 = MIN(T_wide_t_v, MAX(T_wide_t_v, pow_of, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, pow_of);
-                T_wide_t_v chosen_12;
-                if (OPT_activation == is_softplus) {
-                    chosen_12 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -pow_of));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_15 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_15 = TANH(T_wide_t_v, pow_of);
+                } else if (OPT_activation == is_silu) {
+                    chosen_15 = pow_of * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_15 = (T_wide_t)0.5f * pow_of * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * pow_of));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_15 = pow_of * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (pow_of + REAL(T_wide_t, 0.044715) * pow_of * pow_of * pow_of)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_15 = pow_of * (MIN(T_wide_t_v, MAX(T_wide_t_v, pow_of + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_15 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_15 = pow_of * pow_of;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_15 = SQRT(T_wide_t_v, pow_of);
                 } else {
-                    T_wide_t_v chosen_11;
-                    if (OPT_activation == is_clip) {
-                        chosen_11 = MIN(T_wide_t_v, MAX(T_wide_t_v, pow_of, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                    } else {
-                        const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -pow_of));
-                        T_wide_t_v chosen_10;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_10 = ratio;
-                        } else {
-                            T_wide_t_v chosen_9;
-                            if (OPT_activation == is_tanh) {
-                                chosen_9 = TANH(T_wide_t_v, pow_of);
-                            } else {
-                                T_wide_t_v chosen_8;
-                                if (OPT_activation == is_silu) {
-                                    chosen_8 = pow_of * ratio;
-                                } else {
-                                    T_wide_t_v chosen_7;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_7 = (T_wide_t)0.5f * pow_of * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * pow_of));
-                                    } else {
-                                        T_wide_t_v chosen_6;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_6 = pow_of * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (pow_of + REAL(T_wide_t, 0.044715) * pow_of * pow_of * pow_of)))));
-                                        } else {
-                                            T_wide_t_v chosen_5;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_5 = pow_of * (MIN(T_wide_t_v, MAX(T_wide_t_v, pow_of + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t_v chosen_4;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_4 = abs_of;
-                                                } else {
-                                                    T_wide_t_v chosen_3;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_3 = pow_of * pow_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_2;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_2 = SQRT(T_wide_t_v, pow_of);
-                                                        } else {
-                                                            const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, pow_of) : OPT_activation == is_log ? LOG(T_wide_t_v, pow_of) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : pow_of;
-                                                            chosen_2 = chosen;
-                                                        }
-                                                        chosen_3 = chosen_2;
-                                                    }
-                                                    chosen_4 = chosen_3;
-                                                }
-                                                chosen_5 = chosen_4;
-                                            }
-                                            chosen_6 = chosen_5;
-                                        }
-                                        chosen_7 = chosen_6;
-                                    }
-                                    chosen_8 = chosen_7;
-                                }
-                                chosen_9 = chosen_8;
-                            }
-                            chosen_10 = chosen_9;
-                        }
-                        chosen_11 = chosen_10;
-                    }
-                    chosen_12 = chosen_11;
+                    const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, pow_of) : OPT_activation == is_log ? LOG(T_wide_t_v, pow_of) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : pow_of;
+                    chosen_15 = chosen;
                 }
-                chosen_13 = chosen_12;
             }
-            chosen_14 = chosen_13;
         }
-        chosen_15 = chosen_14;
     }
     return CONVERT(T_t_v, T_wide_t_v, chosen_15, 1.0f, 0);
 }
@@ -143,27 +97,35 @@ ENTRY(power_transpose)(const Geometry geometry, __global const T_t *restrict a, 
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = power_map_at(g, a, b, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -220,15 +182,20 @@ ENTRY(power_map)(const Geometry geometry, __global const T_t *restrict a, __glob
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), power_map_at(g, a, b, y, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = power_map_at(g, a, b, y, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), power_map_at(g, a, b, y, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), power_map_at(g, a, b, y, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -284,88 +251,42 @@ INLINE void power_general_at(
     } else {
         const truth test = pow_of < (T_wide_t)0.0f;
         const T_wide_t product = SCALAR(T_wide_t, g->alpha) * pow_of;
-        T_wide_t chosen_14;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_14 = test ? product : pow_of;
+            chosen_15 = test ? product : pow_of;
+        } else if (OPT_activation == is_elu) {
+            chosen_15 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, pow_of) : pow_of;
         } else {
-            T_wide_t chosen_13;
-            if (OPT_activation == is_elu) {
-                chosen_13 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, pow_of) : pow_of;
+            const T_wide_t abs_of = ABS(T_wide_t, pow_of);
+            if (OPT_activation == is_softplus) {
+                chosen_15 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                chosen_15 = MIN(T_wide_t, MAX(T_wide_t, pow_of, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, pow_of);
-                T_wide_t chosen_12;
-                if (OPT_activation == is_softplus) {
-                    chosen_12 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -pow_of));
+                if (OPT_activation == is_sigmoid) {
+                    chosen_15 = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    chosen_15 = TANH(T_wide_t, pow_of);
+                } else if (OPT_activation == is_silu) {
+                    chosen_15 = pow_of * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    chosen_15 = (T_wide_t)0.5f * pow_of * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * pow_of));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    chosen_15 = pow_of * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (pow_of + REAL(T_wide_t, 0.044715) * pow_of * pow_of * pow_of)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    chosen_15 = pow_of * (MIN(T_wide_t, MAX(T_wide_t, pow_of + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    chosen_15 = abs_of;
+                } else if (OPT_activation == is_square) {
+                    chosen_15 = pow_of * pow_of;
+                } else if (OPT_activation == is_sqrt) {
+                    chosen_15 = SQRT(T_wide_t, pow_of);
                 } else {
-                    T_wide_t chosen_11;
-                    if (OPT_activation == is_clip) {
-                        chosen_11 = MIN(T_wide_t, MAX(T_wide_t, pow_of, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -pow_of));
-                        T_wide_t chosen_10;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_10 = ratio;
-                        } else {
-                            T_wide_t chosen_9;
-                            if (OPT_activation == is_tanh) {
-                                chosen_9 = TANH(T_wide_t, pow_of);
-                            } else {
-                                T_wide_t chosen_8;
-                                if (OPT_activation == is_silu) {
-                                    chosen_8 = pow_of * ratio;
-                                } else {
-                                    T_wide_t chosen_7;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_7 = (T_wide_t)0.5f * pow_of * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * pow_of));
-                                    } else {
-                                        T_wide_t chosen_6;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_6 = pow_of * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (pow_of + REAL(T_wide_t, 0.044715) * pow_of * pow_of * pow_of)))));
-                                        } else {
-                                            T_wide_t chosen_5;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_5 = pow_of * (MIN(T_wide_t, MAX(T_wide_t, pow_of + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_4;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_4 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_3;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_3 = pow_of * pow_of;
-                                                    } else {
-                                                        T_wide_t chosen_2;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_2 = SQRT(T_wide_t, pow_of);
-                                                        } else {
-                                                            const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, pow_of) : OPT_activation == is_log ? LOG(T_wide_t, pow_of) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : pow_of;
-                                                            chosen_2 = chosen;
-                                                        }
-                                                        chosen_3 = chosen_2;
-                                                    }
-                                                    chosen_4 = chosen_3;
-                                                }
-                                                chosen_5 = chosen_4;
-                                            }
-                                            chosen_6 = chosen_5;
-                                        }
-                                        chosen_7 = chosen_6;
-                                    }
-                                    chosen_8 = chosen_7;
-                                }
-                                chosen_9 = chosen_8;
-                            }
-                            chosen_10 = chosen_9;
-                        }
-                        chosen_11 = chosen_10;
-                    }
-                    chosen_12 = chosen_11;
+                    const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, pow_of) : OPT_activation == is_log ? LOG(T_wide_t, pow_of) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : pow_of;
+                    chosen_15 = chosen;
                 }
-                chosen_13 = chosen_12;
             }
-            chosen_14 = chosen_13;
         }
-        chosen_15 = chosen_14;
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_15, 1.0f, 0));
 }

@@ -42,15 +42,11 @@ INLINE void qlstm_1_contraction_at(
     i32_v chosen_2;
     if (OPT_has_norm) {
         chosen_2 = SPLAT(i32_v, 0);
+    } else if (OPT_has_bias) {
+        const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
+        chosen_2 = bias_read;
     } else {
-        i32_v chosen;
-        if (OPT_has_bias) {
-            const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
-            chosen = bias_read;
-        } else {
-            chosen = SPLAT(i32_v, 0);
-        }
-        chosen_2 = chosen;
+        chosen_2 = SPLAT(i32_v, 0);
     }
     const i32_v total = ADD(i32_v, sum_, chosen_2);
     const i16_v value = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, total), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
@@ -417,30 +413,27 @@ INLINE void qlstm_1_row_at(
     const Geometry *g, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: sum_of.
-    i32_v sum_of_so_far = SPLAT(i32_v, 0);
+    START(RUNNING(i32_v), sum_of_so_far, 0);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->I, {
             const qi8_v x_read = READ(qi8_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const qi8_v w_read = READ(qi8_v, w, AT(g->w_at) + k * STRIDE(g->w_per_k), STRIDE(g->w_per_k));
-            sum_of_so_far = ADD(i32_v, sum_of_so_far, DUE_LANES ? MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point))))) : SPLAT(i32_v, 0));
+            TAKE(RUNNING(i32_v), ADD, sum_of_so_far, DUE_TERMS(i32_v, ADD, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point))))), 0));
         })
     }
-    i32 sum_of = ACROSS_LANES(i32_v, ADD, sum_of_so_far);
+    i32 sum_of = ACROSS_LANES(RUNNING(i32_v), ADD, sum_of_so_far);
     COMBINE(i32, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen_2;
         if (OPT_has_norm) {
             chosen_2 = 0;
+        } else if (OPT_has_bias) {
+            const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : 0;
+            chosen_2 = bias_read;
         } else {
-            i32 chosen;
-            if (OPT_has_bias) {
-                const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : 0;
-                chosen = bias_read;
-            } else {
-                chosen = 0;
-            }
-            chosen_2 = chosen;
+            chosen_2 = 0;
         }
         const i32 total = ADD(i32, sum_of, chosen_2);
         const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, total), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
@@ -459,7 +452,9 @@ ENTRY(qlstm_1_split_row)(const Geometry geometry, __global const qi8 *restrict x
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -532,15 +527,11 @@ INLINE void qlstm_1_column_at(
         i32_v chosen_2;
         if (OPT_has_norm) {
             chosen_2 = SPLAT(i32_v, 0);
+        } else if (OPT_has_bias) {
+            const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
+            chosen_2 = bias_read;
         } else {
-            i32_v chosen;
-            if (OPT_has_bias) {
-                const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
-                chosen = bias_read;
-            } else {
-                chosen = SPLAT(i32_v, 0);
-            }
-            chosen_2 = chosen;
+            chosen_2 = SPLAT(i32_v, 0);
         }
         const i32_v total = ADD(i32_v, sum_of, chosen_2);
         const i16_v value = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, total), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
@@ -559,7 +550,9 @@ ENTRY(qlstm_1_split_column)(const Geometry geometry, __global const qi8 *restric
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -639,15 +632,11 @@ INLINE void qlstm_1_general_at(
     i32 chosen_2;
     if (OPT_has_norm) {
         chosen_2 = 0;
+    } else if (OPT_has_bias) {
+        const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : 0;
+        chosen_2 = bias_read;
     } else {
-        i32 chosen;
-        if (OPT_has_bias) {
-            const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : 0;
-            chosen = bias_read;
-        } else {
-            chosen = 0;
-        }
-        chosen_2 = chosen;
+        chosen_2 = 0;
     }
     const i32 total = ADD(i32, sum_of, chosen_2);
     const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, total), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
@@ -703,27 +692,35 @@ ENTRY(qlstm_2_transpose)(const Geometry geometry, __global const qi8 *restrict h
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(qi8_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(qi8_v) all; SCALAR_OF(qi8_v) row[STACKED]; } Stack;
+    __local WORD_OF(qi8_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(qi8_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = qlstm_2_map_at(g, h0, states, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(qi8_v, states, AT(g->states_at), g->states_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(qi8_v, states, AT(g->states_at), g->states_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -780,15 +777,20 @@ ENTRY(qlstm_2_map)(const Geometry geometry, __global const qi8 *restrict h0, __g
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_2_map_at(g, h0, states, p, live, true));
+        // All reads go first, so that they are in flight together.
+        qi8_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = qlstm_2_map_at(g, h0, states, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_2_map_at(g, h0, states, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_2_map_at(g, h0, states, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -883,27 +885,35 @@ ENTRY(qlstm_3_transpose)(const Geometry geometry, __global const qi16 *restrict 
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(qi16_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(qi16_v) all; SCALAR_OF(qi16_v) row[STACKED]; } Stack;
+    __local WORD_OF(qi16_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(qi16_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = qlstm_3_map_at(g, c0, cell, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(qi16_v, cell, AT(g->cell_at), g->cell_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(qi16_v, cell, AT(g->cell_at), g->cell_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -960,15 +970,20 @@ ENTRY(qlstm_3_map)(const Geometry geometry, __global const qi16 *restrict c0, __
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(qi16_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), qlstm_3_map_at(g, c0, cell, p, live, true));
+        // All reads go first, so that they are in flight together.
+        qi16_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = qlstm_3_map_at(g, c0, cell, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(qi16_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(qi16_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), qlstm_3_map_at(g, c0, cell, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(qi16_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), qlstm_3_map_at(g, c0, cell, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -1411,16 +1426,17 @@ INLINE void qlstm_4_row_at(
     const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->states_at);
     // Pass 1: total.
-    i32_v total_so_far = SPLAT(i32_v, 0);
+    START(RUNNING(i32_v), total_so_far, 0);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->P, {
             const qi8_v states_read = READ(qi8_v, states, AT(g->states_at) + k * STRIDE(g->states_per_k), STRIDE(g->states_per_k));
             const qi8_v r_read = READ(qi8_v, r, AT(g->r_at) + k * STRIDE(g->r_per_k), STRIDE(g->r_per_k));
-            total_so_far = ADD(i32_v, total_so_far, DUE_LANES ? MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))) : SPLAT(i32_v, 0));
+            TAKE(RUNNING(i32_v), ADD, total_so_far, DUE_TERMS(i32_v, ADD, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))), 0));
         })
     }
-    i32 total = ACROSS_LANES(i32_v, ADD, total_so_far);
+    i32 total = ACROSS_LANES(RUNNING(i32_v), ADD, total_so_far);
     COMBINE(i32, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const i16 fed_read = ELEMENT(i16, fed, AT(g->fed_at));
@@ -1563,7 +1579,7 @@ __kernel void qlstm_4_general(const Geometry geometry, __global const i16 *restr
 #endif
 
 // ======== Stage 5: fresh, by the fast kernels ========
-#if BUILD_qlstm_5_row || BUILD_qlstm_5_column
+#if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column
 
 typedef struct __attribute__((aligned(8))) {
     Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, host_2, norm_zero_point, multiplier_2, host_3, shift_2, multiplier_3, host_4, shift_3, host_5, steps, host_6, host_7, host_8, host_9;
@@ -1574,12 +1590,13 @@ typedef struct __attribute__((aligned(8))) {
     ix H2, fresh_per_j, host_10, summed_per_j, peephole_per_j, host_11, host_12, cell_per_j, norm_per_j, bias_per_j;
 } Geometry;
 
-#if BUILD_qlstm_5_row
+#if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row
 #define HELD_READS (GPU && HELD)
 INLINE void qlstm_5_row_at(
     const Geometry *g, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->fresh_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, 0), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
     const i32 value_2 = WIDEN(i16, value, 1.0f, 0);
@@ -1589,10 +1606,10 @@ INLINE void qlstm_5_row_at(
     const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_8), 0);
     const i32 max_of_4 = MAX(i32, MAX(i32, SCALAR(i32, g->host_9), 0), max_of_3);
     // Pass 1: total, squares, total_2, squares_2.
-    i64_v total_so_far = SPLAT(i64_v, (i64)0);
-    i64_v squares_so_far = SPLAT(i64_v, (i64)0);
-    i64_v total_2_so_far = SPLAT(i64_v, (i64)0);
-    i64_v squares_2_so_far = SPLAT(i64_v, (i64)0);
+    START(RUNNING(i64_v), total_so_far, (i64)0);
+    START(RUNNING(i64_v), squares_so_far, (i64)0);
+    START(RUNNING(i64_v), total_2_so_far, (i64)0);
+    START(RUNNING(i64_v), squares_2_so_far, (i64)0);
     if (OPT_has_norm && RUNS(0)) {
         EACH_VECTOR(j, g->H2, {
             const i16_v summed_read = READ(i16_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -1613,23 +1630,25 @@ INLINE void qlstm_5_row_at(
             const i32_v own_3 = WIDEN(i16_v, summed_read_2, 1.0f, 0);
             const i32_v own_4 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_3, SPLAT(i32_v, value_2)), 1.0f, 0), 1.0f, 0);
             const i64_v value_6 = CAST(i64_v, own_4);
-            total_so_far = ADD(i64_v, total_so_far, SELECT(i64_v, DUE_LANES, value_5, SPLAT(i64_v, (i64)0)));
-            squares_so_far = ADD(i64_v, squares_so_far, SELECT(i64_v, DUE_LANES, MUL(i64_v, value_5, value_5), SPLAT(i64_v, (i64)0)));
-            total_2_so_far = ADD(i64_v, total_2_so_far, SELECT(i64_v, DUE_LANES, value_6, SPLAT(i64_v, (i64)0)));
-            squares_2_so_far = ADD(i64_v, squares_2_so_far, SELECT(i64_v, DUE_LANES, MUL(i64_v, value_6, value_6), SPLAT(i64_v, (i64)0)));
+            TAKE(RUNNING(i64_v), ADD, total_so_far, DUE_TERMS(i64_v, ADD, value_5, (i64)0));
+            TAKE(RUNNING(i64_v), ADD, squares_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_5, value_5), (i64)0));
+            TAKE(RUNNING(i64_v), ADD, total_2_so_far, DUE_TERMS(i64_v, ADD, value_6, (i64)0));
+            TAKE(RUNNING(i64_v), ADD, squares_2_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_6, value_6), (i64)0));
         })
     }
-    i64 total = ACROSS_LANES(i64_v, ADD, total_so_far);
-    i64 squares = ACROSS_LANES(i64_v, ADD, squares_so_far);
-    i64 total_2 = ACROSS_LANES(i64_v, ADD, total_2_so_far);
-    i64 squares_2 = ACROSS_LANES(i64_v, ADD, squares_2_so_far);
-    COMBINE(i64, ADD, total, 0, 0);
-    COMBINE(i64, ADD, squares, 0, 1);
-    COMBINE(i64, ADD, total_2, 0, 2);
-    COMBINE(i64, ADD, squares_2, 0, 3);
+    i64 total = ACROSS_LANES(RUNNING(i64_v), ADD, total_so_far);
+    i64 squares = ACROSS_LANES(RUNNING(i64_v), ADD, squares_so_far);
+    i64 total_2 = ACROSS_LANES(RUNNING(i64_v), ADD, total_2_so_far);
+    i64 squares_2 = ACROSS_LANES(RUNNING(i64_v), ADD, squares_2_so_far);
+    if (OPT_has_norm) {
+        COMBINE(i64, ADD, total, 0, 0);
+        COMBINE(i64, ADD, squares, 0, 1);
+        COMBINE(i64, ADD, total_2, 0, 2);
+        COMBINE(i64, ADD, squares_2, 0, 3);
+    }
     // Pass 2: total_3, squares_3.
-    i64_v total_3_so_far = SPLAT(i64_v, (i64)0);
-    i64_v squares_3_so_far = SPLAT(i64_v, (i64)0);
+    START(RUNNING(i64_v), total_3_so_far, (i64)0);
+    START(RUNNING(i64_v), squares_3_so_far, (i64)0);
     if (!OPT_coupled && OPT_has_norm && RUNS(1)) {
         EACH_VECTOR(j, g->H2, {
             const i16_v summed_read_3 = READ(i16_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -1645,14 +1664,16 @@ INLINE void qlstm_5_row_at(
             const i16_v value_7 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_2), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_6 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_5, WIDEN(i16_v, value_7, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
             const i64_v value_8 = CAST(i64_v, own_6);
-            total_3_so_far = ADD(i64_v, total_3_so_far, SELECT(i64_v, DUE_LANES, value_8, SPLAT(i64_v, (i64)0)));
-            squares_3_so_far = ADD(i64_v, squares_3_so_far, SELECT(i64_v, DUE_LANES, MUL(i64_v, value_8, value_8), SPLAT(i64_v, (i64)0)));
+            TAKE(RUNNING(i64_v), ADD, total_3_so_far, DUE_TERMS(i64_v, ADD, value_8, (i64)0));
+            TAKE(RUNNING(i64_v), ADD, squares_3_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_8, value_8), (i64)0));
         })
     }
-    i64 total_3 = ACROSS_LANES(i64_v, ADD, total_3_so_far);
-    i64 squares_3 = ACROSS_LANES(i64_v, ADD, squares_3_so_far);
-    COMBINE(i64, ADD, total_3, 1, 4);
-    COMBINE(i64, ADD, squares_3, 1, 5);
+    i64 total_3 = ACROSS_LANES(RUNNING(i64_v), ADD, total_3_so_far);
+    i64 squares_3 = ACROSS_LANES(RUNNING(i64_v), ADD, squares_3_so_far);
+    if (!OPT_coupled && OPT_has_norm) {
+        COMBINE(i64, ADD, total_3, 1, 4);
+        COMBINE(i64, ADD, squares_3, 1, 5);
+    }
     const i64 sum_2 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->host_2));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
@@ -1871,6 +1892,30 @@ INLINE void qlstm_5_row_at(
 }
 #endif
 
+#if BUILD_qlstm_5_short_rows
+// A work-item for each short row. A group writes its rows together.
+ENTRY(qlstm_5_short_rows)(const Geometry geometry, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    __local qi16 staged[GROUP * HELD] __attribute__((aligned(8)));
+    const int item = get_local_id(0), length = STEP_OF(g->fresh_at);
+    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
+    const ix start = g->fresh_at.base + first * length;
+    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
+    const Point p = {{first + min((ix)item, rows - 1)}};
+    qlstm_5_row_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p, 1, RUN_IN(g->my_interior, 1), team);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int round = 0; round < HELD; round++) {
+        const int at = round * GROUP + item;
+        if (at < rows * length) SET(qi16, fresh, start + at, staged[at]);
+    }
+}
+#endif
+
 #if BUILD_qlstm_5_row
 // A team for each row, with vectors along it.
 ENTRY(qlstm_5_row)(const Geometry geometry, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
@@ -1947,10 +1992,12 @@ INLINE void qlstm_5_column_at(
             if (due) squares_2 = ADD(i64_v, squares_2, MUL(i64_v, value_6, value_6));
         })
     }
-    COMBINE(i64_v, ADD, total, 0, 0);
-    COMBINE(i64_v, ADD, squares, 0, 1);
-    COMBINE(i64_v, ADD, total_2, 0, 2);
-    COMBINE(i64_v, ADD, squares_2, 0, 3);
+    if (OPT_has_norm) {
+        COMBINE(i64_v, ADD, total, 0, 0);
+        COMBINE(i64_v, ADD, squares, 0, 1);
+        COMBINE(i64_v, ADD, total_2, 0, 2);
+        COMBINE(i64_v, ADD, squares_2, 0, 3);
+    }
     // Pass 2: total_3, squares_3.
     i64_v total_3 = SPLAT(i64_v, (i64)0);
     i64_v squares_3 = SPLAT(i64_v, (i64)0);
@@ -1973,8 +2020,10 @@ INLINE void qlstm_5_column_at(
             if (due) squares_3 = ADD(i64_v, squares_3, MUL(i64_v, value_8, value_8));
         })
     }
-    COMBINE(i64_v, ADD, total_3, 1, 4);
-    COMBINE(i64_v, ADD, squares_3, 1, 5);
+    if (!OPT_coupled && OPT_has_norm) {
+        COMBINE(i64_v, ADD, total_3, 1, 4);
+        COMBINE(i64_v, ADD, squares_3, 1, 5);
+    }
     const i64_v sum_2 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->host_2)));
     i64_v root = SPLAT(i64_v, (i64)0);
     for (ix n = 0; n < 31; n++) {
@@ -2545,12 +2594,13 @@ INLINE void qlstm_6_row_at(
     const Geometry *g, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global i8 *restrict hidden, __global qi16 *restrict cell,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->hidden_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     const i32 out_zero_point = OPT_has_projection ? SCALAR(i32, g->hidden_zero_point) : SCALAR(i32, g->h0_zero_point);
     const i64 value = CAST(i64, out_zero_point);
     // Pass 1: total, squares.
-    i64_v total_so_far = SPLAT(i64_v, (i64)0);
-    i64_v squares_so_far = SPLAT(i64_v, (i64)0);
+    START(RUNNING(i64_v), total_so_far, (i64)0);
+    START(RUNNING(i64_v), squares_so_far, (i64)0);
     if (OPT_has_norm && RUNS(0)) {
         EACH_VECTOR(j, g->H2, {
             const i16_v summed_read = READ(i16_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -2566,14 +2616,16 @@ INLINE void qlstm_6_row_at(
             const i16_v value_2 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_2 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own, WIDEN(i16_v, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
             const i64_v value_3 = CAST(i64_v, own_2);
-            total_so_far = ADD(i64_v, total_so_far, SELECT(i64_v, DUE_LANES, value_3, SPLAT(i64_v, (i64)0)));
-            squares_so_far = ADD(i64_v, squares_so_far, SELECT(i64_v, DUE_LANES, MUL(i64_v, value_3, value_3), SPLAT(i64_v, (i64)0)));
+            TAKE(RUNNING(i64_v), ADD, total_so_far, DUE_TERMS(i64_v, ADD, value_3, (i64)0));
+            TAKE(RUNNING(i64_v), ADD, squares_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_3, value_3), (i64)0));
         })
     }
-    i64 total = ACROSS_LANES(i64_v, ADD, total_so_far);
-    i64 squares = ACROSS_LANES(i64_v, ADD, squares_so_far);
-    COMBINE(i64, ADD, total, 0, 0);
-    COMBINE(i64, ADD, squares, 0, 1);
+    i64 total = ACROSS_LANES(RUNNING(i64_v), ADD, total_so_far);
+    i64 squares = ACROSS_LANES(RUNNING(i64_v), ADD, squares_so_far);
+    if (OPT_has_norm) {
+        COMBINE(i64, ADD, total, 0, 0);
+        COMBINE(i64, ADD, squares, 0, 1);
+    }
     const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->host_2));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
@@ -2715,8 +2767,10 @@ INLINE void qlstm_6_column_at(
             if (due) squares = ADD(i64_v, squares, MUL(i64_v, value_3, value_3));
         })
     }
-    COMBINE(i64_v, ADD, total, 0, 0);
-    COMBINE(i64_v, ADD, squares, 0, 1);
+    if (OPT_has_norm) {
+        COMBINE(i64_v, ADD, total, 0, 0);
+        COMBINE(i64_v, ADD, squares, 0, 1);
+    }
     const i64_v sum = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->host_2)));
     i64_v root = SPLAT(i64_v, (i64)0);
     for (ix n = 0; n < 31; n++) {
@@ -3348,16 +3402,17 @@ INLINE void qlstm_7_row_at(
     const Geometry *g, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global const i32 *restrict projection_bias, __global qi8 *restrict states,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->hidden_at);
     // Pass 1: total.
-    i32_v total_so_far = SPLAT(i32_v, 0);
+    START(RUNNING(i32_v), total_so_far, 0);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->H, {
             const i8_v hidden_read = READ(i8_v, hidden, AT(g->hidden_at) + k * STRIDE(g->hidden_per_k), STRIDE(g->hidden_per_k));
             const qi8_v projection_read = OPT_has_projection ? READ(qi8_v, projection, AT(g->projection_at) + k * STRIDE(g->projection_per_k), STRIDE(g->projection_per_k)) : SPLAT(qi8_v, (qi8)0);
-            total_so_far = ADD(i32_v, total_so_far, DUE_LANES ? MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point))))) : SPLAT(i32_v, 0));
+            TAKE(RUNNING(i32_v), ADD, total_so_far, DUE_TERMS(i32_v, ADD, MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point))))), 0));
         })
     }
-    i32 total = ACROSS_LANES(i32_v, ADD, total_so_far);
+    i32 total = ACROSS_LANES(RUNNING(i32_v), ADD, total_so_far);
     COMBINE(i32, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen;
@@ -3558,27 +3613,35 @@ ENTRY(qlstm_8_transpose)(const Geometry geometry, __global const i8 *restrict hi
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(qi8_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(qi8_v) all; SCALAR_OF(qi8_v) row[STACKED]; } Stack;
+    __local WORD_OF(qi8_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(qi8_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = qlstm_8_map_at(g, hidden, states, status, token, p, live, false);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(qi8_v, states, AT(g->states_at), g->states_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(qi8_v, states, AT(g->states_at), g->states_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -3635,16 +3698,21 @@ ENTRY(qlstm_8_map)(const Geometry geometry, __global const i8 *restrict hidden, 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
-        WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_8_map_at(g, hidden, states, status, token, p, live, !ACROSS));
+        // All reads go first, so that they are in flight together.
+        qi8_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = qlstm_8_map_at(g, hidden, states, status, token, p, live, !ACROSS);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_8_map_at(g, hidden, states, status, token, p, live, false));
+        const int live = left;
+        EACH_LAYER WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_8_map_at(g, hidden, states, status, token, p, live, false));
     }
 #else
     // A work-item has a tile of vectors.
@@ -3654,7 +3722,7 @@ ENTRY(qlstm_8_map)(const Geometry geometry, __global const i8 *restrict hidden, 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_8_map_at(g, hidden, states, status, token, p, live, true));
@@ -3744,27 +3812,35 @@ ENTRY(qlstm_9_transpose)(const Geometry geometry, __global const qi8 *restrict s
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(qi8_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(qi8_v) all; SCALAR_OF(qi8_v) row[STACKED]; } Stack;
+    __local WORD_OF(qi8_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(qi8_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = qlstm_9_map_at(g, states, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(qi8_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(qi8_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -3821,15 +3897,20 @@ ENTRY(qlstm_9_map)(const Geometry geometry, __global const qi8 *restrict states,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(qi8_v, y, AT(g->y_at), STEP_OF(g->y_at), qlstm_9_map_at(g, states, y, p, live, true));
+        // All reads go first, so that they are in flight together.
+        qi8_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = qlstm_9_map_at(g, states, y, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(qi8_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(qi8_v, y, AT(g->y_at), STEP_OF(g->y_at), qlstm_9_map_at(g, states, y, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(qi8_v, y, AT(g->y_at), STEP_OF(g->y_at), qlstm_9_map_at(g, states, y, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -3926,27 +4007,35 @@ ENTRY(qlstm_10_transpose)(const Geometry geometry, __global const qi8 *restrict 
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(qi8_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(qi8_v) all; SCALAR_OF(qi8_v) row[STACKED]; } Stack;
+    __local WORD_OF(qi8_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(qi8_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = qlstm_10_map_at(g, states, h, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(qi8_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(qi8_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -4003,15 +4092,20 @@ ENTRY(qlstm_10_map)(const Geometry geometry, __global const qi8 *restrict states
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(qi8_v, h, AT(g->h_at), STEP_OF(g->h_at), qlstm_10_map_at(g, states, h, p, live, true));
+        // All reads go first, so that they are in flight together.
+        qi8_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = qlstm_10_map_at(g, states, h, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(qi8_v, h, AT(g->h_at), STEP_OF(g->h_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(qi8_v, h, AT(g->h_at), STEP_OF(g->h_at), qlstm_10_map_at(g, states, h, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(qi8_v, h, AT(g->h_at), STEP_OF(g->h_at), qlstm_10_map_at(g, states, h, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -4108,27 +4202,35 @@ ENTRY(qlstm_11_transpose)(const Geometry geometry, __global const qi16 *restrict
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(qi16_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(qi16_v) all; SCALAR_OF(qi16_v) row[STACKED]; } Stack;
+    __local WORD_OF(qi16_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(qi16_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = qlstm_11_map_at(g, cell, c, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(qi16_v, c, AT(g->c_at), g->c_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(qi16_v, c, AT(g->c_at), g->c_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -4185,15 +4287,20 @@ ENTRY(qlstm_11_map)(const Geometry geometry, __global const qi16 *restrict cell,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(qi16_v, c, AT(g->c_at), STEP_OF(g->c_at), qlstm_11_map_at(g, cell, c, p, live, true));
+        // All reads go first, so that they are in flight together.
+        qi16_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = qlstm_11_map_at(g, cell, c, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(qi16_v, c, AT(g->c_at), STEP_OF(g->c_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(qi16_v, c, AT(g->c_at), STEP_OF(g->c_at), qlstm_11_map_at(g, cell, c, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(qi16_v, c, AT(g->c_at), STEP_OF(g->c_at), qlstm_11_map_at(g, cell, c, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.

@@ -211,19 +211,21 @@ def plan(call: Call) -> None:
             values = (I_, planning.at(x.strides, 2), planning.at(w.strides, 1))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches_2, *values, 0, I_ - 1))
             fields_2 = (*planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
-            vec_2 = call.knob(f"qlstm_1_split_row_{form_name}", "VEC", (8 if I_ % 8 == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2)))
-            step_2 = call.knob(f"qlstm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
+            vec_2 = call.knob(f"qlstm_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else 16 if I_ % 16 == 0 and (planning.aligned(axes, x_at_2, 0, (), 16) and planning.aligned(axes, w_at_2, 0, (), 16)) else 8 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), 16) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             group_2 = call.knob(f"qlstm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"qlstm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
+            step_2 = call.knob(f"qlstm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"qlstm_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"qlstm_1_split_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -243,27 +245,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_qlstm_1_split_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_qlstm_1_split_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"qlstm_1_row_{form_name}", "VEC", (8 if I_ % 8 == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3)))
-            step_3 = call.knob(f"qlstm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"qlstm_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else 16 if I_ % 16 == 0 and (planning.aligned(axes, x_at_2, 0, (), 16) and planning.aligned(axes, w_at_2, 0, (), 16)) else 8 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), 16) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
             group_3 = call.knob(f"qlstm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"qlstm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
+            step_3 = call.knob(f"qlstm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"qlstm_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"qlstm_1_row_{form_name}",
                 legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, 2)) <= 1 and abs(planning.at(w.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -280,10 +284,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"qlstm_1_row_{form_name}",
                     "row",
-                    {"BUILD_qlstm_1_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_qlstm_1_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "$workspace"),
                 )
                 return
@@ -322,7 +326,7 @@ def plan(call: Call) -> None:
                         {"BUILD_qlstm_1_split_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "$workspace", "$workspace"),
                     )
                 return
@@ -355,7 +359,7 @@ def plan(call: Call) -> None:
                     {"BUILD_qlstm_1_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "$workspace"),
                 )
                 return
@@ -376,7 +380,7 @@ def plan(call: Call) -> None:
                 {"BUILD_qlstm_1_general": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                 buffers=("x", "w", "bias", "$workspace"),
             )
 
@@ -412,7 +416,6 @@ def plan(call: Call) -> None:
                 f"qlstm_2_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -421,15 +424,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"qlstm_2_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_2_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
+                stacked = 4 if target.gpu and vec >= 4 else 1
                 choice.launch(
                     f"qlstm_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_2_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_qlstm_2_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("h0", "$workspace"),
                 )
                 return
@@ -453,15 +458,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"qlstm_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_2_map_{form_name}", "STREAM", 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"qlstm_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"qlstm_2_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_2_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_qlstm_2_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("h0", "$workspace"),
                 )
                 return
@@ -477,7 +489,7 @@ def plan(call: Call) -> None:
                 {"BUILD_qlstm_2_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("h0", "$workspace"),
             )
 
@@ -513,7 +525,6 @@ def plan(call: Call) -> None:
                 f"qlstm_3_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -522,15 +533,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"qlstm_3_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 2 >= 64 and planning.aligned(axes, cell_at, 1, (), vec))) and math.prod(extent) * 2 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = 2 if target.gpu and vec >= 4 else 1
                 choice.launch(
                     f"qlstm_3_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_3_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_qlstm_3_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("c0", "$workspace"),
                 )
                 return
@@ -554,15 +567,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"qlstm_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, cell_at, 1, (), vec_2)) and math.prod(extent) * 2 >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"qlstm_3_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"qlstm_3_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_3_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_qlstm_3_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("c0", "$workspace"),
                 )
                 return
@@ -578,7 +598,7 @@ def plan(call: Call) -> None:
                 {"BUILD_qlstm_3_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("c0", "$workspace"),
             )
 
@@ -681,19 +701,21 @@ def plan(call: Call) -> None:
                 values = (P, planning.at(states.strides, 2), planning.at(r.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, P + 1048576, *forms_2, *reaches, *values, 0, P - 1))
                 fields_2 = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0, *values)
-                vec_2 = call.knob(f"qlstm_4_row_{form_name}", "VEC", (8 if P % 8 == 0 and (planning.at(states.strides, 2) == 1 and planning.at(r.strides, 1) == 1) and (planning.aligned(axes, states_at_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) else 1) if target.gpu else 16 if P > 8 else 8)
-                dense = planning.at(states.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, states_at_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2)))
-                step_2 = call.knob(f"qlstm_4_row_{form_name}", "STEP", 1 if dense else 0)
+                vec_2 = call.knob(f"qlstm_4_row_{form_name}", "VEC", (1 if not (planning.at(states.strides, 2) == 1 and planning.at(r.strides, 1) == 1) else 16 if P % 16 == 0 and (planning.aligned(axes, states_at_2, 0, (), 16) and planning.aligned(axes, r_at_2, 0, (), 16)) else 8 if P % 8 == 0 and (planning.aligned(axes, states_at_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(states_at_2, states_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(r_at_2, states_at_2), 0, (), 16) and P > 1024 else 1) if target.gpu else 16 if P > 8 else 8)
+                whole = planning.mod(P, vec_2) == 0 and (planning.aligned(axes, states_at_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2))
                 group_2 = call.knob(f"qlstm_4_row_{form_name}", "GROUP", planning.power_of_two(min(256 if P <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"qlstm_4_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(P, 4 if P <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(states.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(states_at_2, states_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(r_at_2, states_at_2), 0, (), vec_2)))))
+                step_2 = call.knob(f"qlstm_4_row_{form_name}", "STEP", 1 if dense else 0)
                 index_2 = call.knob(f"qlstm_4_row_{form_name}", "INDEX", 32) if narrow_2 else 64
                 if choice.takes(
                     f"qlstm_4_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(P, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(P, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(states.strides, 2)) <= 1 and abs(planning.at(r.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -710,10 +732,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_4_row_{form_name}",
                         "row",
-                        {"BUILD_qlstm_4_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_qlstm_4_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "r", "$workspace"),
                     )
                     return
@@ -746,7 +768,7 @@ def plan(call: Call) -> None:
                         {"BUILD_qlstm_4_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_3, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "r", "$workspace"),
                     )
                     return
@@ -767,7 +789,7 @@ def plan(call: Call) -> None:
                     {"BUILD_qlstm_4_general": 1, "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_4, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "r", "$workspace"),
                 )
 
@@ -807,72 +829,70 @@ def plan(call: Call) -> None:
                 fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
                 part_3 = not (peephole is not planning.ABSENT and f >= 0)
                 part_4 = not (not coupled and norm is not planning.ABSENT and bias is not planning.ABSENT)
-                vec = call.knob(f"qlstm_5_row_{form_name}", "VEC", (4 if H % 4 == 0 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) and (planning.aligned(axes, summed_at, 0, (), 4) and (part_3 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, cell_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 4)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), 4)) and planning.aligned(axes, summed_at_3, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
-                dense = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), vec) and (part_3 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec)))
-                step_2 = call.knob(f"qlstm_5_row_{form_name}", "STEP", 1 if dense else 0)
-                group = call.knob(f"qlstm_5_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"qlstm_5_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
-                part_5 = abs(planning.at(summed.strides, 1)) <= 1
-                part_6 = abs(planning.at(peephole.strides, 0)) <= 1
-                part_7 = abs(planning.at(norm.strides, 0)) <= 1
-                part_8 = abs(planning.at(bias.strides, 0)) <= 1
-                index = call.knob(f"qlstm_5_row_{form_name}", "INDEX", 32) if narrow else 64
+                dense = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), 1) and (part_3 or planning.aligned(axes, peephole_at, 0, (), 1)) and planning.aligned(axes, cell_at, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 1)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 1)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 1)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 1)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), 1)) and planning.aligned(axes, summed_at_3, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 1)) and planning.aligned(axes, fresh_at, 0, (), 1)))
+                step_2 = call.knob(f"qlstm_5_short_rows_{form_name}", "STEP", 1 if dense else 0)
+                index = call.knob(f"qlstm_5_short_rows_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
-                    f"qlstm_5_row_{form_name}",
+                    f"qlstm_5_short_rows_{form_name}",
                     legal=(
+                        (target.gpu and target.largest_group >= 128, "the device is no GPU, or its work-groups are too small"),
+                        (H <= 16, "its rows are not short"),
+                        (planning.at(fresh.strides, 1) == 1 and planning.step(axes, fresh_at, 0) == H and planning.at(axes, 1) == 1, "the output's rows do not lie end to end"),
                         (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
-                        (group <= target.largest_group, "the device's work-groups are too small"),
-                        (team <= group, "the pinned TEAM is larger than the work-group"),
-                    ),
-                    profitable=(
-                        ((part_5 and (part_3 or part_6) and abs(planning.at(cell.strides, 1)) <= 1 and (norm is planning.ABSENT or part_7) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or part_8) and (coupled or part_5) and (not (not coupled and peephole is not planning.ABSENT) or part_6) and (not (not coupled and norm is not planning.ABSENT) or part_7) and (part_4 or part_8)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or H >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
-                    stream = call.knob(f"qlstm_5_row_{form_name}", "STREAM", 1 if not target.gpu and H >= 512 and math.prod(extent) * H * 2 >= 12582912 else 0)
-                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    held = 2 if H <= 2 else 4 if H <= 4 else 8 if H <= 8 else 12 if H <= 12 else 16
+                    groups = planning.ceildiv(planning.tile_count(axes, 1, 1), 128)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
-                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
+                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
                     multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", cell_clip, planning.convert(c0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
-                        f"qlstm_5_row_{form_name}",
-                        "row",
-                        {"BUILD_qlstm_5_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0},
+                        f"qlstm_5_short_rows_{form_name}",
+                        "short_rows",
+                        {"BUILD_qlstm_5_short_rows": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": 128, "STEP": step_2, "HELD": held, "STAGED": 1},
                         groups=groups,
-                        group_size=group,
-                        geometry=planning.geometry(index, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        group_size=128,
+                        geometry=planning.geometry(index, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
                         faults=("quantized_recurrent.op:4: x[*at] is outside peephole",),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
 
-                vec_2 = call.knob(f"qlstm_5_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_3 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_4 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1) and planning.step(axes, fresh_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_3 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), 4)) and (part_4 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"qlstm_5_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fresh_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_3 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_4 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_3 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_4 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
-                step_3 = call.knob(f"qlstm_5_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"qlstm_5_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
-                index_2 = call.knob(f"qlstm_5_column_{form_name}", "INDEX", 32) if narrow else 64
+                vec = call.knob(f"qlstm_5_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_3 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, cell_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 4)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), 4)) and planning.aligned(axes, summed_at_3, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), 4) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), 4)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), 4)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), 4)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), 4)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), 4)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), 4) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_3 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec))
+                group = call.knob(f"qlstm_5_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"qlstm_5_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense_2 = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), vec) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), vec)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), vec)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), vec)))))
+                step_3 = call.knob(f"qlstm_5_row_{form_name}", "STEP", 1 if dense_2 else 0)
+                part_6 = abs(planning.at(summed.strides, 1)) <= 1
+                part_7 = abs(planning.at(peephole.strides, 0)) <= 1
+                part_8 = abs(planning.at(norm.strides, 0)) <= 1
+                part_9 = abs(planning.at(bias.strides, 0)) <= 1
+                index_2 = call.knob(f"qlstm_5_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
-                    f"qlstm_5_column_{form_name}",
+                    f"qlstm_5_row_{form_name}",
                     legal=(
+                        (group <= target.largest_group, "the device's work-groups are too small"),
+                        (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                        (group_2 <= target.largest_group, "the device's work-groups are too small"),
-                        (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (not target.gpu or ragged or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
+                    ),
+                    profitable=(
+                        ((part_6 and (part_3 or part_7) and abs(planning.at(cell.strides, 1)) <= 1 and (norm is planning.ABSENT or part_8) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or part_9) and (coupled or part_6) and (not (not coupled and peephole is not planning.ABSENT) or part_7) and (not (not coupled and norm is not planning.ABSENT) or part_8) and (part_4 or part_9)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        (target.gpu or H >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
-                    stream = call.knob(f"qlstm_5_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)) and math.prod(extent) * H * 2 >= 12582912 else 0)
-                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    stream = call.knob(f"qlstm_5_row_{form_name}", "STREAM", 1 if not target.gpu and H >= 512 and math.prod(extent) * H * 2 >= 12582912 else 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
                     shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
@@ -883,12 +903,52 @@ def plan(call: Call) -> None:
                     multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", cell_clip, planning.convert(c0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
+                        f"qlstm_5_row_{form_name}",
+                        "row",
+                        {"BUILD_qlstm_5_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_3, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
+                        groups=groups,
+                        group_size=group,
+                        geometry=planning.geometry(index_2, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
+                        faults=("quantized_recurrent.op:4: x[*at] is outside peephole",),
+                        may_fault=not planning.covers(my_interior, extent),
+                    )
+                    return
+
+                vec_2 = call.knob(f"qlstm_5_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_3 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_4 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1) and planning.step(axes, fresh_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_3 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), 4)) and (part_4 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"qlstm_5_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_3 = planning.step(axes, fresh_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_3 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_4 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_3 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_4 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
+                step_4 = call.knob(f"qlstm_5_column_{form_name}", "STEP", 1 if dense_3 else 0)
+                team_2 = call.knob(f"qlstm_5_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                index_3 = call.knob(f"qlstm_5_column_{form_name}", "INDEX", 32) if narrow else 64
+                if choice.takes(
+                    f"qlstm_5_column_{form_name}",
+                    legal=(
+                        (step_4 == 0 or (step_4 == 1 and dense_3), "the strides do not have the pinned STEP"),
+                        (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                        (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                        (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
+                    ),
+                ):
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    stream = call.knob(f"qlstm_5_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)) and math.prod(extent) * H * 2 >= 12582912 else 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
+                    part_11 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
+                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
+                    shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
+                    multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
+                    steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", cell_clip, planning.convert(c0.scale, "f64"))), 65536.0), "int")
+                    choice.launch(
                         f"qlstm_5_column_{form_name}",
                         "column",
-                        {"BUILD_qlstm_5_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_qlstm_5_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_4, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_3, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
                         faults=("quantized_recurrent.op:4: x[*at] is outside peephole",),
                         may_fault=not planning.covers(my_interior, extent),
@@ -899,13 +959,13 @@ def plan(call: Call) -> None:
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1)), 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
-                index_3 = call.knob("qlstm_5_general", "INDEX", 32) if narrow_2 else 64
+                index_4 = call.knob("qlstm_5_general", "INDEX", 32) if narrow_2 else 64
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-                unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_11 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
-                shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
+                part_12 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_4)
+                shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                 shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
                 multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
@@ -914,10 +974,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     "qlstm_5_general",
                     "general",
-                    {"BUILD_qlstm_5_general": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_3, "GROUP": group_3},
+                    {"BUILD_qlstm_5_general": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group_3},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_3),
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes_2, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
                     faults=("quantized_recurrent.op:4: x[*at] is outside peephole",),
                     may_fault=True,
@@ -949,19 +1009,21 @@ def plan(call: Call) -> None:
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, part_3, part_3, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
                 fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), fresh.strides, fresh.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, 1, 0, *values)
                 part_4 = not (peephole is not planning.ABSENT and part_3 >= 0)
-                vec = call.knob(f"qlstm_6_row_{form_name}", "VEC", (4 if H % 4 == 0 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) and (planning.aligned(axes, summed_at, 0, (), 4) and (part_4 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and planning.aligned(axes, hidden_at, 0, (), 4) and planning.aligned(axes, cell_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
-                dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec)))
-                step_2 = call.knob(f"qlstm_6_row_{form_name}", "STEP", 1 if dense else 0)
+                vec = call.knob(f"qlstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_4 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and planning.aligned(axes, hidden_at, 0, (), 4) and planning.aligned(axes, cell_at, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), 4) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), 4)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), 4)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), 4) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), 4) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec))
                 group = call.knob(f"qlstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"qlstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), vec) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), vec) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), vec)))))
+                step_2 = call.knob(f"qlstm_6_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"qlstm_6_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"qlstm_6_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(summed.strides, 1)) <= 1 and (part_4 or abs(planning.at(peephole.strides, 0)) <= 1) and abs(planning.at(fresh.strides, 1)) <= 1 and (norm is planning.ABSENT or abs(planning.at(norm.strides, 0)) <= 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or abs(planning.at(bias.strides, 0)) <= 1)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -985,10 +1047,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_6_row_{form_name}",
                         "row",
-                        {"BUILD_qlstm_6_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0},
+                        {"BUILD_qlstm_6_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
                         groups=groups,
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace", "$workspace"),
                     )
                     return
@@ -1028,7 +1090,7 @@ def plan(call: Call) -> None:
                         {"BUILD_qlstm_6_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace", "$workspace"),
                     )
                     return
@@ -1056,7 +1118,7 @@ def plan(call: Call) -> None:
                     {"BUILD_qlstm_6_general": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "INDEX": index_3, "GROUP": group_3},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_3),
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace", "$workspace"),
                 )
 
@@ -1159,19 +1221,21 @@ def plan(call: Call) -> None:
                 values_2 = (planning.convert(projection_clip, "f32") > 0.0, H, planning.at(hidden.strides, 1), planning.at(projection.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms_2, *reaches_2, *values_2, 0, H - 1))
                 fields_2 = (*planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), *planning.reach((P,), projection_bias.strides, projection_bias.offset), 1, 0, *values_2)
-                vec_2 = call.knob(f"qlstm_7_row_{form_name}", "VEC", (8 if H % 8 == 0 and (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) and (planning.aligned(axes, hidden_at_2, 0, (), 8) and planning.aligned(axes, projection_at_2, 0, (), 8)) else 1) if target.gpu else 16 if H > 8 else 8)
-                dense = planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, hidden_at_2, 0, (), vec_2) and planning.aligned(axes, projection_at_2, 0, (), vec_2)))
-                step_2 = call.knob(f"qlstm_7_row_{form_name}", "STEP", 1 if dense else 0)
+                vec_2 = call.knob(f"qlstm_7_row_{form_name}", "VEC", (1 if not (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) else 16 if H % 16 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 16) and planning.aligned(axes, projection_at_2, 0, (), 16)) else 8 if H % 8 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 8) and planning.aligned(axes, projection_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), 16) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec_2) == 0 and (planning.aligned(axes, hidden_at_2, 0, (), vec_2) and planning.aligned(axes, projection_at_2, 0, (), vec_2))
                 group_2 = call.knob(f"qlstm_7_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"qlstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), vec_2)))))
+                step_2 = call.knob(f"qlstm_7_row_{form_name}", "STEP", 1 if dense else 0)
                 index_2 = call.knob(f"qlstm_7_row_{form_name}", "INDEX", 32) if narrow_2 else 64
                 if choice.takes(
                     f"qlstm_7_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(H, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(hidden.strides, 1)) <= 1 and abs(planning.at(projection.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -1188,10 +1252,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_7_row_{form_name}",
                         "row",
-                        {"BUILD_qlstm_7_row": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_qlstm_7_row": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "projection", "projection_bias", "$workspace"),
                     )
                     return
@@ -1224,7 +1288,7 @@ def plan(call: Call) -> None:
                         {"BUILD_qlstm_7_column": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_3, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "projection", "projection_bias", "$workspace"),
                     )
                     return
@@ -1245,7 +1309,7 @@ def plan(call: Call) -> None:
                     {"BUILD_qlstm_7_general": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_4, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "projection", "projection_bias", "$workspace"),
                 )
 
@@ -1284,7 +1348,6 @@ def plan(call: Call) -> None:
                     legal=(
                         (planning.is_exact(my_interior), "a subscript mixes several axes"),
                         (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                        (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                         (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                         (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                         (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1293,15 +1356,17 @@ def plan(call: Call) -> None:
                         (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                     ),
                 ):
+                    ragged = call.knob(f"qlstm_8_transpose_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"qlstm_8_transpose_{form_name}", "STREAM", 0)
                     run = 4096 if woven > 0 else tile
+                    stacked = 4 if target.gpu and vec >= 4 else 1
                     choice.launch(
                         f"qlstm_8_transpose_{form_name}",
                         "transpose",
-                        {"BUILD_qlstm_8_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_qlstm_8_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                         groups=planning.tile_count(axes_2, run, tile),
-                        group_size=256 if target.gpu else 1,
-                        geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
+                        group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                        geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace"),
                         faults=("quantized_recurrent.op:122: hidden[b, p] is outside hidden",),
                         may_fault=not planning.covers(my_interior, extent),
@@ -1328,15 +1393,22 @@ def plan(call: Call) -> None:
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                    ragged = call.knob(f"qlstm_8_map_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"qlstm_8_map_{form_name}", "STREAM", 0)
-                    rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                    layers = call.knob(f"qlstm_8_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                    wanted = (layers if across == 0 else 1) if target.gpu else 1
+                    three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                    axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                    depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                    tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                     choice.launch(
                         f"qlstm_8_map_{form_name}",
                         "map",
-                        {"BUILD_qlstm_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                        groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                        {"BUILD_qlstm_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace"),
                         faults=("quantized_recurrent.op:122: hidden[b, p] is outside hidden",),
                         may_fault=not planning.covers(my_interior, extent),
@@ -1345,22 +1417,22 @@ def plan(call: Call) -> None:
 
                 p_at = planning.form(0, (0, 1), start)
                 forms_2 = (*states_at, *p_at, *hidden_at)
-                axes_4 = planning.collapse(extent, forms_2, ())
-                if len(axes_4) != 24:
+                axes_5 = planning.collapse(extent, forms_2, ())
+                if len(axes_5) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 values = (H,)
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, *planning.reach(extent, (0, 1), 0)))
                 fields_2 = (*planning.reach((B, H), hidden.strides, hidden.offset), 1, 0, *values)
                 index_3 = call.knob("qlstm_8_general", "INDEX", 32) if narrow_2 else 64
                 group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-                run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+                run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 choice.launch(
                     "qlstm_8_general",
                     "general",
                     {"BUILD_qlstm_8_general": 1, "INDEX": index_3, "GROUP": group},
-                    groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
+                    groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace"),
                     faults=("quantized_recurrent.op:122: hidden[b, p] is outside hidden",),
                     may_fault=True,
@@ -1398,7 +1470,6 @@ def plan(call: Call) -> None:
                 f"qlstm_9_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1407,15 +1478,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"qlstm_9_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_9_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
+                stacked = 4 if target.gpu and vec >= 4 else 1
                 choice.launch(
                     f"qlstm_9_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_9_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_qlstm_9_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "y"),
                 )
                 return
@@ -1439,15 +1512,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"qlstm_9_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_9_map_{form_name}", "STREAM", 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"qlstm_9_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"qlstm_9_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_9_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_qlstm_9_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "y"),
                 )
                 return
@@ -1461,7 +1541,7 @@ def plan(call: Call) -> None:
                 {"BUILD_qlstm_9_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "y"),
             )
 
@@ -1495,7 +1575,6 @@ def plan(call: Call) -> None:
                 f"qlstm_10_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1504,15 +1583,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"qlstm_10_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_10_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
+                stacked = 4 if target.gpu and vec >= 4 else 1
                 choice.launch(
                     f"qlstm_10_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_qlstm_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
@@ -1536,15 +1617,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"qlstm_10_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_10_map_{form_name}", "STREAM", 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"qlstm_10_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"qlstm_10_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_qlstm_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
@@ -1558,7 +1646,7 @@ def plan(call: Call) -> None:
                 {"BUILD_qlstm_10_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "h"),
             )
 
@@ -1592,7 +1680,6 @@ def plan(call: Call) -> None:
                 f"qlstm_11_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -1601,15 +1688,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"qlstm_11_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_11_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 2 >= 64 and planning.aligned(axes, c_at, 1, (), vec))) and math.prod(extent) * 2 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = 2 if target.gpu and vec >= 4 else 1
                 choice.launch(
                     f"qlstm_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_qlstm_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "c"),
                 )
                 return
@@ -1633,15 +1722,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"qlstm_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, c_at, 1, (), vec_2)) and math.prod(extent) * 2 >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"qlstm_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"qlstm_11_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_qlstm_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "c"),
                 )
                 return
@@ -1655,7 +1751,7 @@ def plan(call: Call) -> None:
                 {"BUILD_qlstm_11_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "c"),
             )
 

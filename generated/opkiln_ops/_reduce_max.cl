@@ -31,17 +31,31 @@ INLINE void reduce_max_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: max_of.
-    T_wide_t_v max_of_so_far = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-    if (RUNS(0)) {
+    ALIGN_TO(g->x_at);
+    // Pass 1: max_code.
+    START(RUNNING(i32_v), max_code_so_far, LOWEST(i32));
+    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-            max_of_so_far = MAX(T_wide_t_v, max_of_so_far, SELECT(T_wide_t_v, DUE_LANES, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, LOWEST(T_wide_t))));
+            TAKE(RUNNING(i32_v), MAX, max_code_so_far, DUE_TERMS(i32_v, MAX, CODE(T_t_v, x_read), LOWEST(i32)));
         })
     }
-    T_wide_t max_of = ACROSS_LANES(T_wide_t_v, MAX, max_of_so_far);
-    COMBINE(T_wide_t, MAX, max_of, 0, 0);
-    if (RUNS(1) && LEADS) SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_wide_t, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    i32 max_code = ACROSS_LANES(RUNNING(i32_v), MAX, max_code_so_far);
+    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(i32, MAX, max_code, 0, 0);
+    // Pass 2: max_of.
+    START(RUNNING(T_wide_t_v), max_of_so_far, LOWEST(T_wide_t));
+    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(1)) {
+        EACH_VECTOR(k, g->N, {
+            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
+            TAKE(RUNNING(T_wide_t_v), MAX, max_of_so_far, DUE_TERMS(T_wide_t_v, MAX, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), LOWEST(T_wide_t)));
+        })
+    }
+    T_wide_t max_of = ACROSS_LANES(RUNNING(T_wide_t_v), MAX, max_of_so_far);
+    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t, MAX, max_of, 1, 1);
+    if (RUNS(2) && LEADS) {
+        const T_wide_t chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (max_code == (i32)(-2147483648L) ? CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))) : max_of;
+        SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
@@ -54,8 +68,10 @@ ENTRY(reduce_max_split_row)(const Geometry geometry, __global const T_t *restric
     // No store can change a copy, so its members can stay in registers.
     const Geometry own = geometry, *g = &own;
 #endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -114,16 +130,28 @@ INLINE void reduce_max_column_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: max_of.
-    T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-    if (RUNS(0)) {
+    // Pass 1: max_code.
+    i32_v max_code = SPLAT(i32_v, LOWEST(i32));
+    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            if (due) max_of = MAX(T_wide_t_v, max_of, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+            if (due) max_code = MAX(i32_v, max_code, CODE(T_t_v, x_read));
         })
     }
-    COMBINE(T_wide_t_v, MAX, max_of, 0, 0);
-    if (RUNS(1) && LEADS) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(i32_v, MAX, max_code, 0, 0);
+    // Pass 2: max_of.
+    T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(1)) {
+        EACH_STEP(k, g->N, {
+            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
+            if (due) max_of = MAX(T_wide_t_v, max_of, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+        })
+    }
+    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t_v, MAX, max_of, 1, 1);
+    if (RUNS(2) && LEADS) {
+        const T_wide_t_v chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))) : max_of;
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
@@ -136,8 +164,10 @@ ENTRY(reduce_max_split_column)(const Geometry geometry, __global const T_t *rest
     // No store can change a copy, so its members can stay in registers.
     const Geometry own = geometry, *g = &own;
 #endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -213,12 +243,23 @@ INLINE void reduce_max_general_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p
 ) {
-    T_wide_t max_of = LOWEST(T_wide_t);
-    for (ix k = 0; k < g->N; k++) {
-        const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
-        max_of = MAX(T_wide_t, max_of, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+    T_wide_t chosen;
+    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        i32 max_code = LOWEST(i32);
+        for (ix k = 0; k < g->N; k++) {
+            const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
+            max_code = MAX(i32, max_code, CODE(T_t, x_read));
+        }
+        chosen = max_code == (i32)(-2147483648L) ? CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    } else {
+        T_wide_t max_of = LOWEST(T_wide_t);
+        for (ix k2 = 0; k2 < g->N; k2++) {
+            const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
+            max_of = MAX(T_wide_t, max_of, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+        }
+        chosen = max_of;
     }
-    SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_wide_t, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

@@ -66,27 +66,28 @@ INLINE void reduce_mean_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: shares.
-    LADDER(T_wide_t_v, shares_so_far);
+    LADDER(RUNNING(T_wide_t_v), shares_so_far);
     if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB_SHARED(T_wide_t_v, shares_so_far, SELECT(T_wide_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value, SPLAT(T_wide_t_v, (T_wide_t)0)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value, (T_wide_t)0));
         })
     }
-    T_wide_t shares = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, shares_so_far));
-    COMBINE(T_wide_t, ADD, shares, 0, 0);
+    T_wide_t shares = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), shares_so_far));
+    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t, ADD, shares, 0, 0);
     // Pass 2: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, SELECT(T_derived2_t_v, DUE_LANES, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)));
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(T_derived2_t_v, ADD, TOTAL(T_derived2_t_v, total_so_far));
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
     COMBINE(T_derived2_t, ADD, total, 1, 1);
     if (RUNS(2) && LEADS) {
         T_derived2_t chosen_3;
@@ -131,7 +132,9 @@ ENTRY(reduce_mean_split_row)(const Geometry geometry, __global const T_t *restri
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -196,18 +199,18 @@ INLINE void reduce_mean_column_at(
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            if (due) CLIMB_SHARED(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value);
+            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value) : SPLAT(T_wide_t_v, (T_wide_t)0));
         })
     }
     T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
-    COMBINE(T_wide_t_v, ADD, shares, 0, 0);
+    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t_v, ADD, shares, 0, 0);
     // Pass 2: total.
     LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(1)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            if (due) CLIMB_SHARED(T_derived2_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0));
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0)) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -255,7 +258,9 @@ ENTRY(reduce_mean_split_column)(const Geometry geometry, __global const T_t *res
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);

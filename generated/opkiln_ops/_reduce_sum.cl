@@ -37,15 +37,16 @@ INLINE void reduce_sum_row_at(
     const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: sum_of.
-    LADDER(U_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(U_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-            CLIMB_SHARED(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, DUE_LANES, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+            CLIMB_SHARED(RUNNING(U_wide_t_v), sum_of_so_far, DUE_TERMS(U_wide_t_v, ADD, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), (U_wide_t)0));
         })
     }
-    U_wide_t sum_of = ACROSS_LANES(U_wide_t_v, ADD, TOTAL(U_wide_t_v, sum_of_so_far));
+    U_wide_t sum_of = ACROSS_LANES(RUNNING(U_wide_t_v), ADD, TOTAL(RUNNING(U_wide_t_v), sum_of_so_far));
     COMBINE(U_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, sum_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
@@ -61,7 +62,9 @@ ENTRY(reduce_sum_split_row)(const Geometry geometry, __global const T_t *restric
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -125,7 +128,7 @@ INLINE void reduce_sum_column_at(
     if (RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            if (due) CLIMB_SHARED(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0));
+            CLIMB_SHARED(U_wide_t_v, sum_of_so_far, due ? CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0) : SPLAT(U_wide_t_v, (U_wide_t)0));
         })
     }
     U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
@@ -144,7 +147,9 @@ ENTRY(reduce_sum_split_column)(const Geometry geometry, __global const T_t *rest
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);

@@ -71,27 +71,27 @@ ENTRY(resize_1_map)(const Geometry geometry, __global const T_t *restrict x, __g
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         resize_1_map_at(g, x, y, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         resize_1_map_at(g, x, y, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 resize_1_map_at(g, x, y, status, token, p, live, true, whole / VEC);
@@ -146,27 +146,27 @@ ENTRY(resize_1_map_masked)(const Geometry geometry, __global const T_t *restrict
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         resize_1_map_masked_at(g, x, y, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         resize_1_map_masked_at(g, x, y, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) resize_1_map_masked_at(g, x, y, status, token, p, live, true);
@@ -300,48 +300,31 @@ INLINE void resize_2_map_at(
     } else {
         const i32 chosen = test_3 && test_4 && test_5 ? 0 : 1;
         const i32 chosen_2 = test_2 ? chosen : MAX(i32, chosen, test_3 && test_7 ? 0 : 2);
-        i32 chosen_4;
         if (test) {
-            chosen_4 = chosen_2;
+            chosen_5 = chosen_2;
         } else {
             const i32 chosen_3 = test_9 && test_4 && test_5 ? 0 : 3;
-            chosen_4 = MAX(i32, chosen_2, test_2 ? chosen_3 : MAX(i32, chosen_3, test_9 && test_7 ? 0 : 4));
+            chosen_5 = MAX(i32, chosen_2, test_2 ? chosen_3 : MAX(i32, chosen_3, test_9 && test_7 ? 0 : 4));
         }
-        chosen_5 = chosen_4;
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = test_3 && test_6 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
-        T_derived1_t_v upper;
-        if (test_2) {
-            upper = chosen_6;
-        } else {
-            const T_t_v x_read_2 = test_3 && test_8 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            upper = chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
-        }
-        T_derived1_t_v chosen_8;
-        if (test) {
-            chosen_8 = upper;
-        } else {
-            const truth test_10 = test_9 && bottom < g->H;
-            const T_t_v x_read_3 = test_10 && test_6 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            const T_derived1_t_v chosen_7 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
-            T_derived1_t_v lower;
-            if (test_2) {
-                lower = chosen_7;
-            } else {
-                const T_t_v x_read_4 = test_10 && test_8 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                lower = chosen_7 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
-            }
-            chosen_8 = upper * ((T_derived1_t)1.0f - down) + lower * down;
-        }
+        const T_t_v x_read_2 = test_3 && test_8 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const T_derived1_t_v upper = test_2 ? chosen_6 : chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
+        const truth test_10 = test_9 && bottom < g->H;
+        const T_t_v x_read_3 = test_10 && test_6 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const T_derived1_t_v chosen_7 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
+        const T_t_v x_read_4 = test_10 && test_8 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const T_derived1_t_v lower = test_2 ? chosen_7 : chosen_7 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
+        const T_t_v value = SATURATE(T_t_v, T_derived1_t_v, test ? upper : upper * ((T_derived1_t)1.0f - down) + lower * down, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         REPORT(chosen_5);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, chosen_8, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
     }
 }
 #endif
@@ -358,27 +341,27 @@ ENTRY(resize_2_map)(const Geometry geometry, __global const T_t *restrict x, __g
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         resize_2_map_at(g, x, y, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         resize_2_map_at(g, x, y, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 resize_2_map_at(g, x, y, status, token, p, live, true, whole / VEC);
@@ -483,27 +466,27 @@ ENTRY(resize_2_map_masked)(const Geometry geometry, __global const T_t *restrict
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         resize_2_map_masked_at(g, x, y, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         resize_2_map_masked_at(g, x, y, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) resize_2_map_masked_at(g, x, y, status, token, p, live, true);
@@ -721,21 +704,21 @@ ENTRY(resize_3_stencil)(const Geometry geometry, __global const T_t *restrict x,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         resize_3_stencil_at(g, x, y, status, token, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         resize_3_stencil_at(g, x, y, status, token, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.

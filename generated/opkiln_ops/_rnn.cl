@@ -410,16 +410,17 @@ INLINE void rnn_1_row_at(
     const Geometry *g, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * STRIDE(g->w_per_k), STRIDE(g->w_per_k));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         T_wide_t chosen;
@@ -444,7 +445,9 @@ ENTRY(rnn_1_split_row)(const Geometry geometry, __global const T_t *restrict bia
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -509,7 +512,7 @@ INLINE void rnn_1_column_at(
         EACH_STEP(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * g->w_per_k, STEP_OF(g->w_at));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -537,7 +540,9 @@ ENTRY(rnn_1_split_column)(const Geometry geometry, __global const T_t *restrict 
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -689,27 +694,35 @@ ENTRY(rnn_2_transpose)(const Geometry geometry, __global const T_t *restrict h0,
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = rnn_2_map_at(g, h0, state_pair, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, state_pair, AT(g->state_pair_at), g->state_pair_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, state_pair, AT(g->state_pair_at), g->state_pair_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -766,15 +779,20 @@ ENTRY(rnn_2_map)(const Geometry geometry, __global const T_t *restrict h0, __glo
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), rnn_2_map_at(g, h0, state_pair, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = rnn_2_map_at(g, h0, state_pair, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), rnn_2_map_at(g, h0, state_pair, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), rnn_2_map_at(g, h0, state_pair, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -877,88 +895,42 @@ INLINE void rnn_3_contraction_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, sum < (T_wide_t)0.0f);
         const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * sum;
-        T_wide_t_v chosen_14;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_14 = SELECT(T_wide_t_v, test, product, sum);
+            next = SELECT(T_wide_t_v, test, product, sum);
+        } else if (OPT_activation == is_elu) {
+            next = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
         } else {
-            T_wide_t_v chosen_13;
-            if (OPT_activation == is_elu) {
-                chosen_13 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
+            const T_wide_t_v abs_of = ABS(T_wide_t_v, sum);
+            if (OPT_activation == is_softplus) {
+                next = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                next = MIN(T_wide_t_v, MAX(T_wide_t_v, sum, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, sum);
-                T_wide_t_v chosen_12;
-                if (OPT_activation == is_softplus) {
-                    chosen_12 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -sum));
+                if (OPT_activation == is_sigmoid) {
+                    next = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    next = TANH(T_wide_t_v, sum);
+                } else if (OPT_activation == is_silu) {
+                    next = sum * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    next = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    next = abs_of;
+                } else if (OPT_activation == is_square) {
+                    next = sum * sum;
+                } else if (OPT_activation == is_sqrt) {
+                    next = SQRT(T_wide_t_v, sum);
                 } else {
-                    T_wide_t_v chosen_11;
-                    if (OPT_activation == is_clip) {
-                        chosen_11 = MIN(T_wide_t_v, MAX(T_wide_t_v, sum, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                    } else {
-                        const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -sum));
-                        T_wide_t_v chosen_10;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_10 = ratio;
-                        } else {
-                            T_wide_t_v chosen_9;
-                            if (OPT_activation == is_tanh) {
-                                chosen_9 = TANH(T_wide_t_v, sum);
-                            } else {
-                                T_wide_t_v chosen_8;
-                                if (OPT_activation == is_silu) {
-                                    chosen_8 = sum * ratio;
-                                } else {
-                                    T_wide_t_v chosen_7;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_7 = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
-                                    } else {
-                                        T_wide_t_v chosen_6;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_6 = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                                        } else {
-                                            T_wide_t_v chosen_5;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_5 = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t_v chosen_4;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_4 = abs_of;
-                                                } else {
-                                                    T_wide_t_v chosen_3;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_3 = sum * sum;
-                                                    } else {
-                                                        T_wide_t_v chosen_2;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_2 = SQRT(T_wide_t_v, sum);
-                                                        } else {
-                                                            const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
-                                                            chosen_2 = chosen;
-                                                        }
-                                                        chosen_3 = chosen_2;
-                                                    }
-                                                    chosen_4 = chosen_3;
-                                                }
-                                                chosen_5 = chosen_4;
-                                            }
-                                            chosen_6 = chosen_5;
-                                        }
-                                        chosen_7 = chosen_6;
-                                    }
-                                    chosen_8 = chosen_7;
-                                }
-                                chosen_9 = chosen_8;
-                            }
-                            chosen_10 = chosen_9;
-                        }
-                        chosen_11 = chosen_10;
-                    }
-                    chosen_12 = chosen_11;
+                    const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                    next = chosen;
                 }
-                chosen_13 = chosen_12;
             }
-            chosen_14 = chosen_13;
         }
-        next = chosen_14;
     }
     const T_t_v value = CONVERT(T_t_v, T_wide_t_v, next, 1.0f, 0);
     WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), value);
@@ -1330,16 +1302,17 @@ INLINE void rnn_3_row_at(
     const Geometry *g, __global const T_wide_t *restrict fed, __global const T_t *restrict r, __global T_t *restrict state_pair, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->state_pair_at_2);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->H, {
             const T_t_v state_pair_read = READ(T_t_v, state_pair, AT(g->state_pair_at_2) + k * STRIDE(g->state_pair_per_k), STRIDE(g->state_pair_per_k));
             const T_t_v r_read = READ(T_t_v, r, AT(g->r_at) + k * STRIDE(g->r_per_k), STRIDE(g->r_per_k));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, WIDEN(T_t_v, state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, WIDEN(T_t_v, state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const T_wide_t fed_read = ELEMENT(T_wide_t, fed, AT(g->fed_at));
@@ -1351,88 +1324,42 @@ INLINE void rnn_3_row_at(
         } else {
             const truth test = sum < (T_wide_t)0.0f;
             const T_wide_t product = SCALAR(T_wide_t, g->alpha) * sum;
-            T_wide_t chosen_14;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_14 = test ? product : sum;
+                next = test ? product : sum;
+            } else if (OPT_activation == is_elu) {
+                next = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
             } else {
-                T_wide_t chosen_13;
-                if (OPT_activation == is_elu) {
-                    chosen_13 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
+                const T_wide_t abs_of = ABS(T_wide_t, sum);
+                if (OPT_activation == is_softplus) {
+                    next = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    next = MIN(T_wide_t, MAX(T_wide_t, sum, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
                 } else {
-                    const T_wide_t abs_of = ABS(T_wide_t, sum);
-                    T_wide_t chosen_12;
-                    if (OPT_activation == is_softplus) {
-                        chosen_12 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                    const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -sum));
+                    if (OPT_activation == is_sigmoid) {
+                        next = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        next = TANH(T_wide_t, sum);
+                    } else if (OPT_activation == is_silu) {
+                        next = sum * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        next = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        next = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        next = sum * sum;
+                    } else if (OPT_activation == is_sqrt) {
+                        next = SQRT(T_wide_t, sum);
                     } else {
-                        T_wide_t chosen_11;
-                        if (OPT_activation == is_clip) {
-                            chosen_11 = MIN(T_wide_t, MAX(T_wide_t, sum, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                        } else {
-                            const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -sum));
-                            T_wide_t chosen_10;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_10 = ratio;
-                            } else {
-                                T_wide_t chosen_9;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_9 = TANH(T_wide_t, sum);
-                                } else {
-                                    T_wide_t chosen_8;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_8 = sum * ratio;
-                                    } else {
-                                        T_wide_t chosen_7;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_7 = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
-                                        } else {
-                                            T_wide_t chosen_6;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_6 = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                                            } else {
-                                                T_wide_t chosen_5;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_5 = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t chosen_4;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_4 = abs_of;
-                                                    } else {
-                                                        T_wide_t chosen_3;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_3 = sum * sum;
-                                                        } else {
-                                                            T_wide_t chosen_2;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_2 = SQRT(T_wide_t, sum);
-                                                            } else {
-                                                                const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
-                                                                chosen_2 = chosen;
-                                                            }
-                                                            chosen_3 = chosen_2;
-                                                        }
-                                                        chosen_4 = chosen_3;
-                                                    }
-                                                    chosen_5 = chosen_4;
-                                                }
-                                                chosen_6 = chosen_5;
-                                            }
-                                            chosen_7 = chosen_6;
-                                        }
-                                        chosen_8 = chosen_7;
-                                    }
-                                    chosen_9 = chosen_8;
-                                }
-                                chosen_10 = chosen_9;
-                            }
-                            chosen_11 = chosen_10;
-                        }
-                        chosen_12 = chosen_11;
+                        const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                        next = chosen;
                     }
-                    chosen_13 = chosen_12;
                 }
-                chosen_14 = chosen_13;
             }
-            next = chosen_14;
         }
         const T_t value = CONVERT(T_t, T_wide_t, next, 1.0f, 0);
         SET(T_t, state_pair, AT(g->state_pair_at), value);
@@ -1484,7 +1411,7 @@ INLINE void rnn_3_column_at(
         EACH_STEP(k, g->H, {
             const T_t_v state_pair_read = READ(T_t_v, state_pair, AT(g->state_pair_at_2) + k * g->state_pair_per_k, STEP_OF(g->state_pair_at_2));
             const T_t_v r_read = READ(T_t_v, r, AT(g->r_at) + k * g->r_per_k, STEP_OF(g->r_at));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, WIDEN(T_t_v, state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? WIDEN(T_t_v, state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -1499,88 +1426,42 @@ INLINE void rnn_3_column_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, sum < (T_wide_t)0.0f);
             const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * sum;
-            T_wide_t_v chosen_14;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_14 = SELECT(T_wide_t_v, test, product, sum);
+                next = SELECT(T_wide_t_v, test, product, sum);
+            } else if (OPT_activation == is_elu) {
+                next = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
             } else {
-                T_wide_t_v chosen_13;
-                if (OPT_activation == is_elu) {
-                    chosen_13 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, sum);
+                if (OPT_activation == is_softplus) {
+                    next = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                } else if (OPT_activation == is_clip) {
+                    next = MIN(T_wide_t_v, MAX(T_wide_t_v, sum, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, sum);
-                    T_wide_t_v chosen_12;
-                    if (OPT_activation == is_softplus) {
-                        chosen_12 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -sum));
+                    if (OPT_activation == is_sigmoid) {
+                        next = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        next = TANH(T_wide_t_v, sum);
+                    } else if (OPT_activation == is_silu) {
+                        next = sum * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        next = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        next = abs_of;
+                    } else if (OPT_activation == is_square) {
+                        next = sum * sum;
+                    } else if (OPT_activation == is_sqrt) {
+                        next = SQRT(T_wide_t_v, sum);
                     } else {
-                        T_wide_t_v chosen_11;
-                        if (OPT_activation == is_clip) {
-                            chosen_11 = MIN(T_wide_t_v, MAX(T_wide_t_v, sum, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
-                        } else {
-                            const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -sum));
-                            T_wide_t_v chosen_10;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_10 = ratio;
-                            } else {
-                                T_wide_t_v chosen_9;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_9 = TANH(T_wide_t_v, sum);
-                                } else {
-                                    T_wide_t_v chosen_8;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_8 = sum * ratio;
-                                    } else {
-                                        T_wide_t_v chosen_7;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_7 = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
-                                        } else {
-                                            T_wide_t_v chosen_6;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_6 = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                                            } else {
-                                                T_wide_t_v chosen_5;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_5 = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
-                                                } else {
-                                                    T_wide_t_v chosen_4;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_4 = abs_of;
-                                                    } else {
-                                                        T_wide_t_v chosen_3;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_3 = sum * sum;
-                                                        } else {
-                                                            T_wide_t_v chosen_2;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_2 = SQRT(T_wide_t_v, sum);
-                                                            } else {
-                                                                const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
-                                                                chosen_2 = chosen;
-                                                            }
-                                                            chosen_3 = chosen_2;
-                                                        }
-                                                        chosen_4 = chosen_3;
-                                                    }
-                                                    chosen_5 = chosen_4;
-                                                }
-                                                chosen_6 = chosen_5;
-                                            }
-                                            chosen_7 = chosen_6;
-                                        }
-                                        chosen_8 = chosen_7;
-                                    }
-                                    chosen_9 = chosen_8;
-                                }
-                                chosen_10 = chosen_9;
-                            }
-                            chosen_11 = chosen_10;
-                        }
-                        chosen_12 = chosen_11;
+                        const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                        next = chosen;
                     }
-                    chosen_13 = chosen_12;
                 }
-                chosen_14 = chosen_13;
             }
-            next = chosen_14;
         }
         const T_t_v value = CONVERT(T_t_v, T_wide_t_v, next, 1.0f, 0);
         WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), value);
@@ -1659,88 +1540,42 @@ INLINE void rnn_3_general_at(
     } else {
         const truth test = sum < (T_wide_t)0.0f;
         const T_wide_t product = SCALAR(T_wide_t, g->alpha) * sum;
-        T_wide_t chosen_14;
         if (OPT_activation == is_leaky_5f_relu) {
-            chosen_14 = test ? product : sum;
+            next = test ? product : sum;
+        } else if (OPT_activation == is_elu) {
+            next = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
         } else {
-            T_wide_t chosen_13;
-            if (OPT_activation == is_elu) {
-                chosen_13 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
+            const T_wide_t abs_of = ABS(T_wide_t, sum);
+            if (OPT_activation == is_softplus) {
+                next = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+            } else if (OPT_activation == is_clip) {
+                next = MIN(T_wide_t, MAX(T_wide_t, sum, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, sum);
-                T_wide_t chosen_12;
-                if (OPT_activation == is_softplus) {
-                    chosen_12 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -sum));
+                if (OPT_activation == is_sigmoid) {
+                    next = ratio;
+                } else if (OPT_activation == is_tanh) {
+                    next = TANH(T_wide_t, sum);
+                } else if (OPT_activation == is_silu) {
+                    next = sum * ratio;
+                } else if (OPT_activation == is_gelu) {
+                    next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
+                } else if (OPT_activation == is_gelu_5f_tanh) {
+                    next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                } else if (OPT_activation == is_hard_5f_swish) {
+                    next = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                } else if (OPT_activation == is_abs) {
+                    next = abs_of;
+                } else if (OPT_activation == is_square) {
+                    next = sum * sum;
+                } else if (OPT_activation == is_sqrt) {
+                    next = SQRT(T_wide_t, sum);
                 } else {
-                    T_wide_t chosen_11;
-                    if (OPT_activation == is_clip) {
-                        chosen_11 = MIN(T_wide_t, MAX(T_wide_t, sum, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->beta));
-                    } else {
-                        const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -sum));
-                        T_wide_t chosen_10;
-                        if (OPT_activation == is_sigmoid) {
-                            chosen_10 = ratio;
-                        } else {
-                            T_wide_t chosen_9;
-                            if (OPT_activation == is_tanh) {
-                                chosen_9 = TANH(T_wide_t, sum);
-                            } else {
-                                T_wide_t chosen_8;
-                                if (OPT_activation == is_silu) {
-                                    chosen_8 = sum * ratio;
-                                } else {
-                                    T_wide_t chosen_7;
-                                    if (OPT_activation == is_gelu) {
-                                        chosen_7 = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
-                                    } else {
-                                        T_wide_t chosen_6;
-                                        if (OPT_activation == is_gelu_5f_tanh) {
-                                            chosen_6 = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                                        } else {
-                                            T_wide_t chosen_5;
-                                            if (OPT_activation == is_hard_5f_swish) {
-                                                chosen_5 = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-                                            } else {
-                                                T_wide_t chosen_4;
-                                                if (OPT_activation == is_abs) {
-                                                    chosen_4 = abs_of;
-                                                } else {
-                                                    T_wide_t chosen_3;
-                                                    if (OPT_activation == is_square) {
-                                                        chosen_3 = sum * sum;
-                                                    } else {
-                                                        T_wide_t chosen_2;
-                                                        if (OPT_activation == is_sqrt) {
-                                                            chosen_2 = SQRT(T_wide_t, sum);
-                                                        } else {
-                                                            const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
-                                                            chosen_2 = chosen;
-                                                        }
-                                                        chosen_3 = chosen_2;
-                                                    }
-                                                    chosen_4 = chosen_3;
-                                                }
-                                                chosen_5 = chosen_4;
-                                            }
-                                            chosen_6 = chosen_5;
-                                        }
-                                        chosen_7 = chosen_6;
-                                    }
-                                    chosen_8 = chosen_7;
-                                }
-                                chosen_9 = chosen_8;
-                            }
-                            chosen_10 = chosen_9;
-                        }
-                        chosen_11 = chosen_10;
-                    }
-                    chosen_12 = chosen_11;
+                    const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                    next = chosen;
                 }
-                chosen_13 = chosen_12;
             }
-            chosen_14 = chosen_13;
         }
-        next = chosen_14;
     }
     const T_t value = CONVERT(T_t, T_wide_t, next, 1.0f, 0);
     SET(T_t, state_pair, AT(g->state_pair_at), value);
@@ -1799,27 +1634,35 @@ ENTRY(rnn_4_transpose)(const Geometry geometry, __global const T_t *restrict sta
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = rnn_4_map_at(g, state_pair, h, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -1876,15 +1719,20 @@ ENTRY(rnn_4_map)(const Geometry geometry, __global const T_t *restrict state_pai
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), rnn_4_map_at(g, state_pair, h, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = rnn_4_map_at(g, state_pair, h, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), rnn_4_map_at(g, state_pair, h, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), rnn_4_map_at(g, state_pair, h, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.

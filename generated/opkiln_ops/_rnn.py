@@ -151,20 +151,22 @@ def plan(call: Call) -> None:
             values = (I_, planning.at(x.strides, 2), planning.at(w.strides, 1))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches, *values, 0, I_ - 1))
             fields_2 = (*planning.reach((H,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((H, I_), w.strides, w.offset), 1, 0, *values)
-            widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-            vec_2 = call.knob(f"rnn_1_split_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2)))
-            step_2 = call.knob(f"rnn_1_split_row_{form_name}", "STEP", 1 if dense else 0)
+            widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+            vec_2 = call.knob(f"rnn_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             group_2 = call.knob(f"rnn_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
             team = call.knob(f"rnn_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged = target.gpu and not whole
+            dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
+            step_2 = call.knob(f"rnn_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"rnn_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"rnn_1_split_row_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged or planning.mod(I_, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
@@ -180,27 +182,29 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"rnn_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_rnn_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_rnn_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (team, parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("bias", "x", "w", "$workspace", "$workspace"),
                     )
                 return
 
-            vec_3 = call.knob(f"rnn_1_row_{form_name}", "VEC", (widest if planning.mod(I_, widest) == 0 and (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else 1) if target.gpu else 16 if I_ > 8 else 8)
-            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3)))
-            step_3 = call.knob(f"rnn_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            vec_3 = call.knob(f"rnn_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
             group_3 = call.knob(f"rnn_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"rnn_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
+            step_3 = call.knob(f"rnn_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"rnn_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
                 f"rnn_1_row_{form_name}",
                 legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                     (group_3 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_3 == 0 or (step_3 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(I_, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     ((abs(planning.at(x.strides, 2)) <= 1 and abs(planning.at(w.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -213,10 +217,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"rnn_1_row_{form_name}",
                     "row",
-                    {"BUILD_rnn_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_rnn_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("bias", "x", "w", "$workspace"),
                 )
                 return
@@ -251,7 +255,7 @@ def plan(call: Call) -> None:
                         {"BUILD_rnn_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (team_3, parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("bias", "x", "w", "$workspace", "$workspace"),
                     )
                 return
@@ -280,7 +284,7 @@ def plan(call: Call) -> None:
                     {"BUILD_rnn_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (team_4, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("bias", "x", "w", "$workspace"),
                 )
                 return
@@ -297,7 +301,7 @@ def plan(call: Call) -> None:
                 {"BUILD_rnn_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                 buffers=("bias", "x", "w", "$workspace"),
             )
 
@@ -334,7 +338,6 @@ def plan(call: Call) -> None:
                 f"rnn_2_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -343,15 +346,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"rnn_2_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"rnn_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, state_pair_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"rnn_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_rnn_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_rnn_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("h0", "$workspace"),
                 )
                 return
@@ -376,15 +381,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"rnn_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"rnn_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, state_pair_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"rnn_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"rnn_2_map_{form_name}",
                     "map",
-                    {"BUILD_rnn_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_rnn_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("h0", "$workspace"),
                 )
                 return
@@ -400,7 +412,7 @@ def plan(call: Call) -> None:
                 {"BUILD_rnn_2_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("h0", "$workspace"),
             )
 
@@ -501,20 +513,22 @@ def plan(call: Call) -> None:
                 values = (H, planning.at(state_pair.strides, 2), planning.at(r.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms_2, *reaches, *values, 0, H - 1))
                 fields_2 = (*planning.reach((L, B, H), fed.strides, fed.offset), *planning.reach((H, H), r.strides, r.offset), 1, 0, 1, 0, *values)
-                widest = min(planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1)), 8)
-                vec_2 = call.knob(f"rnn_3_row_{form_name}", "VEC", (widest if planning.mod(H, widest) == 0 and (planning.at(state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1) and (planning.aligned(axes, state_pair_at_2_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else 1) if target.gpu else 16 if H > 8 else 8)
-                dense = planning.at(state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (planning.aligned(axes, state_pair_at_2_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2)))
-                step_2 = call.knob(f"rnn_3_row_{form_name}", "STEP", 1 if dense else 0)
+                widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
+                vec_2 = call.knob(f"rnn_3_row_{form_name}", "VEC", (1 if not (planning.at(state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else widest // 2 if H % 8 == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(state_pair_at_2_2, state_pair_at_2_2), 0, (), widest) and planning.aligned(axes, planning.sub(r_at_2, state_pair_at_2_2), 0, (), widest) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec_2) == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2))
                 group_2 = call.knob(f"rnn_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"rnn_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(state_pair_at_2_2, state_pair_at_2_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(r_at_2, state_pair_at_2_2), 0, (), vec_2)))))
+                step_2 = call.knob(f"rnn_3_row_{form_name}", "STEP", 1 if dense else 0)
                 index_2 = call.knob(f"rnn_3_row_{form_name}", "INDEX", 32) if narrow_2 else 64
                 if choice.takes(
                     f"rnn_3_row_{form_name}",
                     legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or planning.mod(H, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                         (group_2 <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step_2 == 0 or (step_2 == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(H, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(state_pair.strides, 2)) <= 1 and abs(planning.at(r.strides, 1)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -527,10 +541,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"rnn_3_row_{form_name}",
                         "row",
-                        {"BUILD_rnn_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_rnn_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "r", "$workspace", "y"),
                     )
                     return
@@ -559,7 +573,7 @@ def plan(call: Call) -> None:
                         {"BUILD_rnn_3_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (team_2, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "r", "$workspace", "y"),
                     )
                     return
@@ -576,7 +590,7 @@ def plan(call: Call) -> None:
                     {"BUILD_rnn_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "r", "$workspace", "y"),
                 )
 
@@ -611,7 +625,6 @@ def plan(call: Call) -> None:
                 f"rnn_4_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (not target.gpu or 256 * vec <= tile * tile, "the pinned VEC is too wide for the tile"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
                     (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
@@ -620,15 +633,17 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
+                ragged = call.knob(f"rnn_4_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"rnn_4_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, h_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
                 choice.launch(
                     f"rnn_4_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_rnn_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": 256 if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_rnn_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
-                    group_size=256 if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
@@ -653,15 +668,22 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                ragged = call.knob(f"rnn_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"rnn_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, h_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                layers = call.knob(f"rnn_4_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 1
+                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
+                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
                 choice.launch(
                     f"rnn_4_map_{form_name}",
                     "map",
-                    {"BUILD_rnn_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
+                    {"BUILD_rnn_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
@@ -675,7 +697,7 @@ def plan(call: Call) -> None:
                 {"BUILD_rnn_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "h"),
             )
 

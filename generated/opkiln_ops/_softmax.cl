@@ -12,7 +12,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_softmax_split_row || BUILD_softmax_row || BUILD_softmax_split_column || BUILD_softmax_column
+#if BUILD_softmax_short_rows || BUILD_softmax_split_row || BUILD_softmax_row || BUILD_softmax_split_column || BUILD_softmax_column
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -27,7 +27,7 @@ typedef struct __attribute__((aligned(8))) {
     ix N, y_per_n, x_per_n;
 } Geometry;
 
-#if BUILD_softmax_split_row || BUILD_softmax_row
+#if BUILD_softmax_short_rows || BUILD_softmax_split_row || BUILD_softmax_row
 #define HELD_READS (GPU && HELD)
 INLINE void softmax_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
@@ -35,20 +35,21 @@ INLINE void softmax_row_at(
 ) {
     HOLD(T_wide_t_v, x_value_held);
     HOLD(T_wide_t_v, exp_of_held);
+    ALIGN_TO(g->y_at);
     // Pass 1: top.
-    T_wide_t_v top_so_far = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+    START(RUNNING(T_wide_t_v), top_so_far, LOWEST(T_wide_t));
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
-            top_so_far = MAX(T_wide_t_v, top_so_far, SELECT(T_wide_t_v, DUE_LANES, x_value, SPLAT(T_wide_t_v, LOWEST(T_wide_t))));
+            TAKE(RUNNING(T_wide_t_v), MAX, top_so_far, DUE_TERMS(T_wide_t_v, MAX, x_value, LOWEST(T_wide_t)));
         })
     }
-    T_wide_t top = ACROSS_LANES(T_wide_t_v, MAX, top_so_far);
+    T_wide_t top = ACROSS_LANES(RUNNING(T_wide_t_v), MAX, top_so_far);
     COMBINE(T_wide_t, MAX, top, 0, 0);
     // Pass 2: total.
-    LADDER(T_wide_t_v, total_so_far);
+    LADDER(RUNNING(T_wide_t_v), total_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N, {
             FETCH_NEXT_ROW(x, g->x_at, n);
@@ -61,10 +62,10 @@ INLINE void softmax_row_at(
             }
             const T_wide_t_v exp_of = EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_2 - top));
             if (HELD) KEEP(exp_of_held, exp_of);
-            CLIMB_SHARED(T_wide_t_v, total_so_far, SELECT(T_wide_t_v, DUE_LANES, exp_of, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), total_so_far, DUE_TERMS(T_wide_t_v, ADD, exp_of, (T_wide_t)0.0f));
         })
     }
-    T_wide_t total = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, total_so_far));
+    T_wide_t total = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), total_so_far));
     COMBINE(T_wide_t, ADD, total, 1, 1);
     const T_wide_t abs_of = ABS(T_wide_t, total);
     const T_wide_t chosen = (T_wide_t)1.2676506e+30f < abs_of ? (T_wide_t)5.421011e-20f : abs_of < (T_wide_t)7.888609e-31f ? (T_wide_t)1.8446744e+19f : (T_wide_t)1.0f;
@@ -85,6 +86,30 @@ INLINE void softmax_row_at(
 }
 #endif
 
+#if BUILD_softmax_short_rows
+// A work-item for each short row. A group writes its rows together.
+ENTRY(softmax_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    __local T_t staged[GROUP * HELD] __attribute__((aligned(8)));
+    const int item = get_local_id(0), length = STEP_OF(g->y_at);
+    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
+    const ix start = g->y_at.base + first * length;
+    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
+    const Point p = {{first + min((ix)item, rows - 1)}};
+    softmax_row_at(g, x, y, p, 1, true, team);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int round = 0; round < HELD; round++) {
+        const int at = round * GROUP + item;
+        if (at < rows * length) SET(T_t, y, start + at, staged[at]);
+    }
+}
+#endif
+
 #if BUILD_softmax_split_row
 // Few long rows, each cut into parts.
 ENTRY(softmax_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
@@ -95,7 +120,9 @@ ENTRY(softmax_split_row)(const Geometry geometry, __global const T_t *restrict x
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.parts;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -180,7 +207,7 @@ INLINE void softmax_column_at(
             }
             const T_wide_t_v exp_of = EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_2 - top));
             if (HELD) KEEP(exp_of_held, exp_of);
-            if (due) CLIMB_SHARED(T_wide_t_v, total_so_far, exp_of);
+            CLIMB_SHARED(T_wide_t_v, total_so_far, due ? exp_of : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
@@ -214,7 +241,9 @@ ENTRY(softmax_split_column)(const Geometry geometry, __global const T_t *restric
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.parts;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);

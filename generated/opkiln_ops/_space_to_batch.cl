@@ -51,13 +51,8 @@ INLINE void space_to_batch_map_at(
     const truth test_3 = 0 <= column && column < g->W;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_t_v chosen_2;
-        if (test && test_2 && test_3) {
-            const T_t_v x_read = 0 <= chosen && test && test_2 && test_3 ? READ(T_t_v, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        } else {
-            chosen_2 = SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-        }
+        const T_t_v x_read = 0 <= chosen && test && test_2 && test_3 ? READ(T_t_v, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v chosen_2 = test && test_2 && test_3 ? MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
     }
 }
@@ -75,21 +70,21 @@ ENTRY(space_to_batch_map)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         space_to_batch_map_at(g, x, y, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         space_to_batch_map_at(g, x, y, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -153,21 +148,21 @@ ENTRY(space_to_batch_map_masked)(const Geometry geometry, __global const T_t *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         space_to_batch_map_masked_at(g, x, y, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         space_to_batch_map_masked_at(g, x, y, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.

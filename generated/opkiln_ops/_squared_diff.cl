@@ -94,20 +94,14 @@ INLINE T_t_v squared_diff_map_at(
     T_wide_t_v chosen_18;
     if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
         const T_wide_t_v value = WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, product, 1.0f, 0), 1.0f, 0);
-        T_wide_t_v chosen_2;
         if (OPT_activation == is_relu) {
-            chosen_2 = MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, (T_wide_t)0));
+            chosen_18 = MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, (T_wide_t)0));
+        } else if (OPT_activation == is_clip) {
+            const T_wide_t_v clipped = MIN(T_wide_t_v, MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0)));
+            chosen_18 = clipped;
         } else {
-            T_wide_t_v chosen;
-            if (OPT_activation == is_clip) {
-                const T_wide_t_v clipped = MIN(T_wide_t_v, MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0)));
-                chosen = clipped;
-            } else {
-                chosen = value;
-            }
-            chosen_2 = chosen;
+            chosen_18 = value;
         }
-        chosen_18 = chosen_2;
     } else {
         const T_derived4_t_v value_2 = CAST(T_derived4_t_v, MAX(T_wide_t_v, product, SPLAT(T_wide_t_v, (T_wide_t)0)));
         T_derived4_t_v chosen_17;
@@ -117,88 +111,42 @@ INLINE T_t_v squared_diff_map_at(
             const truth_v test = MASK(T_wide_t_v, product < (T_wide_t)0);
             const T_derived4_t_v value_3 = CAST(T_derived4_t_v, product);
             const T_derived4_t_v product_2 = SCALAR(T_derived4_t, g->alpha) * value_3;
-            T_derived4_t_v chosen_16;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_16 = SELECT(T_derived4_t_v, test, product_2, value_3);
+                chosen_17 = SELECT(T_derived4_t_v, test, product_2, value_3);
+            } else if (OPT_activation == is_elu) {
+                chosen_17 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_3), value_3);
             } else {
-                T_derived4_t_v chosen_15;
-                if (OPT_activation == is_elu) {
-                    chosen_15 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_3), value_3);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, product);
+                if (OPT_activation == is_softplus) {
+                    chosen_17 = value_2 + LOG1P(T_derived4_t_v, EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, abs_of))));
+                } else if (OPT_activation == is_clip) {
+                    chosen_17 = MIN(T_derived4_t_v, MAX(T_derived4_t_v, value_3, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha))), SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->beta)));
                 } else {
-                    const T_wide_t_v abs_of = ABS(T_wide_t_v, product);
-                    T_derived4_t_v chosen_14;
-                    if (OPT_activation == is_softplus) {
-                        chosen_14 = value_2 + LOG1P(T_derived4_t_v, EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, abs_of))));
+                    const T_derived4_t_v ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, product))));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_17 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_17 = TANH(T_derived4_t_v, value_3);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_17 = value_3 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_3));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_17 = value_3 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, product, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_17 = CAST(T_derived4_t_v, abs_of);
+                    } else if (OPT_activation == is_square) {
+                        chosen_17 = CAST(T_derived4_t_v, MUL(T_wide_t_v, product, product));
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_17 = SQRT(T_derived4_t_v, value_3);
                     } else {
-                        T_derived4_t_v chosen_13;
-                        if (OPT_activation == is_clip) {
-                            chosen_13 = MIN(T_derived4_t_v, MAX(T_derived4_t_v, value_3, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha))), SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->beta)));
-                        } else {
-                            const T_derived4_t_v ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, product))));
-                            T_derived4_t_v chosen_12;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_12 = ratio;
-                            } else {
-                                T_derived4_t_v chosen_11;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_11 = TANH(T_derived4_t_v, value_3);
-                                } else {
-                                    T_derived4_t_v chosen_10;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_10 = value_3 * ratio;
-                                    } else {
-                                        T_derived4_t_v chosen_9;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_9 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_3));
-                                        } else {
-                                            T_derived4_t_v chosen_8;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_8 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
-                                            } else {
-                                                T_derived4_t_v chosen_7;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_7 = value_3 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, product, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
-                                                } else {
-                                                    T_derived4_t_v chosen_6;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_6 = CAST(T_derived4_t_v, abs_of);
-                                                    } else {
-                                                        T_derived4_t_v chosen_5;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_5 = CAST(T_derived4_t_v, MUL(T_wide_t_v, product, product));
-                                                        } else {
-                                                            T_derived4_t_v chosen_4;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = SQRT(T_derived4_t_v, value_3);
-                                                            } else {
-                                                                const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived4_t, g->beta) : value_3;
-                                                                chosen_4 = chosen_3;
-                                                            }
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
+                        const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived4_t, g->beta) : value_3;
+                        chosen_17 = chosen_3;
                     }
-                    chosen_15 = chosen_14;
                 }
-                chosen_16 = chosen_15;
             }
-            chosen_17 = chosen_16;
         }
         chosen_18 = CONVERT(T_wide_t_v, T_derived4_t_v, chosen_17, 1.0f, 0);
     }
@@ -219,27 +167,35 @@ ENTRY(squared_diff_transpose)(const Geometry geometry, __global const T_t *restr
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = squared_diff_map_at(g, a, b, y, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -296,15 +252,20 @@ ENTRY(squared_diff_map)(const Geometry geometry, __global const T_t *restrict a,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), squared_diff_map_at(g, a, b, y, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = squared_diff_map_at(g, a, b, y, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), squared_diff_map_at(g, a, b, y, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), squared_diff_map_at(g, a, b, y, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -411,20 +372,14 @@ INLINE void squared_diff_general_at(
     T_wide_t chosen_18;
     if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
         const T_wide_t value = WIDEN(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, product, 1.0f, 0), 1.0f, 0);
-        T_wide_t chosen_2;
         if (OPT_activation == is_relu) {
-            chosen_2 = MAX(T_wide_t, value, (T_wide_t)0);
+            chosen_18 = MAX(T_wide_t, value, (T_wide_t)0);
+        } else if (OPT_activation == is_clip) {
+            const T_wide_t clipped = MIN(T_wide_t, MAX(T_wide_t, value, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0));
+            chosen_18 = clipped;
         } else {
-            T_wide_t chosen;
-            if (OPT_activation == is_clip) {
-                const T_wide_t clipped = MIN(T_wide_t, MAX(T_wide_t, value, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0));
-                chosen = clipped;
-            } else {
-                chosen = value;
-            }
-            chosen_2 = chosen;
+            chosen_18 = value;
         }
-        chosen_18 = chosen_2;
     } else {
         const T_derived4_t value_2 = CAST(T_derived4_t, MAX(T_wide_t, product, (T_wide_t)0));
         T_derived4_t chosen_17;
@@ -434,88 +389,42 @@ INLINE void squared_diff_general_at(
             const truth test = product < (T_wide_t)0;
             const T_derived4_t value_3 = CAST(T_derived4_t, product);
             const T_derived4_t product_2 = SCALAR(T_derived4_t, g->alpha) * value_3;
-            T_derived4_t chosen_16;
             if (OPT_activation == is_leaky_5f_relu) {
-                chosen_16 = test ? product_2 : value_3;
+                chosen_17 = test ? product_2 : value_3;
+            } else if (OPT_activation == is_elu) {
+                chosen_17 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_3) : value_3;
             } else {
-                T_derived4_t chosen_15;
-                if (OPT_activation == is_elu) {
-                    chosen_15 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_3) : value_3;
+                const T_wide_t abs_of = ABS(T_wide_t, product);
+                if (OPT_activation == is_softplus) {
+                    chosen_17 = value_2 + LOG1P(T_derived4_t, EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, abs_of))));
+                } else if (OPT_activation == is_clip) {
+                    chosen_17 = MIN(T_derived4_t, MAX(T_derived4_t, value_3, SCALAR(T_derived4_t, g->alpha)), SCALAR(T_derived4_t, g->beta));
                 } else {
-                    const T_wide_t abs_of = ABS(T_wide_t, product);
-                    T_derived4_t chosen_14;
-                    if (OPT_activation == is_softplus) {
-                        chosen_14 = value_2 + LOG1P(T_derived4_t, EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, abs_of))));
+                    const T_derived4_t ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, product))));
+                    if (OPT_activation == is_sigmoid) {
+                        chosen_17 = ratio;
+                    } else if (OPT_activation == is_tanh) {
+                        chosen_17 = TANH(T_derived4_t, value_3);
+                    } else if (OPT_activation == is_silu) {
+                        chosen_17 = value_3 * ratio;
+                    } else if (OPT_activation == is_gelu) {
+                        chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_3));
+                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                    } else if (OPT_activation == is_hard_5f_swish) {
+                        chosen_17 = value_3 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, product, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
+                    } else if (OPT_activation == is_abs) {
+                        chosen_17 = CAST(T_derived4_t, abs_of);
+                    } else if (OPT_activation == is_square) {
+                        chosen_17 = CAST(T_derived4_t, MUL(T_wide_t, product, product));
+                    } else if (OPT_activation == is_sqrt) {
+                        chosen_17 = SQRT(T_derived4_t, value_3);
                     } else {
-                        T_derived4_t chosen_13;
-                        if (OPT_activation == is_clip) {
-                            chosen_13 = MIN(T_derived4_t, MAX(T_derived4_t, value_3, SCALAR(T_derived4_t, g->alpha)), SCALAR(T_derived4_t, g->beta));
-                        } else {
-                            const T_derived4_t ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, product))));
-                            T_derived4_t chosen_12;
-                            if (OPT_activation == is_sigmoid) {
-                                chosen_12 = ratio;
-                            } else {
-                                T_derived4_t chosen_11;
-                                if (OPT_activation == is_tanh) {
-                                    chosen_11 = TANH(T_derived4_t, value_3);
-                                } else {
-                                    T_derived4_t chosen_10;
-                                    if (OPT_activation == is_silu) {
-                                        chosen_10 = value_3 * ratio;
-                                    } else {
-                                        T_derived4_t chosen_9;
-                                        if (OPT_activation == is_gelu) {
-                                            chosen_9 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_3));
-                                        } else {
-                                            T_derived4_t chosen_8;
-                                            if (OPT_activation == is_gelu_5f_tanh) {
-                                                chosen_8 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
-                                            } else {
-                                                T_derived4_t chosen_7;
-                                                if (OPT_activation == is_hard_5f_swish) {
-                                                    chosen_7 = value_3 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, product, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
-                                                } else {
-                                                    T_derived4_t chosen_6;
-                                                    if (OPT_activation == is_abs) {
-                                                        chosen_6 = CAST(T_derived4_t, abs_of);
-                                                    } else {
-                                                        T_derived4_t chosen_5;
-                                                        if (OPT_activation == is_square) {
-                                                            chosen_5 = CAST(T_derived4_t, MUL(T_wide_t, product, product));
-                                                        } else {
-                                                            T_derived4_t chosen_4;
-                                                            if (OPT_activation == is_sqrt) {
-                                                                chosen_4 = SQRT(T_derived4_t, value_3);
-                                                            } else {
-                                                                const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived4_t, g->beta) : value_3;
-                                                                chosen_4 = chosen_3;
-                                                            }
-                                                            chosen_5 = chosen_4;
-                                                        }
-                                                        chosen_6 = chosen_5;
-                                                    }
-                                                    chosen_7 = chosen_6;
-                                                }
-                                                chosen_8 = chosen_7;
-                                            }
-                                            chosen_9 = chosen_8;
-                                        }
-                                        chosen_10 = chosen_9;
-                                    }
-                                    chosen_11 = chosen_10;
-                                }
-                                chosen_12 = chosen_11;
-                            }
-                            chosen_13 = chosen_12;
-                        }
-                        chosen_14 = chosen_13;
+                        const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived4_t, g->beta) : value_3;
+                        chosen_17 = chosen_3;
                     }
-                    chosen_15 = chosen_14;
                 }
-                chosen_16 = chosen_15;
             }
-            chosen_17 = chosen_16;
         }
         chosen_18 = CONVERT(T_wide_t, T_derived4_t, chosen_17, 1.0f, 0);
     }

@@ -397,16 +397,17 @@ INLINE void tanh_rnn_1_row_at(
     const Geometry *g, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->x_at);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * STRIDE(g->w_per_k), STRIDE(g->w_per_k));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const T_t bias_read = ELEMENT(T_t, bias, AT(g->bias_at));
@@ -425,7 +426,9 @@ ENTRY(tanh_rnn_1_split_row)(const Geometry geometry, __global const T_t *restric
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -490,7 +493,7 @@ INLINE void tanh_rnn_1_column_at(
         EACH_STEP(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * g->w_per_k, STEP_OF(g->w_at));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? WIDEN(T_t_v, x_read, 1.0f, 0) * WIDEN(T_t_v, w_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -512,7 +515,9 @@ ENTRY(tanh_rnn_1_split_column)(const Geometry geometry, __global const T_t *rest
     const Geometry own = geometry, *g = &own;
 #endif
     const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    const ix group = (ix)get_group_id(0) / parts, part = (ix)get_group_id(0) % parts;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
 #if GPU
     __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
     const uint teams = GROUP / TEAM, item = get_local_id(0);
@@ -650,27 +655,35 @@ ENTRY(tanh_rnn_2_transpose)(const Geometry geometry, __global const T_t *restric
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = tanh_rnn_2_map_at(g, h0, rnn_state_pair, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at), g->rnn_state_pair_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at), g->rnn_state_pair_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -727,15 +740,20 @@ ENTRY(tanh_rnn_2_map)(const Geometry geometry, __global const T_t *restrict h0, 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at), STEP_OF(g->rnn_state_pair_at), tanh_rnn_2_map_at(g, h0, rnn_state_pair, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = tanh_rnn_2_map_at(g, h0, rnn_state_pair, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at), STEP_OF(g->rnn_state_pair_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at), STEP_OF(g->rnn_state_pair_at), tanh_rnn_2_map_at(g, h0, rnn_state_pair, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at), STEP_OF(g->rnn_state_pair_at), tanh_rnn_2_map_at(g, h0, rnn_state_pair, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.
@@ -1191,16 +1209,17 @@ INLINE void tanh_rnn_3_row_at(
     const Geometry *g, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r, __global T_t *restrict rnn_state_pair, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
+    ALIGN_TO(g->rnn_state_pair_at_2);
     // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
+    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->H, {
             const T_t_v rnn_state_pair_read = READ(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at_2) + k * STRIDE(g->rnn_state_pair_per_k), STRIDE(g->rnn_state_pair_per_k));
             const T_t_v r_read = READ(T_t_v, r, AT(g->r_at) + k * STRIDE(g->r_per_k), STRIDE(g->r_per_k));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, SELECT(T_wide_t_v, DUE_LANES, WIDEN(T_t_v, rnn_state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, WIDEN(T_t_v, rnn_state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(T_wide_t_v, ADD, TOTAL(T_wide_t_v, sum_of_so_far));
+    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const T_wide_t rnn_fed_read = ELEMENT(T_wide_t, rnn_fed, AT(g->rnn_fed_at));
@@ -1255,7 +1274,7 @@ INLINE void tanh_rnn_3_column_at(
         EACH_STEP(k, g->H, {
             const T_t_v rnn_state_pair_read = READ(T_t_v, rnn_state_pair, AT(g->rnn_state_pair_at_2) + k * g->rnn_state_pair_per_k, STEP_OF(g->rnn_state_pair_at_2));
             const T_t_v r_read = READ(T_t_v, r, AT(g->r_at) + k * g->r_per_k, STEP_OF(g->r_at));
-            if (due) CLIMB_SHARED(T_wide_t_v, sum_of_so_far, WIDEN(T_t_v, rnn_state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? WIDEN(T_t_v, rnn_state_pair_read, 1.0f, 0) * WIDEN(T_t_v, r_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -1389,27 +1408,35 @@ ENTRY(tanh_rnn_4_transpose)(const Geometry geometry, __global const T_t *restric
     const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
     Point p = corner;
 #if GPU
-    // The odd row length puts a column's elements in different banks.
-    __local SCALAR_OF(T_t_v) tile[TILE][TILE + 1];
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
+    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
     const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
     BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last row.
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int live = VEC == 1 ? 1 : clamp(width - along, 0, VEC);
-        p.at[0] = corner.at[0] + min(along, width - 1);
-        p.at[1] = corner.at[1] + min(first + round * (GROUP * VEC / TILE), height - 1);
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
         values[round].all = tanh_rnn_4_map_at(g, rnn_state_pair, h, p, live, true);
     }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) tile[first + round * (GROUP * VEC / TILE)][along + lane] = values[round].lane[lane];
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = min(height - along, VEC);
-        UNROLL for (int lane = 0; lane < VEC; lane++) values[round].lane[lane] = tile[along + lane][column];
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
         p.at[0] = corner.at[0] + column;
         p.at[1] = corner.at[1] + along;
-        if (column < width && live > 0) WRITE(T_t_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
+        if (column < width && along < height) WRITE(T_t_v, h, AT(g->h_at), g->h_at.step[1], values[round].all);
     }
 #elif WOVEN
     // The tile has WOVEN rows, and its columns lie end to end in the output.
@@ -1466,15 +1493,20 @@ ENTRY(tanh_rnn_4_map)(const Geometry geometry, __global const T_t *restrict rnn_
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
-        WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), tanh_rnn_4_map_at(g, rnn_state_pair, h, p, live, true));
+        // All reads go first, so that they are in flight together.
+        T_t_v values[LAYERS];
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = tanh_rnn_4_map_at(g, rnn_state_pair, h, p, live, true);
+        p.at[3] -= LAYERS;
+        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), values[layer]);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), tanh_rnn_4_map_at(g, rnn_state_pair, h, p, live, true));
+        const int live = left;
+        EACH_LAYER WRITE(T_t_v, h, AT(g->h_at), STEP_OF(g->h_at), tanh_rnn_4_map_at(g, rnn_state_pair, h, p, live, true));
     }
 #else
     // A work-item has a tile of vectors.

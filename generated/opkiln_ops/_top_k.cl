@@ -54,27 +54,27 @@ ENTRY(top_k_1_map)(const Geometry geometry, __global const T_t *restrict x, __gl
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_1_map_at(g, x, keys, places, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         top_k_1_map_at(g, x, keys, places, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 top_k_1_map_at(g, x, keys, places, status, token, p, live, true, whole / VEC);
@@ -118,27 +118,27 @@ ENTRY(top_k_1_map_masked)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_1_map_masked_at(g, x, keys, places, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         top_k_1_map_masked_at(g, x, keys, places, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) top_k_1_map_masked_at(g, x, keys, places, status, token, p, live, true);
@@ -317,22 +317,12 @@ INLINE void top_k_2_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
-        T_wide_t last;
-        if (test) {
-            const T_t keys_read = g->host_4 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
-            last = WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        } else {
-            last = (T_wide_t)0;
-        }
+        const T_t keys_read = g->host_4 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
+        const T_wide_t last = test ? WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
-        T_wide_t rival;
-        if (test_2) {
-            const T_t keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
-            rival = WIDEN(T_t, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        } else {
-            rival = (T_wide_t)0;
-        }
+        const T_t keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
+        const T_wide_t rival = test_2 ? WIDEN(T_t, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
         const truth isnan_of = isnan(CAST(T_derived2_t, rival));
         const truth isnan_of_2 = isnan(CAST(T_derived2_t, last));
         truth chosen;
@@ -348,23 +338,13 @@ INLINE void top_k_2_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_5 = 0 <= value_4 && value_4 < g->N;
-    T_wide_t chosen_2;
-    if (test_5) {
-        const T_t keys_read_3 = g->host_4 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
-        chosen_2 = WIDEN(T_t, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    } else {
-        chosen_2 = (T_wide_t)0;
-    }
+    const T_t keys_read_3 = g->host_4 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
+    const T_wide_t chosen_2 = test_5 ? WIDEN(T_t, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_6 = 0 <= value_5 && value_5 < g->N;
-    T_wide_t chosen_3;
-    if (test_6) {
-        const T_t keys_read_4 = g->host_4 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
-        chosen_3 = WIDEN(T_t, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    } else {
-        chosen_3 = (T_wide_t)0;
-    }
+    const T_t keys_read_4 = g->host_4 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
+    const T_wide_t chosen_3 = test_6 ? WIDEN(T_t, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
     const truth isnan_of_3 = isnan(CAST(T_derived2_t, chosen_3));
     const truth isnan_of_4 = isnan(CAST(T_derived2_t, chosen_2));
     truth overtakes;
@@ -379,24 +359,12 @@ INLINE void top_k_2_stencil_at(
     const ix value_6 = CAST(ix, source);
     const truth test_9 = 0 <= value_6 && value_6 < g->N;
     const truth test_10 = g->host_4 != 0 && test_9;
-    T_t chosen_4;
-    if (test_9) {
-        const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : (T_t)0;
-        chosen_4 = keys_read_5;
-    } else {
-        chosen_4 = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    }
+    const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : (T_t)0;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        i32_v chosen_5;
-        if (test_9) {
-            const i32_v places_read = test_10 ? READ(i32_v, places, AT(g->places_at_2) + value_6 * g->places_per_step, STEP_OF(g->places_at_2)) : SPLAT(i32_v, 0);
-            chosen_5 = places_read;
-        } else {
-            chosen_5 = SPLAT(i32_v, 0);
-        }
-        WRITE(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), SPLAT(T_t_v, chosen_4));
-        WRITE(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), chosen_5);
+        const i32_v places_read = test_10 ? READ(i32_v, places, AT(g->places_at_2) + value_6 * g->places_per_step, STEP_OF(g->places_at_2)) : SPLAT(i32_v, 0);
+        WRITE(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), SPLAT(T_t_v, test_9 ? keys_read_5 : CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))));
+        WRITE(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), test_9 ? places_read : SPLAT(i32_v, 0));
     }
 }
 #endif
@@ -413,21 +381,21 @@ ENTRY(top_k_2_stencil)(const Geometry geometry, __global T_t *restrict keys, __g
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         top_k_2_stencil_at(g, keys, places, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         top_k_2_stencil_at(g, keys, places, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -561,21 +529,21 @@ ENTRY(top_k_2_stencil_masked)(const Geometry geometry, __global T_t *restrict ke
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         top_k_2_stencil_masked_at(g, keys, places, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         top_k_2_stencil_masked_at(g, keys, places, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             const ix whole = stop - p.at[0];
@@ -846,27 +814,27 @@ ENTRY(top_k_3_map)(const Geometry geometry, __global const T_t *restrict keys, _
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_3_map_at(g, keys, places, my_values, indices, status, token, p, live, !ACROSS, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         top_k_3_map_at(g, keys, places, my_values, indices, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 top_k_3_map_at(g, keys, places, my_values, indices, status, token, p, live, true, whole / VEC);
@@ -933,27 +901,27 @@ ENTRY(top_k_3_map_masked)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (p.at[0] + VEC <= stop && (ACROSS || RUN_IN(g->my_interior, VEC))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_3_map_masked_at(g, keys, places, my_values, indices, status, token, p, live, !ACROSS);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         top_k_3_map_masked_at(g, keys, places, my_values, indices, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3] ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) top_k_3_map_masked_at(g, keys, places, my_values, indices, status, token, p, live, true);

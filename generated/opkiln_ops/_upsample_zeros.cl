@@ -48,13 +48,8 @@ INLINE void upsample_zeros_map_at(
             const ix floordiv_of = FLOORDIV(ix, row, (ix)OPT_stride_0);
             const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
             const truth test = 0 <= floordiv_of && floordiv_of < g->H && (0 <= floordiv_of_2 && floordiv_of_2 < g->W);
-            T_t_v chosen;
-            if (test) {
-                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-                chosen = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-            } else {
-                chosen = SPLAT(T_t_v, value);
-            }
+            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v chosen = test ? MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : SPLAT(T_t_v, value);
             chosen_2 = chosen;
         } else {
             chosen_2 = SPLAT(T_t_v, value);
@@ -76,21 +71,21 @@ ENTRY(upsample_zeros_map)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         upsample_zeros_map_at(g, x, y, p, live, true, 1);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         upsample_zeros_map_at(g, x, y, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -157,21 +152,21 @@ ENTRY(upsample_zeros_map_masked)(const Geometry geometry, __global const T_t *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= DEPTH;
 #if GPU
-    // A work-item has one vector.
-    const ix stop = min(p.at[0] + VEC, g->nest.extent[0]);
-    if (p.at[0] + VEC <= stop) {
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
         const int live = VEC;
         upsample_zeros_map_masked_at(g, x, y, p, live, true);
     } else {
-        const int live = min((ix)VEC, stop - p.at[0]);
+        const int live = left;
         upsample_zeros_map_masked_at(g, x, y, p, live, true);
     }
 #else
     // A work-item has a tile of vectors.
     const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    p.at[3] *= DEPTH;
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
@@ -226,14 +221,12 @@ INLINE void upsample_zeros_general_at(
         const ix floordiv_of = FLOORDIV(ix, row, (ix)OPT_stride_0);
         const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
         const truth test = 0 <= floordiv_of && floordiv_of < g->H && (0 <= floordiv_of_2 && floordiv_of_2 < g->W);
-        T_t chosen;
         if (test) {
             const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2) : (T_t)0;
-            chosen = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_2 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         } else {
-            chosen = value;
+            chosen_2 = value;
         }
-        chosen_2 = chosen;
     } else {
         chosen_2 = value;
     }

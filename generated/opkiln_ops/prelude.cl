@@ -10,14 +10,19 @@
 // ACROSS whether lanes run across the contiguous axis, and work-items along it
 // TEAM   how many work-items share a long loop
 // HELD   how many vectors of a value a work-item holds from one pass to the next; 0: it computes them again
+// RAGGED whether a GPU may meet partial vectors, at the ends of a row
+// LAYERS how many points along axis 3 a GPU's work-item takes in a map
+// STAGED whether writes go to local memory, for the kernel to pass on
 // SPLIT  whether long loops are cut into parts
 // STREAM whether a CPU's stores go past its caches
 // AHEAD  how many bytes beyond each dense read a CPU starts to fetch; 0: none
 // WOVEN  how many rows a CPU's transposition interleaves; 0: it takes square blocks
+// STACKED how many rows a GPU's transposition packs into a word
 // GPU    whether this is a kernel's GPU form
 // RANK   how many merged axes there are at most
 // INDEX  how many bits index arithmetic has
 // GROUP  how many work-items a group has
+// NVIDIA an NVIDIA device's compute capability, as 90 for 9.0; whoever builds may leave it out
 #ifndef VEC
 #define VEC 1
 #endif
@@ -33,6 +38,15 @@
 #ifndef HELD
 #define HELD 0
 #endif
+#ifndef RAGGED
+#define RAGGED 0
+#endif
+#ifndef LAYERS
+#define LAYERS 1
+#endif
+#ifndef STAGED
+#define STAGED 0
+#endif
 #ifndef SPLIT
 #define SPLIT 0
 #endif
@@ -45,6 +59,9 @@
 #ifndef WOVEN
 #define WOVEN 0
 #endif
+#ifndef STACKED
+#define STACKED 1
+#endif
 #ifndef GPU
 #define GPU 0
 #endif
@@ -56,6 +73,9 @@
 #endif
 #ifndef GROUP
 #define GROUP 1
+#endif
+#ifndef NVIDIA
+#define NVIDIA 0
 #endif
 
 #ifdef cl_khr_fp64
@@ -378,6 +398,33 @@ INLINE bool ANY(truth_v m) {
 #endif
 
 // min and max pass NaN on, where fmin and fmax would drop it.
+#define DEFINE_EXTREMES(t) \
+    INLINE t min_##t(t a, t b) { return OR_NAN(t, b, b < a ? b : a); } \
+    INLINE t max_##t(t a, t b) { return OR_NAN(t, b, b > a ? b : a); }
+#if PTX && NVIDIA >= 80
+INLINE f32 min_f32(f32 a, f32 b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+INLINE f32_v min_f32_v(f32_v a, f32_v b) {
+    BY_LANE(f32) left = {a}, right = {b};
+    UNROLL for (int lane = 0; lane < VEC; lane++) left.lane[lane] = min_f32(left.lane[lane], right.lane[lane]);
+    return left.all;
+}
+INLINE f32 max_f32(f32 a, f32 b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+INLINE f32_v max_f32_v(f32_v a, f32_v b) {
+    BY_LANE(f32) left = {a}, right = {b};
+    UNROLL for (int lane = 0; lane < VEC; lane++) left.lane[lane] = max_f32(left.lane[lane], right.lane[lane]);
+    return left.all;
+}
+#else
+DEFINE_EXTREMES(f32)
+DEFINE_EXTREMES(f32_v)
+#endif
+
 #define DEFINE_FLOAT(t) \
     INLINE t add_##t(t a, t b) { return a + b; } \
     INLINE t sub_##t(t a, t b) { return a - b; } \
@@ -388,8 +435,6 @@ INLINE bool ANY(truth_v m) {
     INLINE t neg_##t(t a) { return -a; } \
     INLINE t abs_##t(t a) { return fabs(a); } \
     INLINE t sign_##t(t a) { return a > (t)0 ? (t)1 : a < (t)0 ? (t)-1 : a == (t)0 ? (t)0 : a; } \
-    INLINE t min_##t(t a, t b) { return OR_NAN(t, b, b < a ? b : a); } \
-    INLINE t max_##t(t a, t b) { return OR_NAN(t, b, b > a ? b : a); } \
     INLINE t floor_##t(t a) { return floor(a); } \
     INLINE t ceil_##t(t a) { return ceil(a); } \
     INLINE t trunc_##t(t a) { return trunc(a); } \
@@ -415,7 +460,9 @@ DEFINE_INTEGER(i64_v, u64_v, 64)
 DEFINE_INTEGER(u64_v, u64_v, 64)
 DEFINE_FLOAT(f32_v)
 #ifdef cl_khr_fp64
+DEFINE_EXTREMES(f64)
 DEFINE_FLOAT(f64)
+DEFINE_EXTREMES(f64_v)
 DEFINE_FLOAT(f64_v)
 #endif
 
@@ -424,7 +471,7 @@ DEFINE_FLOAT(f64_v)
 #define REAL_32(t, literal) ((t)CAT(literal, f))
 #define REAL_64(t, literal) ((t)literal)
 
-// ---- Functions that a CPU driver is slow at. Each stays within OpenCL's limit on its error. ----
+// ---- Functions that a driver is slow at. Each stays within OpenCL's limit on its error. ----
 //
 // The polynomials are minimax fits of the relative error. They hold whether or not products and sums are fused.
 
@@ -464,6 +511,22 @@ DEFINE_FLOAT(f64_v)
 #define rsqrt_f64 rsqrt
 #define rsqrt_f64_v rsqrt
 
+INLINE f32 magnitude(f32 x) { return AS(f32, AS(u32, x) & 0x7FFFFFFFu); }
+INLINE f32 signed_like(f32 size, f32 x) { return AS(f32, AS(u32, size) | (AS(u32, x) & 0x80000000u)); }
+// This passes NaN on.
+INLINE f32 within(f32 x, f32 low, f32 high) {
+    x = x > high ? (f32)high : x;
+    return x < low ? (f32)low : x;
+}
+
+INLINE f32_v magnitude_v(f32_v x) { return AS(f32_v, AS(u32_v, x) & 0x7FFFFFFFu); }
+INLINE f32_v signed_like_v(f32_v size, f32_v x) { return AS(f32_v, AS(u32_v, size) | (AS(u32_v, x) & 0x80000000u)); }
+// This passes NaN on.
+INLINE f32_v within_v(f32_v x, f32 low, f32 high) {
+    x = x > high ? (f32_v)high : x;
+    return x < low ? (f32_v)low : x;
+}
+
 #if GPU
 #define exp_f32 exp
 #define exp_f32_v exp
@@ -479,25 +542,33 @@ DEFINE_FLOAT(f64_v)
 #define log1p_f32_v log1p
 #define tanh_f32 tanh
 #define tanh_f32_v tanh
-#define erf_f32 erf
-#define erf_f32_v erf
 #define sqrt_f32 sqrt
 #define sqrt_f32_v sqrt
 #define rsqrt_f32 rsqrt
 #define rsqrt_f32_v rsqrt
+#if PTX && NVIDIA >= 80
+// The driver's own chooses among polynomials for each lane. This reciprocal is off by one unit at most.
+INLINE f32 erf_f32(f32 x) {
+    const f32 size = min_f32(fabs(x), 4.25f), s = size * size;
+    f32 reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(((((3.8826638e-05f * s + 0.0011433264f) * s + 0.01476062f) * s + 0.11299824f) * s + 0.49955416f) * s + 1.0f));
+    return copysign(min_f32(size * (((((2.1167411e-06f * s + 0.00028582625f) * s + 0.0036618104f) * s + 0.05244466f) * s + 0.1875606f) * s + 1.1283791f) * reciprocal, 1.0f), x);
+}
+INLINE f32_v erf_f32_v(f32_v v) {
+    const BY_LANE(f32) given = {v};
+    BY_LANE(f32) made;
+    UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = erf_f32(given.lane[lane]);
+    return made.all;
+}
+#else
+#define erf_f32 erf
+#define erf_f32_v erf
+#endif
 #else
 #define LOG2_E 1.44269504f
 // ln 2 in two parts. The first is short, so that its product with an exponent is exact.
 #define LN_2_HIGH 0.693145752f
 #define LN_2_LOW 1.42860677e-6f
-
-INLINE f32 magnitude(f32 x) { return AS(f32, AS(u32, x) & 0x7FFFFFFFu); }
-INLINE f32 signed_like(f32 size, f32 x) { return AS(f32, AS(u32, size) | (AS(u32, x) & 0x80000000u)); }
-// This passes NaN on.
-INLINE f32 within(f32 x, f32 low, f32 high) {
-    x = x > high ? (f32)high : x;
-    return x < low ? (f32)low : x;
-}
 
 // exp(r) - 1, for r at most ln 2 / 2 from zero.
 INLINE f32 expm1_near_zero(f32 r) {
@@ -578,14 +649,6 @@ INLINE f32 log1p_f32(f32 x) {
     f32 n, r;
     const f32 sum = x + 1.0f, rest = log_parts(sum, &n, &r), lost = (x - (sum - 1.0f)) / sum;
     return sum == 1.0f ? x : logarithm(sum, n * LN_2_HIGH + ((n * LN_2_LOW + (rest + lost)) + r));
-}
-
-INLINE f32_v magnitude_v(f32_v x) { return AS(f32_v, AS(u32_v, x) & 0x7FFFFFFFu); }
-INLINE f32_v signed_like_v(f32_v size, f32_v x) { return AS(f32_v, AS(u32_v, size) | (AS(u32_v, x) & 0x80000000u)); }
-// This passes NaN on.
-INLINE f32_v within_v(f32_v x, f32 low, f32 high) {
-    x = x > high ? (f32_v)high : x;
-    return x < low ? (f32_v)low : x;
 }
 
 // exp(r) - 1, for r at most ln 2 / 2 from zero.
@@ -771,26 +834,45 @@ INLINE u16_v to_bf16_v(f32_v v) {
         return CAST(SIGNED_OF(t), v >= (f)beyond) ? (t)HIGHEST(t) : CAST(t, inside); \
     }
 
+// The integer that is nearest to a small float, or 0 for NaN.
+#if PTX
+INLINE i32 nearest(f32 v) {
+    i32 whole;
+    asm("cvt.rni.s32.f32 %0, %1;" : "=r"(whole) : "f"(v));
+    return whole;
+}
+INLINE i32_v nearest_v(f32_v v) {
+    const BY_LANE(f32) given = {v};
+    BY_LANE(i32) made;
+    UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = nearest(given.lane[lane]);
+    return made.all;
+}
+#else
+INLINE i32 nearest(f32 v) { return AS(i32, (v != v ? (f32)0 : v) + ROUNDER) - ROUNDER_BITS; }
+INLINE i32_v nearest_v(f32_v v) { return AS(i32_v, (v != v ? (f32_v)0 : v) + ROUNDER) - ROUNDER_BITS; }
+#endif
+
 INLINE f32 dequantize(i32 code, f32 scale, i32 zero_point) {
+    if (X86) return CAST(f32, code - zero_point) * scale;
     return (AS(f32, code + ROUNDER_BITS) - (ROUNDER + zero_point)) * scale;
 }
 
 INLINE i32 quantize_f32(f32 v, f32 scale, i32 zero_point, i32 low, i32 high) {
     const f32 least = low - zero_point, most = high - zero_point;
-    f32 steps = v != v ? (f32)0 : v;
-    if (GPU && scale > 0x1p-60f && scale < 0x1p60f) {
-        // A product with the reciprocal, corrected by its remainder, rounds as the quotient does.
-        const f32 reciprocal = 1 / scale;
-        const f32 clamped = fmin(fmax(steps, least * scale), most * scale), guess = clamped * reciprocal;
-        steps = fma(fma(guess, (f32)-scale, clamped), (f32)reciprocal, guess);
-    } else {
-        steps /= scale;
-        steps = steps > least ? steps : (f32)least;
-        steps = steps < most ? steps : (f32)most;
-    }
-    return AS(i32, steps + ROUNDER) + (zero_point - ROUNDER_BITS);
+#if GPU
+    // A product with the reciprocal, corrected by its remainder, rounds as the quotient does, at a moderate scale.
+    const f32 moderation = scale < 0x1p-60f ? 0x1p90f : scale > 0x1p60f ? 0x1p-90f : 1.0f;
+    if (moderation != 1.0f) v *= moderation, scale *= moderation;
+    const f32 reciprocal = 1 / scale;
+    const f32 clamped = min_f32(max_f32(v, least * scale), most * scale), guess = clamped * reciprocal;
+    const f32 steps = fma(fma(guess, (f32)-scale, clamped), (f32)reciprocal, guess);
+#else
+    const f32 steps = within(v / scale, least, most);
+#endif
+    return nearest(steps) + zero_point;
 }
 INLINE f32_v dequantize_v(i32_v code, f32 scale, i32 zero_point) {
+    if (X86) return CAST(f32_v, code - zero_point) * scale;
     return (AS(f32_v, code + ROUNDER_BITS) - (ROUNDER + zero_point)) * scale;
 }
 
@@ -805,18 +887,17 @@ INLINE i32_v quantize_f32_v(f32_v v, f32 scale, i32 zero_point, i32 low, i32 hig
         return low < 0 ? CAST(i32_v, AS(i8_v, bytes)) : CAST(i32_v, bytes);
     }
 #endif
-    f32_v steps = v != v ? (f32_v)0 : v;
-    if (GPU && scale > 0x1p-60f && scale < 0x1p60f) {
-        // A product with the reciprocal, corrected by its remainder, rounds as the quotient does.
-        const f32 reciprocal = 1 / scale;
-        const f32_v clamped = fmin(fmax(steps, least * scale), most * scale), guess = clamped * reciprocal;
-        steps = fma(fma(guess, (f32_v)-scale, clamped), (f32_v)reciprocal, guess);
-    } else {
-        steps /= scale;
-        steps = steps > least ? steps : (f32_v)least;
-        steps = steps < most ? steps : (f32_v)most;
-    }
-    return AS(i32_v, steps + ROUNDER) + (zero_point - ROUNDER_BITS);
+#if GPU
+    // A product with the reciprocal, corrected by its remainder, rounds as the quotient does, at a moderate scale.
+    const f32 moderation = scale < 0x1p-60f ? 0x1p90f : scale > 0x1p60f ? 0x1p-90f : 1.0f;
+    if (moderation != 1.0f) v *= moderation, scale *= moderation;
+    const f32 reciprocal = 1 / scale;
+    const f32_v clamped = min_f32_v(max_f32_v(v, least * scale), most * scale), guess = clamped * reciprocal;
+    const f32_v steps = fma(fma(guess, (f32_v)-scale, clamped), (f32_v)reciprocal, guess);
+#else
+    const f32_v steps = within_v(v / scale, least, most);
+#endif
+    return nearest_v(steps) + zero_point;
 }
 
 #define DEFINE_QUANTIZE(f) \
@@ -922,10 +1003,9 @@ DEFINE_ODD(f64_v, f32_v)
 
 typedef struct { ix value, multiplier, shift; } Divisor;
 typedef struct {
-    ix rank, count, run, rows;
-    // For a schedule with teams: their size; and if it is split, the parts, this launch's number, and where partial results go.
-    // A map has its DEPTH in `parts`.
-    ix team, parts, phase, partials_at;
+    ix count, run, rows;
+    // In a split kernel: the parts, this launch's number, and where partial results go. A map has its DEPTH in `parts`.
+    ix parts, phase, partials_at;
     ix extent[AXES];
     Divisor tiles[AXES];
 } Nest;
@@ -1007,8 +1087,13 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 }
 
 // A map's tile has DEPTH points along axis 3. These loops move `p` through them, and through some vectors along axis 0.
-#define DEPTH (GPU ? 1 : g->nest.parts)
-#define EACH_LAYER for (ix layers_ = DEPTH; layers_ > 0; layers_--, p.at[3]++)
+#define DEPTH (GPU ? LAYERS : g->nest.parts)
+#if GPU
+#define UNROLL_LAYERS UNROLL
+#else
+#define UNROLL_LAYERS
+#endif
+#define EACH_LAYER UNROLL_LAYERS for (ix layers_ = DEPTH; layers_ > 0; layers_--, p.at[3]++)
 #define EACH_IN_RUN(first, count) for (ix left_ = (p.at[0] = (first), count); left_ > 0; left_--, p.at[0] += VEC)
 
 #define LANES_FROM(first) ((first) + CAST(ix_v, LANE))
@@ -1023,6 +1108,8 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
      MASK(ix_v, LANES_FROM(p.at[0]) >= (box).low[0] && LANES_FROM(p.at[0]) < (box).high[0]))
 // The first `live` lanes hold elements; any others lie past the end of an axis.
 #define LIVE_LANES (LANE < live)
+// That number, where so many elements are left.
+#define LIVE_OF(left) (GPU && !RAGGED ? VEC : (int)min((ix)VEC, (ix)(left)))
 
 // ---- Reads and writes. They move bits, so one set serves all types of a size. ----
 
@@ -1035,9 +1122,20 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 #define READ_IF(t, buffer, at, step, mask) \
     AS(t, CAT(read_if_, BITS(t))(RAW(t, buffer), at, step, (mask) & LIVE_LANES, g->buffer##_reach))
 #define GATHER(t, buffer, at, mask) AS(t, CAT(gather_, BITS(t))(RAW(t, buffer), at, (mask) & LIVE_LANES, g->buffer##_reach))
+#if STAGED
+#define WRITE(t, buffer, at, step, value) ((__local t *)team.scratch)[(at) - team.staged_from] = (value)
+#else
 #define WRITE(t, buffer, at, step, value) \
     CAT(write_, BITS(t))((__global SCALAR_OF(UNSIGNED_OF(t)) *)buffer, at, step, live, AS(UNSIGNED_OF(t), (t)(value)))
+#endif
 #define RAW(t, buffer) (__global const SCALAR_OF(UNSIGNED_OF(t)) *)buffer
+
+// The type that holds STACKED elements.
+#if STACKED == 1
+#define WORD_OF(t) SCALAR_OF(t)
+#else
+#define WORD_OF(t) u32
+#endif
 
 // Transposes a square of VEC vectors. Each round moves one bit of an element's row number into its column number.
 #define TRANSPOSE(t, block) \
@@ -1544,10 +1642,16 @@ INLINE void write_64(__global u64 *buffer, ix at, ix step, int live, u64_v value
 #elif VEC == 2
 #define HALVE(t, OP, v) v = OP(t, v, v.s10);
 #endif
+// Unlike `?:`, `either` lets no branch come between a read and those of the next round.
 #define DEFINE_ACROSS(t) \
+    INLINE t either_##t(bool test, t a, t b) { return test ? a : b; } \
+    INLINE t across_ADD_##t(t one) { return one; } \
     INLINE t across_ADD_##t##_v(t##_v v) { HALVE(t##_v, ADD, v) return FIRST(v); } \
+    INLINE t across_MUL_##t(t one) { return one; } \
     INLINE t across_MUL_##t##_v(t##_v v) { HALVE(t##_v, MUL, v) return FIRST(v); } \
+    INLINE t across_MIN_##t(t one) { return one; } \
     INLINE t across_MIN_##t##_v(t##_v v) { HALVE(t##_v, MIN, v) return FIRST(v); } \
+    INLINE t across_MAX_##t(t one) { return one; } \
     INLINE t across_MAX_##t##_v(t##_v v) { HALVE(t##_v, MAX, v) return FIRST(v); }
 DEFINE_ACROSS(i32)
 DEFINE_ACROSS(u32)
@@ -1556,6 +1660,19 @@ DEFINE_ACROSS(u64)
 DEFINE_ACROSS(f32)
 #ifdef cl_khr_fp64
 DEFINE_ACROSS(f64)
+#endif
+
+// With lanes along a long loop, a CPU keeps a running value for each lane, so that none waits for another. A GPU
+// keeps one, which spares its registers. DUE_TERMS is what a round adds to that.
+#define START(t, running, identity) t running = (t)(identity)
+#define TAKE(t, OP, running, terms) running = OP(t, running, terms)
+#define LIVE_TERMS(t, terms, identity) SELECT(t, LIVE_LANES, terms, SPLAT(t, identity))
+#if GPU
+#define RUNNING(t) SCALAR_OF(t)
+#define DUE_TERMS(t, OP, terms, identity) CAT(either_, SCALAR_OF(t))(due, ACROSS_LANES(t, OP, LIVE_TERMS(t, terms, identity)), identity)
+#else
+#define RUNNING(t) t
+#define DUE_TERMS(t, OP, terms, identity) LIVE_TERMS(t, terms, identity)
 #endif
 
 // argmax and argmin keep the `best` value and `where` it is, -1 at first. Terms come in order, so the first of
@@ -1601,6 +1718,8 @@ typedef struct {
     int first, stride;
     // Whether its members are neighbours in their work-group.
     bool neighbours;
+    // If STAGED: the address in the output that the scratch stands for.
+    ix staged_from;
     // In a split kernel: which part of the loops this team has, and which pass this launch runs.
     ix part, parts, phase;
     // Partial results lie by value, part and point, at 8 bytes for each.
@@ -1641,17 +1760,37 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
         const bool due = is_due && team.active; \
         body \
     }
-#define EACH(k, n, width, body) \
+#define EACH(k, start, stop, width, body) \
     { \
-        const ix stop_ = PART_STOP(n); \
-        ix from_ = PART_START(n) + team.member * width; \
+        const ix stop_ = stop; \
+        ix from_ = start + team.member * width; \
         for (; !HELD && from_ + (SLOTS - 1) * TEAM * width < stop_; from_ += SLOTS * TEAM * width) \
             ROUNDS(k, width, next_, true, body) \
         if (from_ < stop_) ROUNDS(k, width, MIN(ix, next_, stop_ - width), next_ < stop_, body) \
     }
-#define EACH_VECTOR(k, n, body) EACH(k, n, VEC, body)
-#define EACH_STEP(k, n, body) EACH(k, n, 1, body)
-#define DUE_LANES SPLAT(truth_v, due)
+#define EACH_STEP(k, n, body) EACH(k, PART_START(n), PART_STOP(n), 1, body)
+#if RAGGED
+// One member takes the elements before the first aligned vector, and those after the last.
+#define ALIGN_TO(form) const int skew_ = -AT(form) & (VEC - 1)
+#define LOOSE_END(k, start, stop, body) \
+    if (LEADS && start < stop) { \
+        const ix k = start; \
+        const int live = (stop - start) & (VEC - 1), slot = 0; \
+        const bool due = true; \
+        body \
+    }
+#define EACH_VECTOR(k, n, body) \
+    { \
+        const ix start_ = PART_START(n), end_ = MAX(ix, start_, PART_STOP(n)); \
+        const ix head_ = MIN(ix, start_ + skew_, end_), tail_ = end_ - (end_ - head_) % VEC; \
+        LOOSE_END(k, start_, head_, body) \
+        EACH(k, head_, tail_, VEC, body) \
+        LOOSE_END(k, tail_, end_, body) \
+    }
+#else
+#define EACH_VECTOR(k, n, body) EACH(k, PART_START(n), PART_STOP(n), VEC, body)
+#endif
+#define DUE_LANES (SPLAT(truth_v, due) & LIVE_LANES)
 #else
 #define EACH_VECTOR(k, n, body) \
     { \
@@ -1671,6 +1810,9 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
     }
 #define DUE_LANES LIVE_LANES
 #endif
+#if !RAGGED
+#define ALIGN_TO(form)
+#endif
 // The distance between a shared loop's elements, which is a constant where STEP says so.
 #define STRIDE(step) (STEP ? STEP : (step))
 
@@ -1679,7 +1821,9 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
 #define RECALL(values) values[slot]
 
 // ACROSS_TEAM leaves the reduction of the members' values with each of them.
-#if PTX
+#if TEAM == 1
+#define ACROSS_TEAM(t, OP, value)
+#elif PTX
 INLINE u32 exchange_32(u32 own, int distance) {
     u32 other;
     asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=r"(other) : "r"(own), "r"(distance));
@@ -1702,11 +1846,9 @@ INLINE u64 exchange_64(u64 own, int distance) { return upsample(exchange_32(own 
     }
 #define ACROSS_TEAM(t, OP, value) CAT(ACROSS_TEAM_, WIDTH(t))(t, OP, value)
 #define ACROSS_TEAM_ONE(t, OP, value) if (team.neighbours) { ACROSS_NEIGHBOURS(t, OP, value) } else THROUGH_SCRATCH(t, OP, value)
-#define ACROSS_TEAM_MANY(t, OP, value) if (team.size > 1) THROUGH_SCRATCH(t, OP, value)
-#elif GPU
-#define ACROSS_TEAM THROUGH_SCRATCH
+#define ACROSS_TEAM_MANY THROUGH_SCRATCH
 #else
-#define ACROSS_TEAM(t, OP, value)
+#define ACROSS_TEAM THROUGH_SCRATCH
 #endif
 
 // The first 16 members gather the others' values, and then all read those 16.

@@ -77,6 +77,9 @@ class CLikePrinter(ABC):
                 return ["return;" if value is None else f"return {self(value)};"]
             case Branch(condition=condition, then=(Assign() | Return() | Do() as only,), otherwise=()):
                 return [f"if ({self(condition)}) {self._statement(only)[0]}"]
+            case Branch(condition=condition, then=then, otherwise=(Branch(otherwise=(_, *_)) as chained,)):
+                opening, *rest = self._statement(chained)
+                return [*self._block(f"if ({self(condition)}) {{", then, f"}} else {opening}"), *rest]
             case Branch(condition=condition, then=then, otherwise=otherwise):
                 lines = self._block(f"if ({self(condition)}) {{", then)
                 return lines[:-1] + self._block("} else {", otherwise) if otherwise else lines

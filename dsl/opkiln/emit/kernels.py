@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from jinja2 import Environment
 
-from opkiln.emit.c_types import rows
+from opkiln.emit.c_types import TypeNames, rows
 from opkiln.emit.dialects import Dialect
 from opkiln.emit.glsl_blocks import StorageBlock, block_names, storage_blocks
 from opkiln.emit.text import comment, string_name
@@ -19,13 +19,14 @@ from opkiln.ir.program import ValueParameter
 from opkiln.ir.types import TRUTH
 from opkiln.kernel.names import Reserved, spelled
 from opkiln.schedules.planner import Scheduled
-from opkiln.schedules.stage import Kernel, Lowering, Stage
+from opkiln.schedules.stage import Kernel, Lowering, Routine, Stage
 
 # The variables that the skeletons and the prelude's macros put in a routine's way.
 _LOCALS = """
     g p geometry nest live interior team due slot status token workspace tile start stop row rows group part parts
     size teams item member number first stride scratch corner width height along values round lane column columns
-    left top block next at own vectors whole Geometry Nest Point Form Box Reach Divisor Slot Team ix
+    left top block next at own vectors whole staged turn length table code codes layer
+    Geometry Nest Point Form Box Reach Divisor Slot Team Stack ix
 """
 # Of those, the ones that a routine's own variables could hide.
 _IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point Team ix"
@@ -37,6 +38,13 @@ class FactorText:
     type: str
     forms: dict[str, bool]
     lines: list[str]
+
+
+@dataclass(frozen=True)
+class ReadText:
+    type: str
+    buffer: str
+    form: str
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class RoutineText:
     runs: bool
     kernels: list[Kernel]
     factors: list[FactorText]
+    looked_up: ReadText | None
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,7 @@ class Section:
     interior: str | None
     sweeps: bool
     output: str
+    output_type: str
     output_form: str
     routines: list[RoutineText]
     kernels: list[Kernel]
@@ -137,28 +147,7 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
         arguments += ["status", "token"]
     output = lowered.writes[0].place
     routines = [
-        RoutineText(
-            routine.name,
-            routine.lanes.along,
-            bool(lowered.shared),
-            routine.body.passes,
-            types(output.type, True) if routine.returns else None,
-            dialect.printer(types, "EACH_VECTOR" if routine.lanes.along == "shared" else "EACH_STEP", geometry).lines(
-                routine.body.statements
-            ),
-            len(dialect.printer(types, "", geometry).lines(routine.body.statements[: routine.body.steady])),
-            bool(routine.body.steady and routine.lanes.steady),
-            [kernel for kernel in kernels if kernel.routine is routine],
-            [
-                FactorText(
-                    each.side,
-                    types(each.type),
-                    dict(each.forms),
-                    dialect.printer(types, "", geometry).lines(each.body.statements),
-                )
-                for each in routine.factors
-            ],
-        )
+        _routine(dialect, types, routine, [kernel for kernel in kernels if kernel.routine is routine])
         for routine in dict.fromkeys(kernel.routine for kernel in kernels)
     ]
     tables = [(name, length) for (_, length), name in geometry.tables.items()]
@@ -185,10 +174,33 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
         geometry.boxes.get(lowered.limits),
         lowered.sweep is not None,
         geometry.buffers[output.tensor],
+        types(output.type),
         geometry.forms[output.form],
         routines,
         kernels,
         storage_blocks(geometry, any(each.schedule == "split" for each in kernels), bool(lowered.fault_messages)),
         block_names(geometry)[geometry.buffers[output.tensor]],
         stage.repeatable,
+    )
+
+
+def _routine(dialect: Dialect, types: TypeNames, routine: Routine, kernels: list[Kernel]) -> RoutineText:
+    geometry, lowered, along = routine.lowering.geometry, routine.lowering.lowered, routine.lanes.along
+    body, read = routine.body, routine.looked_up
+    lines = dialect.printer(types, "EACH_VECTOR" if along == "shared" else "EACH_STEP", geometry).lines
+    return RoutineText(
+        name=routine.name,
+        along=along,
+        teamed=bool(lowered.shared),
+        passes=body.passes,
+        returns=types(lowered.writes[0].place.type, along != "none") if routine.returns else None,
+        lines=lines(body.statements),
+        steady_lines=len(lines(body.statements[: body.steady])),
+        runs=bool(body.steady and routine.lanes.steady),
+        kernels=kernels,
+        factors=[
+            FactorText(each.side, types(each.type), dict(each.forms), lines(each.body.statements))
+            for each in routine.factors
+        ],
+        looked_up=ReadText(types(read.type), geometry.buffers[read.tensor], geometry.forms[read.form]) if read else None,
     )

@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opkiln.ir import build
-from opkiln.ir.expressions import Accumulator, Apply, Const, Expr, Fold, Index, Reduce, TypeTest, Widen, walk
-from opkiln.ir.operations import ELEMENTWISE
+from opkiln.ir.expressions import TRUE, Accumulator, Apply, Const, Expr, Fold, Index, Reduce, TypeTest, Widen, walk
 from opkiln.ir.types import I32, INT, TRUTH
-from opkiln.kernel.accumulators import Running
+from opkiln.kernel.accumulators import Running, partials
 from opkiln.kernel.geometry import Geometry
 from opkiln.kernel.lanes import Lanes
-from opkiln.kernel.memory import Memory, is_strided
+from opkiln.kernel.memory import Memory, is_strided, leading_access
 from opkiln.kernel.names import Names, Reserved
 from opkiln.kernel.placement import Pass, Placed, Placement, Scope
 from opkiln.kernel.statements import (
@@ -27,6 +26,7 @@ from opkiln.kernel.statements import (
     Statement,
     TypeOperand,
     Variable,
+    ending_in,
     splat,
     varies,
     word,
@@ -45,10 +45,12 @@ from opkiln.lowering.nodes import (
     Quotient,
     Watch,
 )
-from opkiln.lowering.static import Statics
+from opkiln.lowering.static import Statics, conjuncts, is_slow
 
 # An expression of more nodes than this gets a line of its own.
 _LINE = 14
+# A choice whose sides have no more reads than this makes them all, without a branch.
+_EARLY_READS = 2
 _NAMES = {
     **dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "not"), "test"),
     "add": "sum",
@@ -63,8 +65,6 @@ _NAMES = {
 class Body:
     statements: tuple[Statement, ...]
     passes: int
-    # How many values each part of a split kernel leaves in the workspace, for each point.
-    partials: int
     # How many values it can hold from one pass to a later one.
     held: int
     # How many of those are costly, so that a CPU holds them even where it would read the others again.
@@ -100,6 +100,8 @@ class _Builder:
     def run(self, returns: bool, moving: Lanes | None) -> Body:
         placement = self._placement
         statements: list[Statement] = []
+        if leader := leading_access(self._lowered, self._lanes):
+            statements.append(Do("ALIGN_TO", (Member(INT, self._geometry.forms[leader.form]),)))
         for level in range(max(placement.level.values()) + 1):
             for number, each in enumerate(placement.passes):
                 if each.level == level:
@@ -113,7 +115,7 @@ class _Builder:
         statements += self._ending(returns)
         arrays = [Do("HOLD", (TypeOperand(array.type, array.varying), array)) for array in self._held.values()]
         costly = sum(map(_calls_function, self._held))
-        return Body((*arrays, *statements), len(placement.passes), self._partials, len(self._held), costly, steady)
+        return Body((*arrays, *statements), len(placement.passes), len(self._held), costly, steady)
 
     def _steady_work(self, moving: Lanes) -> list[Statement]:
         scope = self._placement.ending
@@ -135,15 +137,17 @@ class _Builder:
 
     def _pass(self, each: Pass, number: int) -> list[Statement]:
         root, in_row = self._placement.root, self._lanes.along == "shared"
-        running = [Running(node, self._variable(node), in_row, self._names.fresh) for node in each.reductions]
+        running = [
+            Running(node, self._variable(node), self._names.fresh, shared=True, across_lanes=in_row)
+            for node in each.reductions
+        ]
         counter = self._enter(each.index, each.scope)
         body = self._fetches(each.scope, counter) + self._statements(each.scope)
         for node, state in zip(each.reductions, running, strict=True):
             term, condition, position = (
                 self._value(part, each.scope) for part in (node.term, node.condition, each.index)
             )
-            due = word("DUE_LANES" if in_row else "due", varying=in_row)
-            body += state.take(term, build.apply("and", due, condition), position, shared=True)
+            body += state.take(term, condition, position)
             self._values[self._placement.find(node, root)] = state.result
         runs = build.apply("and", each.need, _runs(number))
         loop = Loop(counter, self._value(each.index.extent, root), tuple(body), shared=True)
@@ -152,10 +156,11 @@ class _Builder:
         ]
         statements += [line for state in running for line in state.start()]
         statements += [Branch(runs, (loop,)), *(line for state in running for line in state.finish())]
-        for state in running:
-            statements.append(state.share(number, self._partials))
-            self._partials += state.partials
-        return statements
+        sharing: list[Statement] = []
+        for node, state in zip(each.reductions, running, strict=True):
+            sharing.append(state.share(number, self._partials))
+            self._partials += partials(node)
+        return statements + (sharing if each.need is TRUE else [Branch(each.need, tuple(sharing))])
 
     def _ending(self, returns: bool) -> list[Statement]:
         lowered, scope = self._lowered, self._placement.ending
@@ -165,7 +170,7 @@ class _Builder:
             fault = self._value(lowered.fault, scope)
             body.append(Do("REPORT_LANES" if varies(fault) else "REPORT", (fault,)))
         if returns:
-            return [*body, Return(splat(self._value(lowered.writes[0].value, scope)))]
+            return [*body, Return(splat(self._value(lowered.writes[0].value, scope), self._lanes.along != "none"))]
         writes = [self._memory(scope).write(write) for write in lowered.writes]
         if counter is None or lowered.sweep is None:
             leads = build.apply("and", _runs(len(self._placement.passes)), word("LEADS"))
@@ -248,13 +253,15 @@ class _Builder:
         condition = self._value(node.operands[0], scope)
         first, second = self._statements(taken), self._statements(untaken)
         a, b = self._value(node.operands[1], taken), self._value(node.operands[2], untaken)
+        sides = _inside(taken) + _inside(untaken)
         # Lanes that disagree need both sides, so only a costly side is worth a test.
-        if not (first or second) or (varies(condition) and not self._is_costly(taken) and not self._is_costly(untaken)):
+        is_cheap = not any(map(self._is_costly, sides)) if varies(condition) else self._only_waits(node, sides)
+        if is_cheap or not (first or second):
             return [*first, *second], Apply(node.type, "select", (condition, a, b))
         result = self._variable(node)
         a, b = splat(a, result.varying), splat(b, result.varying)
         if not varies(condition):
-            branch = Branch(condition, (*first, Assign(result, a)), (*second, Assign(result, b)))
+            branch = Branch(condition, ending_in(result, first, a), ending_in(result, second, b))
             return [Define(result, None, False), branch], result
         mask = Variable(TRUTH, self._names.fresh("test"), True)
         return [
@@ -267,21 +274,20 @@ class _Builder:
             ),
         ], result
 
-    def _is_costly(self, scope: Scope) -> bool:
-        return any(
-            isinstance(placed.node, Reduce | Fold | Watch)
-            or (
-                isinstance(placed.node, Access)
-                and self._lanes.vary(placed.node)
-                and not is_strided(placed.node, self._lanes)
-            )
-            or any(map(self._is_costly, placed.inner))
-            for placed in scope.placed
-        )
+    def _is_costly(self, node: Expr) -> bool:
+        gathers = isinstance(node, Access) and self._lanes.vary(node) and not is_strided(node, self._lanes)
+        return gathers or isinstance(node, Reduce | Fold | Watch)
+
+    def _only_waits(self, select: Apply, sides: list[Expr]) -> bool:
+        """Whether a branch would save a few reads at most, and keep them from being in flight with the others."""
+        if self._lanes.along == "none" or any(part in self._statics for part in conjuncts(select.operands[0])):
+            return False
+        reads = sum(isinstance(node, Access) for node in sides)
+        return 0 < reads <= _EARLY_READS and not any(self._is_costly(node) or is_slow(node) for node in sides)
 
     def _reduce(self, node: Reduce, scope: Scope, inner: Scope) -> tuple[list[Statement], Expr]:
         (index,) = node.indices
-        state = Running(node, self._variable(node), False, self._names.fresh)
+        state = Running(node, self._variable(node), self._names.fresh, shared=False)
         counter = self._enter(index, inner)
         body = self._statements(inner)
         body += state.take(self._value(node.term, inner), self._value(node.condition, inner), counter)
@@ -363,6 +369,11 @@ def _is_brief(node: Expr, statics: Statics) -> bool:
     return node in statics and sum(1 for _ in walk(node)) <= _LINE // 2
 
 
+def _inside(scope: Scope) -> list[Expr]:
+    """The nodes that are computed in a scope, and in those within it."""
+    return [node for placed in scope.placed for nodes in ([placed.node], *map(_inside, placed.inner)) for node in nodes]
+
+
 def _between(inner: Scope, outer: Scope) -> list[Scope]:
     scopes = list(inner.outward())
     return scopes[: scopes.index(outer)]
@@ -374,7 +385,4 @@ def _holds(node: Expr) -> Expr:
 
 
 def _calls_function(node: Expr) -> bool:
-    return any(
-        isinstance(each, Apply) and each.operation in ELEMENTWISE and ELEMENTWISE[each.operation].ulp > 1
-        for each in walk(node)
-    )
+    return any(map(is_slow, walk(node)))

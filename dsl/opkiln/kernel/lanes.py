@@ -8,6 +8,7 @@ from typing import Literal
 from opkiln.ir.expressions import Expr, Fold, Index, Reduce, walk
 from opkiln.ir.types import INT
 from opkiln.lowering.nodes import Access, Form, InBox, Lowered, Position, Watch
+from opkiln.lowering.static import is_slow
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ def along_outer_axis(lowered: Lowered) -> list[Lanes]:
     steering += [
         each.position for node in nodes if isinstance(node, Index) for each in walk(node) if isinstance(each, Access)
     ]
+    broadcast = [access.position for access in accesses if access.form in lowered.broadcast]
+    if any(is_slow(node) and node.free and node.free <= set(broadcast) for node in nodes):
+        steering += broadcast
     everything = {*steering, *(access.position for access in accesses), *(n for n in nodes if isinstance(n, InBox))}
     ways = [_closed(nodes, "outer", everything, ())]
     if steering and not any(write.place.position in steering for write in lowered.writes):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import reduce
 
-from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Index
+from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Index, walk
 from opkiln.ir.types import INT
 from opkiln.kernel.geometry import Geometry
 from opkiln.kernel.lanes import Lanes
 from opkiln.kernel.statements import Branch, Do, Helper, Member, Statement, TypeOperand, splat, varies, word
-from opkiln.lowering.nodes import Access, Write
+from opkiln.lowering.nodes import Access, Lowered, Write
 from opkiln.lowering.static import to_host
 
 
@@ -27,6 +27,12 @@ def is_strided(access: Access, lanes: Lanes) -> bool:
     if lanes.along == "shared":
         return lane_factor(access, lanes) is not None
     return access.position in lanes.sources and not any(map(lanes.vary, access.terms))
+
+
+def leading_access(lowered: Lowered, lanes: Lanes) -> Access | None:
+    """The access whose addresses decide where a row's whole vectors start."""
+    accesses = [node for node in walk(*lowered.roots) if isinstance(node, Access)] if lanes.along == "shared" else []
+    return next((each for each in accesses if is_strided(each, lanes) and not each.tensor.optional), None)
 
 
 class Memory:

@@ -5,6 +5,7 @@ A value that *varies* has one element in each of the kernel's VEC lanes; any oth
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -108,3 +109,18 @@ class Comment:
 
 
 Statement = Define | Assign | Do | Branch | Loop | Return | Comment
+
+
+def ending_in(result: Variable, statements: Sequence[Statement], value: Expr) -> tuple[Statement, ...]:
+    """`statements`, and then `result = value`. A last variable that only carries the value is left out."""
+    match statements:
+        case [*before, Define(variable=variable, value=None), Branch() as choice] if variable is value:
+            return (*before, _redirected(choice, variable, result))
+    return (*statements, Assign(result, value))
+
+
+def _redirected(statement: Statement, old: Variable, new: Variable) -> Statement:
+    if isinstance(statement, Branch):
+        sides = (statement.then, statement.otherwise)
+        return Branch(statement.condition, *(tuple(_redirected(each, old, new) for each in side) for side in sides))
+    return Assign(new, statement.value) if isinstance(statement, Assign) and statement.variable is old else statement

@@ -105,6 +105,7 @@ class BlockLowering:
         self._checks: set[Expr] = set()
         self._limits: dict[Limit, None] = {}
         self._guards: dict[Guard, None] = {}
+        self._broadcast: set[Form] = set()
 
     def run(self, sweep: Index | None, values: Mapping[Expr, Expr]) -> Lowered:
         stores = [
@@ -132,6 +133,7 @@ class BlockLowering:
             tuple(self._limits),
             tuple(self._guards),
             self._names,
+            frozenset(self._broadcast),
         )
 
     def shared_loop(self, index: Index) -> tuple[Index, Expr]:
@@ -248,6 +250,8 @@ class BlockLowering:
             if condition is not TRUE:
                 self._guards[Guard(condition, f"the axes of {tensor.name} that it runs through do not merge")] = None
         self._names.setdefault(address.form, f"{tensor.name}_at")
+        if self._outer and self._outer[-1] not in subscript.free:
+            self._broadcast.add(address.form)
         terms, factors = self._each(tuple(address.terms)), self._each(tuple(address.terms.values()))
         for term, factor in zip(terms, factors, strict=True):
             along = term.name if isinstance(term, Index) else self._names.get(term, "step")

@@ -168,6 +168,8 @@ class Lowered:
     # What the lowering took for granted.
     guards: tuple[Guard, ...]
     names: Mapping[object, str]
+    # The forms of the reads that do not depend on the last outer index, as one of a channel's scale does not.
+    broadcast: frozenset[Form] = frozenset()
 
     @property
     def roots(self) -> tuple[Expr, ...]:

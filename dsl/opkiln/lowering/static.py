@@ -120,3 +120,8 @@ def is_function(node: Expr) -> bool:
     """Whether a node is a function such as `exp` or `sqrt`: slow, and less exact than a division."""
     operation = ELEMENTWISE.get(node.operation) if isinstance(node, Apply) else None
     return operation is not None and operation.ulp > ELEMENTWISE["div"].ulp
+
+
+def is_slow(node: Expr) -> bool:
+    """Whether a node is a function or a division."""
+    return isinstance(node, Apply) and node.operation in ELEMENTWISE and ELEMENTWISE[node.operation].ulp > 1

@@ -15,6 +15,7 @@ from opkiln.ir.program import Op
 from opkiln.passes.alternation import alternate_buffers
 from opkiln.passes.analysis.cost import is_heavy
 from opkiln.passes.analysis.placement import sweep_index
+from opkiln.passes.codes import compare_codes
 from opkiln.passes.grouping import group_indices
 from opkiln.passes.hazards import remove_hazards
 from opkiln.passes.hoisting import hoist_reductions
@@ -68,6 +69,7 @@ PIPELINE = (
     alternate_buffers,
     remove_hazards,
     expose_moves,
+    compare_codes,
     drop_dead_stores,
     drop_dead_definitions,
 )

@@ -24,8 +24,7 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    most_held = caches.held_vectors(routine)
-    held = teams.held_values(routine, teams.GPU_HELD, (most_held,)) if holds else {"gpu": {}, "cpu": {}}
+    held = teams.held_knobs(routine) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"], **caches.STREAM},
         "gpu": {
@@ -60,14 +59,7 @@ def _attempt(stage: Stage, suffix: str, routine: Routine, split: teams.Split | N
     )
     options = {"VEC": "vec", "STEP": "step", "TEAM": "team"}
     if holds:
-        host.let("vectors", "ceildiv(length, team)")
-        teams.name_slots(stage)
-        stage.knob(
-            kernel.name,
-            "HELD",
-            f"(slots if vectors * vec <= 64 else 0) if gpu else {most_held} if vectors <= {most_held} else 0",
-        )
-        legal.append(host.guard("held == 0 or vectors <= held", "a column is too long to hold"))
+        legal.append(teams.held_knob(stage, kernel, "ceildiv(length, team)", "slots if vectors * vec <= 64 else 0"))
         options["HELD"] = "held"
     profitable = []
     if split:

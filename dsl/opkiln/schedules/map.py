@@ -11,16 +11,17 @@ from __future__ import annotations
 
 from opkiln.ir import build
 from opkiln.ir.build import ONE
-from opkiln.ir.expressions import Fold, Reduce, walk
+from opkiln.ir.expressions import TRUE, Fold, Reduce, walk
 from opkiln.kernel.lanes import Lanes, along_outer_axis
-from opkiln.schedules import caches, transpose
+from opkiln.schedules import caches, lookup, transpose
 from opkiln.schedules.stage import Kernel, Routine, Stage
-from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
+from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, RAGGED, Strides, ragged_knob
 
 # About how many elements a CPU work-item takes at most: enough to hide the cost of starting it.
 CPU_TILE = 16384
 # More planes at once than this would push each other out of the first cache.
 _MOST_DEPTH = 8
+_GPU_DEPTHS = (1, 2, 4)
 
 
 def schedule(stage: Stage) -> None:
@@ -41,6 +42,8 @@ def schedule(stage: Stage) -> None:
     ]
     if transposes:
         transpose.attempt(stage, stage.routine("transpose", stage.fast, ways[-1], True) if steady else routines[-1])
+    if transposes and stage.abilities.has("lookup"):
+        lookup.attempt(stage, ways[-1])
     for suffix, routine in zip(suffixes, routines, strict=False):
         _attempt(stage, name, suffix, routine, steady)
 
@@ -48,9 +51,10 @@ def schedule(stage: Stage) -> None:
 def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine, steady: Lanes | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     largest_step = 2 if schedule == "stencil" and not routine.lanes.steady else 1
+    is_layered = routine.returns or bool(steady and routine.body.steady)
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1, 2)[: largest_step + 1], **caches.STREAM},
-        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1)},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1), **RAGGED, **({"LAYERS": _GPU_DEPTHS} if is_layered else {})},
     }
     sharing = ", whose lanes share their subscripts" * bool(routine.lanes.steady)
     kernel = Kernel(stage.name(suffix), schedule, f"Vectors along one axis{sharing}.", routine, knobs)
@@ -61,28 +65,33 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine, steady:
         host.let("group", "power_of_two(min(256, largest_group)) if gpu else 1")
         host.let("tile", f"max(min(size(extent) // (4 * compute_units), {CPU_TILE}), 1024)")
         host.let("run", "vec if gpu else ceildiv(min(axes[0], tile), vec) * vec")
-        options = {"VEC": "vec", "STEP": "step", "ACROSS": "across"}
+        options = {"VEC": "vec", "STEP": "step", "ACROSS": "across", **ragged_knob(stage, kernel.name, "axes[0]")}
         whole_lines = build.apply("or", host("axes[0] >= 1024"), strides.aligned(strides.writes, "vec"))
         options |= caches.options(stage, kernel.name, caches.FAR, "size(extent)", whole_lines)
         host.bind(depth=ONE, tiled=host("axes"))
-        if steady and routine.body.steady:
-            _choose_depth(stage, Strides(stage, steady))
+        if is_layered:
+            _choose_depth(stage, kernel, Strides(stage, steady) if steady else None)
+            options["LAYERS"] = "depth if gpu else 1"
         host.let("rows", "1 if gpu else max(tile // (run * depth), 1)")
         groups = "ceildiv(tile_count(tiled, run, rows), group)"
-        stage.launch(kernel, groups, "group", options, "tiles(tiled, run, rows, (1, depth, 0, 0))")
+        stage.launch(kernel, groups, "group", options, "tiles(tiled, run, rows, (depth, 0, 0))")
     host.bind(axes=usual_axes)
 
 
-def _choose_depth(stage: Stage, strides: Strides) -> None:
+def _choose_depth(stage: Stage, kernel: Kernel, steady: Strides | None) -> None:
     """Names `depth`: how many points along axis 3, such as planes or images, share a vector's work on subscripts.
 
-    The outermost of three axes becomes axis 3. `tiled` has one point for each such group.
+    The outermost of fewer axes becomes axis 3. `tiled` has one point for each such group.
     """
     host = stage.host
-    host.let("axes", "axes if gpu or axes[3] > 1 else lead_with(lead_with(lead_with(axes, 3), 2), 2)")
-    host.let("deep", "not gpu and is_steady(axes, extent, steady, 3)", steady=strides.steady_forms())
+    stage.knob(kernel.name, "LAYERS", "1 if not gpu else 2 if shares or step == 0 else 1", shares=host(str(bool(steady))))
+    host.let("wanted", f"(layers if across == 0 else 1) if gpu else {_MOST_DEPTH if steady else 1}")
+    host.let("three", "axes if axes[2] > 1 or not gpu else lead_with(lead_with(axes, 2), 1)")
+    host.let("axes", "axes if wanted == 1 or axes[3] > 1 else lead_with(lead_with(lead_with(three, 3), 2), 2)")
+    deep = host("is_steady(axes, extent, steady, 3)", steady=steady.steady_forms()) if steady else TRUE
     divisors = "".join(f"{n} if axes[3] % {n} == 0 else " for n in range(_MOST_DEPTH, 1, -1))
-    host.let("depth", f"({divisors}1) if deep else 1")
+    depth = f"(wanted if axes[3] % wanted == 0 else 1) if gpu or wanted == 1 else {divisors}1"
+    host.let("depth", f"({depth}) if deep else 1", deep=deep)
     host.let("tiled", "(slice(axes, 0, 3), axes[3] // depth, slice(axes, 4, 24))")
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from opkiln.host.statements import Guard
 from opkiln.ir import build
-from opkiln.ir.expressions import Expr
+from opkiln.ir.expressions import FALSE, Expr
 from opkiln.kernel.lanes import along_shared_loops
-from opkiln.schedules import caches, teams
+from opkiln.kernel.memory import leading_access
+from opkiln.schedules import caches, short_rows, teams
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
 
@@ -19,6 +21,9 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
     if lanes is None or any(write.scatter for write in lowered.writes):
         return
     routine = stage.routine("row", stage.fast, lanes)
+    stage.host.let("length", teams.longest(stage))
+    if stage.abilities.has("short_rows"):
+        short_rows.attempt(stage, routine)
     if split is not None:
         _attempt(stage, routine, split)
     _attempt(stage, routine, None)
@@ -27,10 +32,7 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    most_held = caches.held_vectors(routine)
-    held = (
-        teams.held_values(routine, (*teams.GPU_HELD, _MOST_SCALARS), (most_held,)) if holds else {"gpu": {}, "cpu": {}}
-    )
+    held = teams.held_knobs(routine, (_MOST_SCALARS,)) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"], **caches.STREAM},
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, **held["gpu"]},
@@ -39,40 +41,8 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
         kernel = Kernel(stage.name("split_row"), "split", "Few long rows, each cut into parts.", routine, knobs)
     else:
         kernel = Kernel(stage.name("row"), "row", "A team for each row, with vectors along it.", routine, knobs)
-    host.let("length", teams.longest(stage))
-    host.let("widest", "min(16 // max(item, 1), 8)", item=strides.widest_item())
-    accesses = [*strides.reads, *strides.writes]
-
-    def divides(width: str) -> Expr:
-        return build.all_of(host(f"n % {width} == 0", n=length) for length in teams.lengths(stage))
-
-    wide = build.all_of([divides("widest"), strides.every(accesses, "step == 1"), strides.aligned(accesses, "widest")])
-    stage.knob(kernel.name, "VEC", "(widest if wide else 1) if gpu else 16 if length > 8 else 8", wide=wide)
-    legal = [*stage.assumptions(), strides.step_knob(kernel.name)]
-    legal.append(host.guard("not gpu or whole", "a row is no multiple of the pinned VEC", whole=divides("vec")))
-    most = "min(256 if length <= 8192 or splits else 1024, largest_group)"
-    stage.knob(kernel.name, "GROUP", f"power_of_two({most}) if gpu else 1", splits=host(str(bool(split))))
-    legal.append(host.guard("group <= largest_group", "the device's work-groups are too small"))
-    # How many elements of its row a work-item should take at most: more if it need not hold them.
-    share = (
-        "2 if length <= 16 else 16 if vec == 1 else 32 if length <= 1024 else 4 * vec"
-        if holds
-        else "4 if length <= 16 else 16 * vec"
-    )
-    legal.append(teams.size_knob(stage, kernel, share, "group"))
-    options = {"VEC": "vec", "STEP": "step", "TEAM": "team"}
-    if holds:
-        host.let("vectors", "ceildiv(length, team * vec)")
-        teams.name_slots(stage)
-        # A row that the cache can keep is read again rather than held one element at a time. A longer one is not.
-        host.bind(outgrows_cache=host("vec == 1 and group == 1024 and widest <= 4 and vectors > 32"))
-        on_gpu = (
-            f"({_MOST_SCALARS} if outgrows_cache and vectors <= {_MOST_SCALARS} else "
-            "slots if vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0)"
-        )
-        stage.knob(kernel.name, "HELD", f"{on_gpu} if gpu else {most_held} if vectors <= {most_held} else 0")
-        legal.append(host.guard("held == 0 or vectors <= held", "a row is too long to hold"))
-        options["HELD"] = "held"
+    _choose_width(stage, kernel, strides, holds)
+    legal = [*stage.assumptions(), *_choose_teams(stage, kernel, holds), *_choose_ends(stage, kernel, strides)]
     along = strides.every(strides.reads, "abs(step) <= 1")
     profitable = [host.guard("along or axes[0] < (4 if gpu else 2)", "it reduces along a strided axis", along=along)]
     profitable.append(host.guard("gpu or length >= 12 or axes[0] < 16", "its rows are shorter than a vector"))
@@ -85,8 +55,76 @@ def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
             host.let("run", "1")
         else:
             host.let("run", "1 if gpu else max(min(16384 // max(length, 1), size(extent) // (4 * compute_units)), 1)")
+        options = {"VEC": "vec", "STEP": "step", "TEAM": "team", "HELD": "held", "RAGGED": "ragged"}
         elements = "size(extent) * length" if stage.sweep else "0"
         # A kernel that goes over its row again fetches the next one meanwhile.
         ahead = 0 if stage.sweep and not split else caches.FAR
         options |= caches.options(stage, kernel.name, ahead, elements, host("length >= 512"))
         teams.launch(stage, kernel, options, bool(split))
+
+
+def _choose_width(stage: Stage, kernel: Kernel, strides: Strides, holds: bool) -> None:
+    """Names `vec`, and `whole`: whether every row is a number of aligned vectors."""
+    host, accesses = stage.host, [*strides.reads, *strides.writes]
+    host.let("item", strides.widest_item())
+    host.let("widest", "min(16 // max(item, 1), 8)" if holds else "16 // max(item, 1)")
+    # A row that cannot be held, or need not be, is worth its ragged ends.
+    shortest = f"(1024 * {_MOST_SCALARS} if item >= 4 else 4096)" if holds else "1024"
+    on_gpu = (
+        "1 if not unit else widest if fills else widest // 2 if fills_half and widest > 8 else "
+        f"widest if alike and length > {shortest} else 1"
+    )
+    facts = {
+        "unit": strides.every(accesses, "step == 1"),
+        "fills": _is_whole(stage, strides, "widest"),
+        "fills_half": FALSE if holds else _is_whole(stage, strides, "8"),
+        "alike": _are_alike(stage, kernel, strides, "widest"),
+    }
+    stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if length > 8 else 8", **facts)
+    host.let("whole", _is_whole(stage, strides, "vec"))
+
+
+def _choose_teams(stage: Stage, kernel: Kernel, holds: bool) -> list[Guard]:
+    """Names `group`, `team` and `held`."""
+    host = stage.host
+    most = "256" if kernel.schedule == "split" else "256 if length <= 8192 else 1024"
+    stage.knob(kernel.name, "GROUP", f"power_of_two(min({most}, largest_group)) if gpu else 1")
+    legal = [host.guard("group <= largest_group", "the device's work-groups are too small")]
+    # How many elements of its row a work-item should take at most: more if it need not hold them.
+    if not holds:
+        host.bind(held=build.ZERO)
+        return [*legal, teams.size_knob(stage, kernel, "4 if length <= 16 else 16 * vec", "group")]
+    share = "2 if length <= 16 else 16 if vec == 1 else 32 if length <= 1024 else 4 * vec"
+    legal.append(teams.size_knob(stage, kernel, share, "group"))
+    # A row that the cache can keep is read again rather than held one element at a time. A longer one is not.
+    outgrows_cache = f"vec == 1 and group == 1024 and item >= 4 and 32 < vectors and vectors <= {_MOST_SCALARS}"
+    fits = "whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64)"
+    on_gpu = f"{_MOST_SCALARS} if {outgrows_cache} else slots if {fits} else 0"
+    return [*legal, teams.held_knob(stage, kernel, "ceildiv(length, team * vec)", on_gpu)]
+
+
+def _choose_ends(stage: Stage, kernel: Kernel, strides: Strides) -> list[Guard]:
+    """Names `step`, and `ragged`: whether a GPU treats the ends of its rows apart, so that the rest is aligned."""
+    host = stage.host
+    can_align = leading_access(stage.fast.lowered, kernel.routine.lanes) is not None
+    host.let("ragged", f"gpu and {can_align} and not whole and held == 0")
+    aligned = host("whole or (ragged and alike)", alike=_are_alike(stage, kernel, strides, "vec"))
+    divides = _divides(stage, "vec")
+    return [
+        strides.step_knob(kernel.name, aligned=aligned),
+        host.guard("not gpu or ragged or divides", "a row is no multiple of the pinned VEC", divides=divides),
+    ]
+
+
+def _divides(stage: Stage, width: str) -> Expr:
+    return build.all_of(stage.host(f"n % {width} == 0", n=length) for length in teams.lengths(stage))
+
+
+def _is_whole(stage: Stage, strides: Strides, width: str) -> Expr:
+    return build.all_of([_divides(stage, width), strides.aligned([*strides.reads, *strides.writes], width)])
+
+
+def _are_alike(stage: Stage, kernel: Kernel, strides: Strides, width: str) -> Expr:
+    """Whether the rows of all tensors start equally far past an aligned address."""
+    leader = leading_access(stage.fast.lowered, kernel.routine.lanes)
+    return strides.aligned([*strides.reads, *strides.writes], width, like=leader) if leader else FALSE

@@ -32,6 +32,7 @@ from opkiln.kernel.body import Body, build_body
 from opkiln.kernel.geometry import Geometry, lay_out
 from opkiln.kernel.lanes import Lanes
 from opkiln.kernel.names import Reserved, spelled
+from opkiln.kernel.placement import Pass, Placement
 from opkiln.lowering.blocks import AXIS, lower_exactly, lower_fast
 from opkiln.lowering.nodes import Access, Form, Limit, Lowered
 from opkiln.lowering.spans import Spans
@@ -70,6 +71,10 @@ class Lowering:
         found = needs(*self.lowered.roots)
         return {access: to_host(found[access]) for access in (*self.reads, *self.writes)}
 
+    @cached_property
+    def passes(self) -> list[Pass]:
+        return Placement(self.lowered).passes if self.lowered.shared else []
+
     @property
     def is_costly(self) -> Expr:
         """The host condition under which a build calls a function such as `exp`."""
@@ -105,6 +110,8 @@ class Routine:
     returns: bool
     # If it has any, the kernel sums their products, and passes it the result.
     factors: tuple[Factor, ...] = ()
+    # If it has one, the kernel makes this read, and passes it each value that the read could give.
+    looked_up: Access | None = None
 
 
 @dataclass(frozen=True)

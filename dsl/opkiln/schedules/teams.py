@@ -7,22 +7,25 @@ launched once for every pass and once more for the results, and leaves partial r
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 
+from opkiln.host.builder import Builder
 from opkiln.host.intrinsics import Wanted, intrinsic, strides
-from opkiln.host.statements import For, Guard
+from opkiln.host.statements import For, Guard, If
 from opkiln.ir import build
-from opkiln.ir.expressions import Expr, integer
+from opkiln.ir.expressions import TRUE, Expr, integer
 from opkiln.ir.types import TRUTH
-from opkiln.kernel.placement import Placement
+from opkiln.kernel.accumulators import partials
 from opkiln.lowering.static import to_host
+from opkiln.schedules import caches
 from opkiln.schedules.stage import Kernel, Routine, Stage
 
 GROUP_SIZES = (64, 128, 256, 512, 1024)
 SIZES = (1, 2, 4, 8, 16, 32, *GROUP_SIZES)
 _NO_NEED = "its loops are short, or enough to fill the device"
 # How many vectors a GPU work-item may hold. Finer steps waste fewer of them, but each costs a build.
-GPU_HELD = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_GPU_HELD = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # A partial result of any type takes this many bytes.
 _SLOT = 8
 
@@ -37,10 +40,7 @@ def longest(stage: Stage) -> Expr:
 
 def may_split(stage: Stage) -> bool:
     """The workspace is sized before any `repeat` runs, and a fault must be reported by one launch."""
-    lowered = stage.fast.lowered
-    return (
-        bool(lowered.shared) and not stage.in_repeat and not lowered.fault_messages and bool(Placement(lowered).passes)
-    )
+    return bool(stage.fast.passes) and not stage.in_repeat and not stage.fast.lowered.fault_messages
 
 
 class Split:
@@ -69,11 +69,7 @@ class Split:
         by_work = "min(length // (256 if gpu else 8192), enough, 1024)"
         most = f"max(min(length // 32, 64) if not gpu and points >= 1024 else {by_work}, 3) if wanted else 0"
         self._most_parts = host.define("most_parts", host(most, wanted=wanted, **names))
-        slots = sum(
-            2 if node.kind.startswith("arg") else 1
-            for each in Placement(stage.fast.lowered).passes
-            for node in each.reductions
-        )
+        slots = sum(partials(node) for each in stage.fast.passes for node in each.reductions)
         self.workspace_bytes = host(
             "most * points * bytes", most=self._most_parts, bytes=integer(slots * _SLOT), **names
         )
@@ -112,26 +108,36 @@ def launch(stage: Stage, kernel: Kernel, options: Mapping[str, str], split: bool
     host = stage.host
     host.let("groups", "ceildiv(tile_count(axes, run, 1), group // team)")
     if not split:
-        stage.launch(kernel, "groups", "group", options, "tiles(axes, run, 1, (team, 1, 0, 0))")
+        stage.launch(kernel, "groups", "group", options, "tiles(axes, run, 1, (1, 0, 0))")
         return
     phase, passes = host.symbol("phase"), kernel.routine.body.passes
-    with host.scope(partial(For, phase, integer(passes + 1))):
+    skipped = [
+        host(f"phase == {number} and not need", phase=phase, need=to_host(each.need))
+        for number, each in enumerate(stage.fast.passes)
+    ]
+    runs = build.apply("not", build.any_of(skipped))
+    with host.scope(partial(For, phase, integer(passes + 1))), _only_if(host, runs):
         host.bind(phase=phase, partials_at=stage.partials_at)
         # Without a sweep, the last launch only has to combine the parts and write.
         spread = "parts" if stage.sweep else f"(parts if phase < {passes} else 1)"
-        nest = f"tiles(axes, run, 1, (team, parts, phase, partials_at // {_SLOT}))"
+        nest = f"tiles(axes, run, 1, (parts, phase, partials_at // {_SLOT}))"
         stage.launch(kernel, f"groups * {spread}", "group", {**options, "SPLIT": "1"}, nest)
 
 
-def name_slots(stage: Stage) -> None:
-    """Names `slots`: the least of `GPU_HELD` that is enough for `vectors`, or 0."""
-    stage.host.let("power", "power_of_two(2 * vectors - 1)")
-    stage.host.let(
-        "slots",
-        f"0 if vectors > {GPU_HELD[-1]} else power // 4 * 3 if vectors <= power // 4 * 3 else power",
-    )
+def _only_if(host: Builder, condition: Expr) -> AbstractContextManager[None]:
+    return nullcontext() if condition is TRUE else host.scope(partial(If, condition))
 
 
-def held_values(routine: Routine, gpu: tuple[int, ...], cpu: tuple[int, ...]) -> dict[str, dict[str, tuple[int, ...]]]:
-    """The HELD knob, for a routine that has something to hold."""
-    return {"gpu": {"HELD": (0, *gpu)}, "cpu": {"HELD": (0, *cpu)}} if routine.body.held else {"gpu": {}, "cpu": {}}
+def held_knobs(routine: Routine, more: tuple[int, ...] = ()) -> dict[str, dict[str, tuple[int, ...]]]:
+    """The values of HELD in each form, with `more` on a GPU."""
+    return {"gpu": {"HELD": (0, *_GPU_HELD, *more)}, "cpu": {"HELD": (0, caches.held_vectors(routine))}}
+
+
+def held_knob(stage: Stage, kernel: Kernel, vectors: str, on_gpu: str) -> Guard:
+    """Names `vectors` and `held`. The formula for a GPU has `slots`: the least value that is enough, or 0."""
+    host, most = stage.host, caches.held_vectors(kernel.routine)
+    host.let("vectors", vectors)
+    host.let("power", "power_of_two(2 * vectors - 1)")
+    host.let("slots", f"0 if vectors > {_GPU_HELD[-1]} else power // 4 * 3 if vectors <= power // 4 * 3 else power")
+    stage.knob(kernel.name, "HELD", f"({on_gpu}) if gpu else {most} if vectors <= {most} else 0")
+    return host.guard("held == 0 or vectors <= held", "its loops are too long to hold")

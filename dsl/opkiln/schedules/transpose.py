@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from opkiln.host.intrinsics import item_size
 from opkiln.ir import build
 from opkiln.ir.expressions import Expr
 from opkiln.schedules import caches
 from opkiln.schedules.stage import Kernel, Routine, Stage
-from opkiln.schedules.vectors import Strides
+from opkiln.schedules.vectors import RAGGED, Strides, ragged_knob
 
 _KNOBS = {
     "cpu": {"VEC": (4, 8, 16), "STEP": (0, 1), "WOVEN": (0, 2, 3, 4), **caches.STREAM},
-    "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64)},
+    "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64), **RAGGED},
 }
 
 
@@ -48,7 +49,6 @@ def attempt(stage: Stage, routine: Routine) -> None:
     legal = [
         *stage.assumptions(),
         host.guard("read_axis > 0", "its reads and its write are contiguous along the same axis"),
-        host.guard("not gpu or tile * tile >= 256 * vec", "the pinned VEC is too wide for the tile"),
         host.guard("woven == 0 or (weaves and woven == axes[1])", "the output does not interleave WOVEN rows"),
         host.guard("step == 0 or dense", "the strides do not have the pinned STEP"),
         host.guard(
@@ -62,9 +62,12 @@ def attempt(stage: Stage, routine: Routine) -> None:
     ]
     with stage.attempt(kernel, legal, profitable):
         options = {"VEC": "vec", "STEP": "step", "TILE": "tile", "WOVEN": "woven"}
+        options |= ragged_knob(stage, kernel.name, "axes[0]", "axes[1]")
         in_lines = "woven > 0 or (vec * item >= 64 and aligned(write_axes, write, 1, (), vec))"
         options |= caches.options(stage, kernel.name, caches.NEAR, "size(extent)", host(in_lines, write=write))
         host.let("run", "4096 if woven > 0 else tile")
-        nest = "tiles(axes, run, tile, (1, 1, 0, 0))"
-        stage.launch(kernel, "tile_count(axes, run, tile)", "256 if gpu else 1", options, nest)
+        nest = "tiles(axes, run, tile, (1, 0, 0))"
+        host.let("stacked", "4 // out if gpu and vec >= 4 and out < 4 else 1", out=item_size(strides.writes[0].type))
+        group = "min(tile * tile // (vec * stacked), 256) if gpu else 1"
+        stage.launch(kernel, "tile_count(axes, run, tile)", group, {**options, "STACKED": "stacked"}, nest)
     host.bind(axes=written)

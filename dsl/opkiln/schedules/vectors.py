@@ -16,6 +16,14 @@ from opkiln.schedules.stage import Stage
 
 CPU_WIDTHS = (4, 8, 16)
 GPU_WIDTHS = (1, 2, 4, 8, 16)
+RAGGED = {"RAGGED": (0, 1)}
+
+
+def ragged_knob(stage: Stage, kernel: str, *lengths: str) -> dict[str, str]:
+    """Whether a GPU's kernel has the code for partial vectors, which takes many registers even where it never runs."""
+    stage.knob(kernel, "RAGGED", "0")
+    needed = " or ".join(f"{length} % vec != 0" for length in lengths)
+    return {"RAGGED": f"1 if gpu and ({needed}) else ragged"}
 
 
 class Strides:
@@ -38,8 +46,11 @@ class Strides:
         tests = (self._where_built(access, host(test, step=self.step(access))) for access in accesses)
         return build.all_of(dict.fromkeys(tests))
 
-    def aligned(self, accesses: list[Access], width: str, unless: str = "False") -> Expr:
-        """Whether every vector of these accesses starts at a multiple of its width, `unless` a formula of `step`."""
+    def aligned(self, accesses: list[Access], width: str, unless: str = "False", like: Access | None = None) -> Expr:
+        """Whether every vector of these accesses starts at a multiple of its width, `unless` a formula of `step`.
+
+        With `like`, whether they all start as far past one as the vectors of that access do.
+        """
         stage, tests = self._stage, []
         in_row = self._lanes.along == "shared"
         for access in accesses:
@@ -48,10 +59,11 @@ class Strides:
                 for term, factor in zip(access.terms, access.factors, strict=True)
                 if not (isinstance(term, Index) and self._lanes.vary(term))
             ]
+            form = stage.form(stage.fast, access.form)
             test = stage.host(
                 f"{unless} or aligned(axes, form, {int(not in_row)}, others, {width})",
                 step=self.step(access),
-                form=stage.form(stage.fast, access.form),
+                form=build.sub(form, stage.form(stage.fast, like.form)) if like else form,
                 others=build.pack(*others),
             )
             tests.append(self._where_built(access, test))
@@ -64,12 +76,12 @@ class Strides:
         sizes = dict.fromkeys(item_size(access.type) for access in (*self.reads, *self.writes))
         return reduce(lambda a, b: build.apply("max", a, b), sizes) if sizes else integer(4)
 
-    def step_knob(self, kernel: str, largest: int = 1) -> Guard:
+    def step_knob(self, kernel: str, largest: int = 1, aligned: Expr | None = None) -> Guard:
         """Names `step`: reads take every STEP-th element and writes every one, aligned on a GPU; 0 is any."""
         host = self._stage.host
         unit = self.every(self.writes, "step == 1")
         ones = build.all_of([unit, self.every(self.reads, "step == 1")])
-        aligned = self.aligned([*self.reads, *self.writes], "vec")
+        aligned = aligned or self.aligned([*self.reads, *self.writes], "vec")
         host.let("dense", "ones and (not gpu or aligned)", ones=ones, aligned=aligned)
         best = "1 if dense else 0"
         if largest == 2:

@@ -61,6 +61,8 @@ class Programs:
         self._options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if "cl_nv_device_attribute_query" in device.extensions:
+            self._options.append(f"-DNVIDIA={device.compute_capability_major_nv}{device.compute_capability_minor_nv}")
         self._preamble = ""
         if drivers.kind(device) == "simulator":
             # Oclgrind ignores -w, and cannot run what LLVM makes of an inlined function with `restrict`.
