@@ -16,7 +16,7 @@ from opkiln_runtime.translation import for_device
 Knobs = dict[tuple[str, str], int]
 
 # These record what the planner has proved about one call, so they cannot be carried over to others.
-_PROOFS = ("INDEX", "STEP")
+_PROOFS = ("INDEX", "RANK", "RAGGED", "STEP")
 # A smaller gain than this, or than the spread, may be noise.
 _LEAST_GAIN = 0.03
 

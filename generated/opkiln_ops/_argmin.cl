@@ -99,7 +99,7 @@ INLINE void argmin_column_at(
     if (RUNS(0)) {
         EACH_STEP(k, g->N, {
             const ix sum = g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * k;
-            const T_t_v x_read = (interior || 0 <= sum) && (interior || sum < g->N) ? READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at), (interior || 0 <= sum) && (interior || sum < g->N));
             CONSIDER(T_wide_t_v, MIN, argmin_of_best, argmin_of, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(ix_v, k), SPLAT(truth_v, due));
         })
     }

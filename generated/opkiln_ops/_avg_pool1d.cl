@@ -79,7 +79,7 @@ INLINE void avg_pool1d_stencil_at(
         UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
             const ix sum = left + v * (ix)OPT_dilation_0;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
             const T_wide_t_v chosen = test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
             CLIMB(T_derived1_t_v, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
         }
@@ -94,7 +94,7 @@ INLINE void avg_pool1d_stencil_at(
                 UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                     const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
                     const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
-                    const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                     const T_wide_t_v chosen_2 = test_2 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                     CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
                 }

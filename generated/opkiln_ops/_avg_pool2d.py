@@ -126,7 +126,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and (part_9 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_9) and (part_10 or planning.step(axes, y_at, 0) == 1)) and (part_11 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_11) and (part_10 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, steady)
             across = call.knob(f"avg_pool2d_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"avg_pool2d_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"avg_pool2d_stencil_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             part_12 = planning.step(axes_2, x_at, 0) == 1
             part_13 = planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec)
@@ -145,17 +145,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"avg_pool2d_stencil_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"avg_pool2d_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"avg_pool2d_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"avg_pool2d_stencil_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, window_extent, steady, 3) else 1
+                part_14 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_14) if planning.is_steady(axes_3, window_extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"avg_pool2d_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"avg_pool2d_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_avg_pool2d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "OPT_kernel_1": planning.at(kernel, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_avg_pool2d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "OPT_kernel_1": planning.at(kernel, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
@@ -166,13 +168,13 @@ def plan(call: Call) -> None:
             in_words_2 = widest <= planning.at(axes, 0) and (part_9 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_9) and (part_10 or planning.step(axes, y_at, 0) == 1)) and (part_11 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_11) and (part_10 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            part_14 = planning.step(axes_4, x_at, 0) == 1
-            part_15 = planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec_2)
-            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (part_14 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_14)) and (not target.gpu or (part_15 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_15) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
-            part_16 = planning.step(axes_4, x_at, 0) == 2
-            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (part_16 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_16))
+            part_15 = planning.step(axes_4, x_at, 0) == 1
+            part_16 = planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec_2)
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (part_15 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_15)) and (not target.gpu or (part_16 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_16) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            part_17 = planning.step(axes_4, x_at, 0) == 2
+            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (part_17 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_17))
             step_2 = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -186,17 +188,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, window_extent, steady, 3) else 1
+                part_14 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_14) if planning.is_steady(axes_5, window_extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"avg_pool2d_stencil_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"avg_pool2d_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_avg_pool2d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "OPT_kernel_1": planning.at(kernel, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_avg_pool2d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "OPT_kernel_1": planning.at(kernel, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),

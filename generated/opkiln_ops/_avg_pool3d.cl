@@ -101,7 +101,7 @@ INLINE void avg_pool3d_stencil_at(
                 UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
                     const ix sum_3 = left + v * (ix)OPT_dilation_2;
                     const truth test_3 = test_2 && ((interior || 0 <= sum_3) && (interior || sum_3 < g->W));
-                    const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                     const T_wide_t_v chosen = test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                     CLIMB(T_derived1_t_v, sum_of_2_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t_v, T_wide_t_v, chosen, 1.0f, 0));
                 }
@@ -130,7 +130,7 @@ INLINE void avg_pool3d_stencil_at(
                         UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
                             const ix sum_6 = left + v2 * (ix)OPT_dilation_2;
                             const truth test_6 = test_5 && ((interior || 0 <= sum_6) && (interior || sum_6 < g->W));
-                            const T_t_v x_read_2 = test_6 ? READ(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                            const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
                             const T_wide_t_v chosen_2 = test_6 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                             CLIMB(T_wide_t_v, sum_of_4_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
                         }

@@ -41,7 +41,7 @@ INLINE T_t_v batch_norm_transpose_at(
     const T_t_v mean_read = READ(T_t_v, mean, AT(g->mean_at), STEP_OF(g->mean_at));
     T_wide_t_v chosen;
     if (OPT_has_gamma) {
-        const T_t_v gamma_read = OPT_has_gamma ? READ(T_t_v, gamma, AT(g->gamma_at), STEP_OF(g->gamma_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v gamma_read = READ_WHEN(T_t_v, gamma, AT(g->gamma_at), STEP_OF(g->gamma_at), OPT_has_gamma);
         chosen = WIDEN(T_t_v, gamma_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
@@ -50,7 +50,7 @@ INLINE T_t_v batch_norm_transpose_at(
     const T_wide_t_v factor = chosen * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
     T_wide_t_v chosen_2;
     if (OPT_has_beta) {
-        const T_t_v beta_read = OPT_has_beta ? READ(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v beta_read = READ_WHEN(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at), OPT_has_beta);
         chosen_2 = WIDEN(T_t_v, beta_read, 1.0f, 0);
     } else {
         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -319,7 +319,7 @@ INLINE void batch_norm_map_masked_at(
     const T_t_v mean_read = READ(T_t_v, mean, AT(g->mean_at), STEP_OF(g->mean_at));
     T_wide_t_v chosen;
     if (OPT_has_gamma) {
-        const T_t_v gamma_read = OPT_has_gamma ? READ(T_t_v, gamma, AT(g->gamma_at), STEP_OF(g->gamma_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v gamma_read = READ_WHEN(T_t_v, gamma, AT(g->gamma_at), STEP_OF(g->gamma_at), OPT_has_gamma);
         chosen = WIDEN(T_t_v, gamma_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
@@ -328,7 +328,7 @@ INLINE void batch_norm_map_masked_at(
     const T_wide_t_v factor = chosen * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
     T_wide_t_v chosen_2;
     if (OPT_has_beta) {
-        const T_t_v beta_read = OPT_has_beta ? READ(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v beta_read = READ_WHEN(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at), OPT_has_beta);
         chosen_2 = WIDEN(T_t_v, beta_read, 1.0f, 0);
     } else {
         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);

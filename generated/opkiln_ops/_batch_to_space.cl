@@ -8,6 +8,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
 //   -DOPT_block_0                  an integer
 //   -DOPT_block_1                  an integer
 // and with the options that the prelude lists.
@@ -19,6 +20,8 @@ enum { is_NCHW, is_NHWC };
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -50,9 +53,10 @@ INLINE void batch_to_space_map_at(
     const truth test_4 = 0 <= source && test && (0 <= floordiv_of && test_2) && (0 <= floordiv_of_2 && test_3);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = test_4 ? READ(T_t_v, x, AT(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, STEP_OF(g->x_at), test_4);
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         REPORT(interior ? 0 : test && test_2 && test_3 ? 0 : 1);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
     }
 }
 #endif
@@ -127,8 +131,9 @@ INLINE void batch_to_space_map_masked_at(
     const truth_v test_4 = ((MASK(ix_v, 0 <= source) & test) & (MASK(ix_v, 0 <= floordiv_of) & test_2)) & (MASK(ix_v, 0 <= floordiv_of_2) & test_3);
     EACH_LAYER {
         const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4, test_4);
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         REPORT_LANES(interior ? SPLAT(i32_v, 0) : (test & test_2) & test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
     }
 }
 #endif
@@ -188,6 +193,8 @@ ENTRY(batch_to_space_map_masked)(const Geometry geometry, __global const T_t *re
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -217,8 +224,9 @@ INLINE void batch_to_space_general_at(
     const truth test_3 = floordiv_of_2 < g->W;
     const truth test_4 = 0 <= source && test && (0 <= floordiv_of && test_2) && (0 <= floordiv_of_2 && test_3);
     const T_t x_read = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4) : (T_t)0;
+    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(test && test_2 && test_3 ? 0 : 1);
-    SET(T_t, y, AT(g->y_at), MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), chosen);
 }
 #endif
 

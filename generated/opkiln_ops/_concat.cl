@@ -7,6 +7,8 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
+//   -DOPT_rescales_2               0 | 1
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
@@ -14,6 +16,8 @@
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot a_scale, a_zero_point, y_scale, y_zero_point, b_scale, b_zero_point;
@@ -30,9 +34,10 @@ INLINE T_t_v concat_map_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at), test);
+    const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : a_read;
     const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at), (SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & (SPLAT(truth_v, interior) | LANES_IN(g->box_3)));
-    const T_t_v chosen = SELECT(T_t_v, test, MOVE(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)), MOVE(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-    return chosen;
+    const T_t_v chosen_2 = OPT_rescales_2 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : b_read;
+    return SELECT(T_t_v, test, chosen, chosen_2);
 }
 #endif
 
@@ -179,6 +184,8 @@ ENTRY(concat_map)(const Geometry geometry, __global const T_t *restrict a, __glo
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot a_scale, a_zero_point, y_scale, y_zero_point, b_scale, b_zero_point;
@@ -195,16 +202,18 @@ INLINE void concat_general_at(
 ) {
     const ix k = AT(g->k_at);
     const truth test = k < g->M;
-    T_t chosen;
+    T_t chosen_3;
     if (test) {
         const T_t a_read = test ? ELEMENT(T_t, a, AT(g->a_at)) : (T_t)0;
-        chosen = MOVE(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : a_read;
+        chosen_3 = chosen;
     } else {
         const ix difference = k - g->M;
         const T_t b_read = 0 <= difference && difference < g->N ? ELEMENT(T_t, b, AT(g->b_at)) : (T_t)0;
-        chosen = MOVE(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t chosen_2 = OPT_rescales_2 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : b_read;
+        chosen_3 = chosen_2;
     }
-    SET(T_t, y, AT(g->y_at), chosen);
+    SET(T_t, y, AT(g->y_at), chosen_3);
 }
 #endif
 

@@ -83,7 +83,7 @@ INLINE void conv2d_1_contraction_at(
     if (!OPT_has_bias) {
         chosen_3 = chosen;
     } else {
-        const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+        const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
@@ -771,7 +771,7 @@ INLINE void conv2d_1_column_at(
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth test_3 = test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q)) && test;
-                    const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
@@ -805,7 +805,7 @@ INLINE void conv2d_1_column_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+            const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
@@ -985,7 +985,7 @@ INLINE void conv2d_1_column_masked_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+            const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
@@ -1315,7 +1315,7 @@ INLINE void conv2d_2_contraction_at(
     if (!OPT_has_bias) {
         chosen_3 = chosen;
     } else {
-        const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+        const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
@@ -2003,7 +2003,7 @@ INLINE void conv2d_2_column_at(
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth test_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->P) && test && test_2;
-                    const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
@@ -2037,7 +2037,7 @@ INLINE void conv2d_2_column_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+            const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
@@ -2217,7 +2217,7 @@ INLINE void conv2d_2_column_masked_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t_v bias_read = OPT_has_bias ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+            const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
@@ -3095,7 +3095,7 @@ INLINE void conv2d_3_row_at(
                     } else {
                         chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
                     }
-                    const T_t_v w_read = test_2 ? READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0), test_2);
                     T_derived2_t_v chosen_5;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
@@ -3269,7 +3269,7 @@ INLINE void conv2d_3_column_at(
                     const ix chosen_3 = OPT_layout == is_NCHW ? sum_3 : sum;
                     const truth test_4 = 0 <= chosen_2 && chosen_2 < g->P && ((interior || 0 <= chosen_3) && (interior || chosen_3 < g->Q));
                     const truth test_5 = test_4 && test_3;
-                    const T_t_v x_read = test_5 ? READ(T_t_v, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_5);
                     T_derived2_t_v chosen_4;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
@@ -3277,7 +3277,7 @@ INLINE void conv2d_3_column_at(
                     } else {
                         chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, test_5 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0);
                     }
-                    const T_t_v w_read = test_2 ? READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at), test_2);
                     T_derived2_t_v chosen_5;
                     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
@@ -3303,7 +3303,7 @@ INLINE void conv2d_3_column_at(
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
         } else {
-            const B_t_v bias_read = OPT_has_bias && test_2 ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+            const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived6_t_v sum_4 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));

@@ -184,6 +184,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent, (*y_at, *bias_at)), *planning.place_forms(left_axes, extent, left_forms), *planning.place_forms(right_axes, extent, w_at))
+                rank = call.knob(f"conv2d_1_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_1_contraction_{form_name}",
                     "contraction",
@@ -216,10 +217,11 @@ def plan(call: Call) -> None:
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
             part_5 = (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0))
             part_6 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
             whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_2) and planning.aligned(axes, w_at_2, 0, part_6, vec_2))
-            group_2 = call.knob(f"conv2d_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv2d_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if KW <= 16 else 8 * vec_2
+            group_2 = call.knob(f"conv2d_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv2d_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_2)))))
             step = call.knob(f"conv2d_1_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -243,10 +245,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"conv2d_1_split_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"conv2d_1_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"conv2d_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_conv2d_1_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_conv2d_1_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -254,10 +257,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
             whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_3) and planning.aligned(axes, w_at_2, 0, part_6, vec_3))
-            group_3 = call.knob(f"conv2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"conv2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if KW <= 16 else 8 * vec_3
+            group_3 = call.knob(f"conv2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"conv2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_3)))))
             step_2 = call.knob(f"conv2d_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -278,10 +282,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_1_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"conv2d_1_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_1_row_{form_name}",
                     "row",
-                    {"BUILD_conv2d_1_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv2d_1_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -315,10 +320,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"conv2d_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"conv2d_1_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"conv2d_1_split_column_{form_name}",
                         "split",
-                        {"BUILD_conv2d_1_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_conv2d_1_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -345,10 +351,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_5)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"conv2d_1_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_1_column_{form_name}",
                     "column",
-                    {"BUILD_conv2d_1_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_1_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -374,10 +381,11 @@ def plan(call: Call) -> None:
                 run = vec_6 if target.gpu else vec_6 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_6 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_6 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_6)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_6, team_5))
+                rank = call.knob(f"conv2d_1_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_1_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv2d_1_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_1_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_6,
                     geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -477,6 +485,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent, (*y_at, *bias_at)), *planning.place_forms(left_axes, extent, left_forms), *planning.place_forms(right_axes, extent, w_at))
+                rank = call.knob(f"conv2d_2_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_2_contraction_{form_name}",
                     "contraction",
@@ -509,10 +518,11 @@ def plan(call: Call) -> None:
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
             part_5 = (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3))
             part_6 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
             whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_2) and planning.aligned(axes, w_at_2, 0, part_6, vec_2))
-            group_2 = call.knob(f"conv2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if KW <= 16 else 8 * vec_2
+            group_2 = call.knob(f"conv2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_2)))))
             step = call.knob(f"conv2d_2_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -536,10 +546,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"conv2d_2_split_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"conv2d_2_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"conv2d_2_split_row_{form_name}",
                         "split",
-                        {"BUILD_conv2d_2_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_conv2d_2_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -547,10 +558,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
             whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_3) and planning.aligned(axes, w_at_2, 0, part_6, vec_3))
-            group_3 = call.knob(f"conv2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"conv2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if KW <= 16 else 8 * vec_3
+            group_3 = call.knob(f"conv2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"conv2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_3)))))
             step_2 = call.knob(f"conv2d_2_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -571,10 +583,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_2_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"conv2d_2_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_2_row_{form_name}",
                     "row",
-                    {"BUILD_conv2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -608,10 +621,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"conv2d_2_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"conv2d_2_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"conv2d_2_split_column_{form_name}",
                         "split",
-                        {"BUILD_conv2d_2_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_conv2d_2_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -638,10 +652,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_2_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_5)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"conv2d_2_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_2_column_{form_name}",
                     "column",
-                    {"BUILD_conv2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -667,10 +682,11 @@ def plan(call: Call) -> None:
                 run = vec_6 if target.gpu else vec_6 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_6 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_2_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_6 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_6)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_6, team_5))
+                rank = call.knob(f"conv2d_2_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_2_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_6,
                     geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -804,6 +820,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent, (*y_at, *p_high_at, *p_low_at, *r_high_at, *r_low_at, *bias_at)), *planning.place_forms(left_axes, extent, left_forms), *planning.place_forms(right_axes, extent, right_forms))
+                rank = call.knob(f"conv2d_3_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_3_contraction_{form_name}",
                     "contraction",
@@ -847,10 +864,11 @@ def plan(call: Call) -> None:
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
             part_37 = (part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0))
             part_38 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (1 if not (part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_37, widest) and planning.aligned(axes, w_at_2, 0, part_38, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_37, 8) and planning.aligned(axes, w_at_2, 0, part_38, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_37, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_38, widest) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            vec_2 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (1 if not (part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_37, widest) and planning.aligned(axes, w_at_2, 0, part_38, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_37, 8) and planning.aligned(axes, w_at_2, 0, part_38, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_37, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_38, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
             whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_37, vec_2) and planning.aligned(axes, w_at_2, 0, part_38, vec_2))
-            group_2 = call.knob(f"conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if KW <= 16 else 8 * vec_2
+            group_2 = call.knob(f"conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_37, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_38, vec_2)))))
             step = call.knob(f"conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
@@ -871,10 +889,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_3_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                rank = call.knob(f"conv2d_3_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_3_row_{form_name}",
                     "row",
-                    {"BUILD_conv2d_3_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv2d_3_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -904,10 +923,11 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_3 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"conv2d_3_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_3_column_{form_name}",
                     "column",
-                    {"BUILD_conv2d_3_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_3_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -935,10 +955,11 @@ def plan(call: Call) -> None:
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_3_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
+                rank = call.knob(f"conv2d_3_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_3_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv2d_3_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_3_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),

@@ -592,7 +592,7 @@ INLINE void conv_transpose2d_1_column_at(
             const ix chosen_2 = OPT_layout == is_NCHW ? sum : i;
             const ix chosen_3 = OPT_layout == is_NCHW ? j : sum;
             const truth test_3 = (interior || 0 <= chosen_2) && (interior || chosen_2 < g->P) && test_2 && ((interior || 0 <= chosen_3) && (interior || chosen_3 < g->R));
-            const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + c * g->x_per_c, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + c * g->x_per_c, STEP_OF(g->x_at), test_3);
             T_derived1_t_v chosen_4;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
@@ -600,7 +600,7 @@ INLINE void conv_transpose2d_1_column_at(
             } else {
                 chosen_4 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
             }
-            const T_t_v w_read = (interior || 0 <= sum) && (interior || sum < g->I) ? READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (interior || 0 <= sum) && (interior || sum < g->I));
             T_derived1_t_v chosen_5;
             if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
@@ -1094,7 +1094,7 @@ INLINE void conv_transpose2d_2_column_at(
                 const truth test_9 = floordiv_of_2 < g->KH;
                 const ix difference_2 = i - s;
                 const truth test_10 = 0 <= difference_2 && difference_2 < g->H;
-                const T_derived0_t_v stamps_read = test_4 && (0 <= floordiv_of_2 && test_9) && test_7 && test_10 && test_6 ? READ(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, STEP_OF(g->stamps_at)) : SPLAT(T_derived0_t_v, (T_derived0_t)0);
+                const T_derived0_t_v stamps_read = READ_WHEN(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, STEP_OF(g->stamps_at), test_4 && (0 <= floordiv_of_2 && test_9) && test_7 && test_10 && test_6);
                 if (MOD(ix, sum_2, (ix)OPT_dilation_0) == 0 && test_8) CLIMB(T_derived0_t_v, sum_of_so_far, test_3 && test_9 && test_5 && test_10 && test_6 ? stamps_read : SPLAT(T_derived0_t_v, (T_derived0_t)0));
             }
             T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
@@ -1111,7 +1111,7 @@ INLINE void conv_transpose2d_2_column_at(
         if (!OPT_has_bias) {
             chosen_4 = chosen_2;
         } else {
-            const B_t_v bias_read = OPT_has_bias && ((interior || 0 <= o) && test_11) ? READ(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(B_t_v, (B_t)0);
+            const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && ((interior || 0 <= o) && test_11));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
                 const B_derived5_t_v sum_3 = ADD(B_derived5_t_v, CONVERT(B_derived5_t_v, i64_v, CONVERT(i64_v, T_derived0_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t_v, B_wide_t_v, bias_value, 1.0f, 0));

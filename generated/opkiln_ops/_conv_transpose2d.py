@@ -198,6 +198,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, stamps_at), *planning.place_forms(left_axes, extent_2, left_forms), *planning.place_forms(right_axes, extent_2, right_forms))
+                rank = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_1_contraction_{form_name}",
                     "contraction",
@@ -235,10 +236,11 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_5, part_6), *planning.span_join(part_6, part_7), *planning.span_join(part_7, part_5), 0, C - 1, *part_5))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((I_, M, KH, KW), w.strides, w.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (1 if not (part + part_2 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and C > 1024 else 1) if target.gpu else 16 if C > 8 else 8)
+            vec_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (1 if not (part + part_2 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
             whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if C <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv_transpose2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 4 if C <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if C <= 16 else 8 * vec_2
+            group_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), 128), 256 if C <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv_transpose2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = part + part_2 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
             step = call.knob(f"conv_transpose2d_1_row_{form_name}", "STEP", 1 if dense else 0)
@@ -259,10 +261,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(C, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_1_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                rank = call.knob(f"conv_transpose2d_1_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_1_row_{form_name}",
                     "row",
-                    {"BUILD_conv_transpose2d_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv_transpose2d_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -292,10 +295,11 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_3)) and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"conv_transpose2d_1_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_1_column_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -323,10 +327,11 @@ def plan(call: Call) -> None:
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_4)) and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
+                rank = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_1_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -394,8 +399,9 @@ def plan(call: Call) -> None:
             fields = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values)
             vec = call.knob(f"conv_transpose2d_2_row_{form_name}", "VEC", (4 if part % 4 == 0 else 1) if target.gpu else 16 if part > 8 else 8)
             whole = planning.mod(part, vec) == 0
-            group = call.knob(f"conv_transpose2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv_transpose2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part, 4 if part <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            share = 4 if part <= 16 else 8 * vec
+            group = call.knob(f"conv_transpose2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part, share) - 1), 128), 256 if part <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv_transpose2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part, share) - 1), group), group) if target.gpu else 1)
             dense = not target.gpu or whole
             step = call.knob(f"conv_transpose2d_2_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"conv_transpose2d_2_row_{form_name}", "INDEX", 32) if narrow else 64
@@ -414,10 +420,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                rank = call.knob(f"conv_transpose2d_2_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_2_row_{form_name}",
                     "row",
-                    {"BUILD_conv_transpose2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(False), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv_transpose2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(False), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -447,10 +454,11 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_2 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                rank = call.knob(f"conv_transpose2d_2_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_2_column_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -478,10 +486,11 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_3 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["B"]], planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                rank = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_2_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),

@@ -7,6 +7,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
@@ -14,6 +15,8 @@
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -28,7 +31,8 @@ INLINE T_t_v copy_map_at(
     const Point p, const int live, const bool interior
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+    return chosen;
 }
 #endif
 
@@ -174,6 +178,8 @@ ENTRY(copy_map)(const Geometry geometry, __global const T_t *restrict x, __globa
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -188,7 +194,8 @@ INLINE void copy_general_at(
     const Point p
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
-    SET(T_t, y, AT(g->y_at), MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+    SET(T_t, y, AT(g->y_at), chosen);
 }
 #endif
 

@@ -296,7 +296,7 @@ INLINE void crop_resize_map_at(
                 const ix value = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
                 const ix value_2 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
                 const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
-                const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at), test_3);
                 const T_wide_t_v my_nearest = test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                 chosen_3 = CAST(f32_v, my_nearest);
             } else {
@@ -306,22 +306,22 @@ INLINE void crop_resize_map_at(
                 const ix value_4 = CAST(ix, left);
                 const truth test_6 = 0 <= value_4 && value_4 < g->W;
                 const truth test_7 = test_5 && test_6;
-                const T_t_v x_read_2 = test_7 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at), test_7);
                 const f32_v value_5 = CAST(f32_v, test_7 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
                 const f32 difference = 1.0f - across;
                 const ix value_6 = CAST(ix, ADD(i32, left, 1));
                 const truth test_8 = 0 <= value_6 && value_6 < g->W;
                 const truth test_9 = test_5 && test_8;
-                const T_t_v x_read_3 = test_9 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at), test_9);
                 const f32_v sum = value_5 * difference + CAST(f32_v, test_9 ? WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)) * across;
                 const f32_v upper = test_4 ? value_5 : sum;
                 const ix value_7 = CAST(ix, ADD(i32, top, 1));
                 const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
                 const truth test_11 = test_10 && test_6;
-                const T_t_v x_read_4 = test_11 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at), test_11);
                 const f32_v value_8 = CAST(f32_v, test_11 ? WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
                 const truth test_12 = test_10 && test_8;
-                const T_t_v x_read_5 = test_12 ? READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_5 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at), test_12);
                 const f32_v sum_2 = value_8 * difference + CAST(f32_v, test_12 ? WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)) * across;
                 const f32_v lower = test_4 ? value_8 : sum_2;
                 chosen_3 = down == 0.0f ? upper : upper * (1.0f - down) + lower * down;

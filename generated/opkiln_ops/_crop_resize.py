@@ -74,12 +74,12 @@ def plan(call: Call) -> None:
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, boxes_at, 0) == 1 and planning.step(axes_2, boxes_at_2, 0) == 1 and planning.step(axes_2, boxes_at_3, 0) == 1 and planning.step(axes_2, boxes_at_4, 0) == 1 and planning.step(axes_2, batch_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
             item = max(4, planning.BYTES[call.types["I"]])
-            widest = max(planning.floordiv(16, item), 4)
+            widest = 4 if item >= 4 else 8
             vec = call.knob(f"crop_resize_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, boxes_at, 1, (), widest) and planning.aligned(axes_2, boxes_at_2, 1, (), widest) and planning.aligned(axes_2, boxes_at_3, 1, (), widest) and planning.aligned(axes_2, boxes_at_4, 1, (), widest) and planning.aligned(axes_2, batch_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, boxes_at, 1, (), 4) and planning.aligned(axes_2, boxes_at_2, 1, (), 4) and planning.aligned(axes_2, boxes_at_3, 1, (), 4) and planning.aligned(axes_2, boxes_at_4, 1, (), 4) and planning.aligned(axes_2, batch_at, 1, (), 4)) else 1) if target.gpu else 16 if item <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, boxes_at, 1, (), vec) and planning.aligned(axes_2, boxes_at_2, 1, (), vec) and planning.aligned(axes_2, boxes_at_3, 1, (), vec) and planning.aligned(axes_2, boxes_at_4, 1, (), vec) and planning.aligned(axes_2, batch_at, 1, (), vec))))
             step = call.knob(f"crop_resize_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * item <= target.local_bytes // 2
-            tile = call.knob(f"crop_resize_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"crop_resize_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"crop_resize_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"crop_resize_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -89,7 +89,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -98,10 +100,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"crop_resize_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"crop_resize_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and math.prod(window_extent) * 4 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                rank = call.knob(f"crop_resize_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"crop_resize_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_crop_resize_transpose": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
+                    {"BUILD_crop_resize_transpose": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
@@ -120,7 +123,7 @@ def plan(call: Call) -> None:
             in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((method != "nearest" or part_4) and (method == "nearest" or part_4) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((method != "nearest" or part_6) and (method == "nearest" or part_6) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis = planning.steady_axis(axes, window_extent, steady)
             across = call.knob(f"crop_resize_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"crop_resize_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"crop_resize_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             part_7 = planning.step(axes_3, x_at, 0) == 1
             part_8 = planning.aligned(axes_3, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), vec_2)
@@ -139,17 +142,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"crop_resize_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"crop_resize_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and math.prod(window_extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"crop_resize_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"crop_resize_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, window_extent, steady, 3) else 1
+                part_9 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_9) if planning.is_steady(axes_4, window_extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"crop_resize_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"crop_resize_map_{form_name}",
                     "map",
-                    {"BUILD_crop_resize_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_crop_resize_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, ()), *fields)),
@@ -160,15 +165,15 @@ def plan(call: Call) -> None:
                 return
 
             widest_3 = planning.floordiv(16, max(item, 1))
-            part_9 = planning.step(axes, boxes_at, 0) == 0
-            part_10 = planning.step(axes, boxes_at_2, 0) == 0
-            part_11 = planning.step(axes, boxes_at_3, 0) == 0
-            part_12 = planning.step(axes, boxes_at_4, 0) == 0
-            part_13 = planning.step(axes, batch_at, 0) == 0
-            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_9 or planning.step(axes, boxes_at, 0) == 1) and (part_10 or planning.step(axes, boxes_at_2, 0) == 1) and (part_11 or planning.step(axes, boxes_at_3, 0) == 1) and (part_12 or planning.step(axes, boxes_at_4, 0) == 1) and (part_13 or planning.step(axes, batch_at, 0) == 1) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((part_9 or planning.aligned(axes, boxes_at, 1, (), widest_3)) and (part_10 or planning.aligned(axes, boxes_at_2, 1, (), widest_3)) and (part_11 or planning.aligned(axes, boxes_at_3, 1, (), widest_3)) and (part_12 or planning.aligned(axes, boxes_at_4, 1, (), widest_3)) and (part_13 or planning.aligned(axes, batch_at, 1, (), widest_3)) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_3)))
+            part_10 = planning.step(axes, boxes_at, 0) == 0
+            part_11 = planning.step(axes, boxes_at_2, 0) == 0
+            part_12 = planning.step(axes, boxes_at_3, 0) == 0
+            part_13 = planning.step(axes, boxes_at_4, 0) == 0
+            part_14 = planning.step(axes, batch_at, 0) == 0
+            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_10 or planning.step(axes, boxes_at, 0) == 1) and (part_11 or planning.step(axes, boxes_at_2, 0) == 1) and (part_12 or planning.step(axes, boxes_at_3, 0) == 1) and (part_13 or planning.step(axes, boxes_at_4, 0) == 1) and (part_14 or planning.step(axes, batch_at, 0) == 1) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((part_10 or planning.aligned(axes, boxes_at, 1, (), widest_3)) and (part_11 or planning.aligned(axes, boxes_at_2, 1, (), widest_3)) and (part_12 or planning.aligned(axes, boxes_at_3, 1, (), widest_3)) and (part_13 or planning.aligned(axes, boxes_at_4, 1, (), widest_3)) and (part_14 or planning.aligned(axes, batch_at, 1, (), widest_3)) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_3)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"crop_resize_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"crop_resize_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_3 = call.knob(f"crop_resize_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_3 = planning.step(axes_5, y_at, 0) == 1 and (planning.step(axes_5, boxes_at, 0) == 1 and planning.step(axes_5, boxes_at_2, 0) == 1 and planning.step(axes_5, boxes_at_3, 0) == 1 and planning.step(axes_5, boxes_at_4, 0) == 1 and planning.step(axes_5, batch_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_5, boxes_at, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_2, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_3, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_4, 1, (), vec_3) and planning.aligned(axes_5, batch_at, 1, (), vec_3) and planning.aligned(axes_5, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"crop_resize_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
@@ -184,17 +189,19 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
                 ragged = call.knob(f"crop_resize_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"crop_resize_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and math.prod(window_extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"crop_resize_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"crop_resize_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, window_extent, steady, 3) else 1
+                part_9 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_9) if planning.is_steady(axes_6, window_extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"crop_resize_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"crop_resize_map_masked_{form_name}",
                     "map",
-                    {"BUILD_crop_resize_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_crop_resize_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),

@@ -46,7 +46,7 @@ INLINE void cumsum_1_stencil_at(
             const ix sum = product + member;
             const ix difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at), test);
             if (sum < g->N) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0));
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
@@ -645,7 +645,7 @@ INLINE void cumsum_5_stencil_at(
             CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        const U_wide_t_v carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+        const U_wide_t_v carries_read = READ_WHEN(U_wide_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at), 0 <= floordiv_of && floordiv_of < g->host_2);
         WRITE(U_wide_t_v, carries_2, AT(g->carries_2_at), STEP_OF(g->carries_2_at), g->host != 0 ? ADD(U_wide_t_v, carries_read, sum_of) : sum_of);
     }
 }
@@ -782,7 +782,7 @@ INLINE void cumsum_6_stencil_at(
             CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        const U_wide_t_v carries_2_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step, STEP_OF(g->carries_2_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+        const U_wide_t_v carries_2_read = READ_WHEN(U_wide_t_v, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step, STEP_OF(g->carries_2_at), 0 <= floordiv_of && floordiv_of < g->host_2);
         WRITE(U_wide_t_v, carries_3, AT(g->carries_3_at), STEP_OF(g->carries_3_at), g->host != 0 ? ADD(U_wide_t_v, carries_2_read, sum_of) : sum_of);
     }
 }
@@ -925,14 +925,14 @@ INLINE void cumsum_7_stencil_at(
         UNROLL_SOME for (ix back = 0; back < 8; back++) {
             const ix difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at), test);
             if (back <= mod_of) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0));
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
         U_wide_t_v chosen;
         if (g->host != 0) {
             const ix floordiv_of = FLOORDIV(ix, n, 8);
-            const U_wide_t_v carries_3_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? READ(U_wide_t_v, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step, STEP_OF(g->carries_3_at)) : SPLAT(U_wide_t_v, (U_wide_t)0);
+            const U_wide_t_v carries_3_read = READ_WHEN(U_wide_t_v, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step, STEP_OF(g->carries_3_at), 0 <= floordiv_of && floordiv_of < g->host_2);
             chosen = ADD(U_wide_t_v, carries_3_read, sum_of);
         } else {
             chosen = sum_of;

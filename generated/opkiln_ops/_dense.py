@@ -120,6 +120,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent, (*y_at, *bias_at)), *planning.place_forms(left_axes, extent, x_at), *planning.place_forms(right_axes, extent, w_at))
+                rank = call.knob(f"dense_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"dense_contraction_{form_name}",
                     "contraction",
@@ -142,10 +143,11 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, I_ + 1048576, *forms_2, *reaches_2, *values, 0, I_ - 1))
             fields_2 = (*planning.reach((*A, I_), x.strides, x.offset), *planning.reach((O_, I_), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"dense_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            vec_2 = call.knob(f"dense_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (I_ if planning.BYTES[call.types["T"]] >= 4 else 1024) < I_ else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"dense_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"dense_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if I_ <= 16 else 8 * vec_2
+            group_2 = call.knob(f"dense_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"dense_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
             step = call.knob(f"dense_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -169,10 +171,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"dense_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"dense_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"dense_split_row_{form_name}",
                         "split",
-                        {"BUILD_dense_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_dense_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
@@ -180,10 +183,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"dense_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            vec_3 = call.knob(f"dense_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (I_ if planning.BYTES[call.types["T"]] >= 4 else 1024) < I_ else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
-            group_3 = call.knob(f"dense_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"dense_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if I_ <= 16 else 8 * vec_3
+            group_3 = call.knob(f"dense_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), 128), 256 if I_ <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"dense_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(x.strides, len(A)) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
             step_2 = call.knob(f"dense_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -204,10 +208,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(I_, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"dense_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"dense_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"dense_row_{form_name}",
                     "row",
-                    {"BUILD_dense_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_dense_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
@@ -239,10 +244,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"dense_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"dense_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"dense_split_column_{form_name}",
                         "split",
-                        {"BUILD_dense_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_dense_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
@@ -268,10 +274,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(I_, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"dense_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_5)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"dense_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"dense_column_{form_name}",
                     "column",
-                    {"BUILD_dense_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_dense_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, ()), *fields_2)),

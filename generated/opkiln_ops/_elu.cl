@@ -7,6 +7,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
@@ -31,7 +32,7 @@ INLINE T_t_v elu_map_at(
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_t_v chosen = SELECT(T_t_v, MASK(T_wide_t_v, x_value < (T_wide_t)0.0f), CONVERT(T_t_v, T_wide_t_v, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, x_value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    const T_t_v chosen = SELECT(T_t_v, MASK(T_wide_t_v, x_value < (T_wide_t)0.0f), CONVERT(T_t_v, T_wide_t_v, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, x_value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)), OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, x_value, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read);
     return chosen;
 }
 #endif
@@ -177,7 +178,7 @@ INLINE T_t elu_lookup_at(
     const Point p, const T_t element_
 ) {
     const T_wide_t value = WIDEN(T_t, element_, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_t chosen = value < (T_wide_t)0.0f ? CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : MOVE(T_t, element_, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t chosen = value < (T_wide_t)0.0f ? CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : OPT_rescales_1 ? CONVERT(T_t, T_wide_t, value, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : element_;
     return chosen;
 }
 #endif
@@ -197,7 +198,7 @@ ENTRY(elu_lookup)(const Geometry geometry, __global const T_t *restrict x, __glo
     // A work-item has one vector, and one entry to fill while that arrives.
     __local T_t table[GROUP];
     const int code = get_local_id(0), live = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    const BY_LANE(u8) codes = {AS(u8_v, READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)))};
+    const BY_LANE(i32) codes = {bytes_in(0, AS(u8_v, READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at))), false)};
     table[code] = elu_lookup_at(g, x, y, p, (T_t)code);
     barrier(CLK_LOCAL_MEM_FENCE);
     BY_LANE(T_t) values;
@@ -240,7 +241,7 @@ INLINE void elu_general_at(
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
     const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_t chosen = x_value < (T_wide_t)0.0f ? CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, x_value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t chosen = x_value < (T_wide_t)0.0f ? CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, x_value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : OPT_rescales_1 ? CONVERT(T_t, T_wide_t, x_value, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     SET(T_t, y, AT(g->y_at), chosen);
 }
 #endif

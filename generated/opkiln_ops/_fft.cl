@@ -258,7 +258,7 @@ INLINE void fft_2_map_at(
     const T_t_v re_read = READ(T_t_v, re, AT(g->re_at), STEP_OF(g->re_at));
     T_wide_t_v chosen;
     if (OPT_has_im) {
-        const T_t_v im_read = OPT_has_im ? READ(T_t_v, im, AT(g->im_at), STEP_OF(g->im_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v im_read = READ_WHEN(T_t_v, im, AT(g->im_at), STEP_OF(g->im_at), OPT_has_im);
         chosen = WIDEN(T_t_v, im_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -476,7 +476,7 @@ INLINE void fft_3_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->N;
             const truth test_2 = g->host_3 != 0 && test;
-            const T_wide_t_v p_pair_read = test_2 ? READ(T_wide_t_v, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j, STEP_OF(g->p_pair_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            const T_wide_t_v p_pair_read = READ_WHEN(T_wide_t_v, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j, STEP_OF(g->p_pair_at_2), test_2);
             const T_wide_t_v chosen_2 = test ? p_pair_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
@@ -486,7 +486,7 @@ INLINE void fft_3_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_N) * g->N;
             }
             const T_wide_t_v roots_read = READ(T_wide_t_v, roots, AT(g->roots_at) + chosen_3 * g->roots_per_step, STEP_OF(g->roots_at));
-            const T_wide_t_v q_pair_read = test_2 ? READ(T_wide_t_v, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j, STEP_OF(g->q_pair_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            const T_wide_t_v q_pair_read = READ_WHEN(T_wide_t_v, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j, STEP_OF(g->q_pair_at), test_2);
             const T_wide_t_v chosen_4 = test ? q_pair_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             const T_wide_t_v roots_read_2 = READ(T_wide_t_v, roots, AT(g->roots_at_2) + chosen_3 * g->roots_per_step, STEP_OF(g->roots_at_2));
             CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? chosen_2 * roots_read - chosen_4 * roots_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));

@@ -83,7 +83,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and (part_6 or planning.step(axes, roots_at, 0) == 1) and (part_6 or planning.aligned(axes, roots_at, 1, (), widest))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across = call.knob(f"fft_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_1_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, roots_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, roots_at, 1, (), vec))
             step = call.knob(f"fft_1_map_{form_name}", "STEP", 1 if dense else 0)
@@ -100,17 +100,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, roots_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"fft_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_1_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_1_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_1_map_{form_name}",
                     "map",
-                    {"BUILD_fft_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -121,7 +123,7 @@ def plan(call: Call) -> None:
             in_words_2 = widest <= planning.at(axes, 0) and (part_6 or planning.step(axes, roots_at, 0) == 1) and (part_6 or planning.aligned(axes, roots_at, 1, (), widest))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_1_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else (16 if widest == 8 and planning.at(axes, 0) % 16 == 0 else widest) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"fft_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else (16 if widest == 8 and planning.at(axes, 0) % 16 == 0 else widest) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_2 = planning.step(axes_4, roots_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, roots_at, 1, (), vec_2))
             step_2 = call.knob(f"fft_1_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -137,17 +139,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"fft_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, roots_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"fft_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_1_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_7 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -215,10 +219,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"fft_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, p_pair_at, 1, (), vec) and planning.aligned(axes_2, q_pair_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"fft_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_2_map_{form_name}",
                     "map",
-                    {"BUILD_fft_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_im": planning.option(im is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_im": planning.option(im is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -279,10 +284,11 @@ def plan(call: Call) -> None:
                 widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
                 part_13 = (part_7 * runs * part_5, part_7)
                 part_14 = (part_8 * runs * part_5, part_8)
-                vec = call.knob(f"fft_3_row_{form_name}", "VEC", (1 if not (part_7 * runs == 1 and part_8 * runs == 1) else widest if planning.mod(part_5, widest) == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, widest) and planning.aligned(axes, q_pair_at, 0, part_14, widest)) else widest // 2 if part_5 % 8 == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, 8) and planning.aligned(axes, q_pair_at, 0, part_14, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(p_pair_at_2, p_pair_at_2), 0, part_13, widest) and planning.aligned(axes, planning.sub(q_pair_at, p_pair_at_2), 0, part_14, widest) and part_5 > 1024 else 1) if target.gpu else 16 if part_5 > 8 else 8)
+                vec = call.knob(f"fft_3_row_{form_name}", "VEC", (1 if not (part_7 * runs == 1 and part_8 * runs == 1) else widest if planning.mod(part_5, widest) == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, widest) and planning.aligned(axes, q_pair_at, 0, part_14, widest)) else widest // 2 if part_5 % 8 == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, 8) and planning.aligned(axes, q_pair_at, 0, part_14, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(p_pair_at_2, p_pair_at_2), 0, part_13, widest) and planning.aligned(axes, planning.sub(q_pair_at, p_pair_at_2), 0, part_14, widest) and (part_5 if planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 else 1024) < part_5 else 1) if target.gpu else 16 if part_5 > 8 else 8)
                 whole = planning.mod(part_5, vec) == 0 and (planning.aligned(axes, p_pair_at_2, 0, part_13, vec) and planning.aligned(axes, q_pair_at, 0, part_14, vec))
-                group = call.knob(f"fft_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_5 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_5, 4 if part_5 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                share = 4 if part_5 <= 16 else 8 * vec
+                group = call.knob(f"fft_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_5, share) - 1), 128), 256 if part_5 <= 8192 else 512 if planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_5, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = part_7 * runs == 1 and part_8 * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(p_pair_at_2, p_pair_at_2), 0, part_13, vec) and planning.aligned(axes, planning.sub(q_pair_at, p_pair_at_2), 0, part_14, vec)))))
                 step = call.knob(f"fft_3_row_{form_name}", "STEP", 1 if dense else 0)
@@ -303,10 +309,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_5, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_3_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"fft_3_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_3_row_{form_name}",
                         "row",
-                        {"BUILD_fft_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -333,10 +340,11 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_5, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 and (planning.aligned(axes, p_pair_at, 1, (), vec_2) and planning.aligned(axes, q_pair_at_2, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"fft_3_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_3_column_{form_name}",
                         "column",
-                        {"BUILD_fft_3_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_3_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -362,10 +370,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_5, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_3_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 and (planning.aligned(axes, p_pair_at, 1, (), vec_3) and planning.aligned(axes, q_pair_at_2, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                    rank = call.knob(f"fft_3_column_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_3_column_masked_{form_name}",
                         "column",
-                        {"BUILD_fft_3_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_3_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -432,10 +441,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"fft_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, real_at, 1, (), vec) and planning.aligned(axes_2, imag_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"fft_4_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_4_map_{form_name}",
                     "map",
-                    {"BUILD_fft_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),

@@ -307,7 +307,7 @@ INLINE void fft_conv2d_2_map_at(
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const truth test_4 = (interior || 0 <= chosen) && test && ((interior || 0 <= chosen_2) && test_2) && ((interior || 0 <= chosen_3) && test_3);
-        const f32_v x_read = test_4 ? READ(f32_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(f32_v, 0.0f);
+        const f32_v x_read = READ_WHEN(f32_v, x, AT(g->x_at), STEP_OF(g->x_at), test_4);
         WRITE(f32_v, fft_p_pair, AT(g->fft_p_pair_at), STEP_OF(g->fft_p_pair_at), test && test_2 && test_3 ? x_read : SPLAT(f32_v, 0.0f));
         WRITE(f32_v, fft_q_pair, AT(g->fft_q_pair_at), STEP_OF(g->fft_q_pair_at), SPLAT(f32_v, 0.0f));
     }
@@ -598,7 +598,7 @@ INLINE void fft_conv2d_3_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FW;
             const truth test_2 = g->host_3 != 0 && test;
-            const f32_v fft_p_pair_read = test_2 ? READ(f32_v, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, STEP_OF(g->fft_p_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_p_pair_read = READ_WHEN(f32_v, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, STEP_OF(g->fft_p_pair_at_2), test_2);
             const f32_v chosen_2 = test ? fft_p_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
@@ -608,7 +608,7 @@ INLINE void fft_conv2d_3_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_read = READ(f32_v, fft_roots, AT(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step, STEP_OF(g->fft_roots_at));
-            const f32_v fft_q_pair_read = test_2 ? READ(f32_v, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, STEP_OF(g->fft_q_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_q_pair_read = READ_WHEN(f32_v, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, STEP_OF(g->fft_q_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_read_2 = READ(f32_v, fft_roots, AT(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step, STEP_OF(g->fft_roots_at_2));
             CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2 : SPLAT(f32_v, 0.0f));
@@ -1357,7 +1357,7 @@ INLINE void fft_conv2d_6_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FH;
             const truth test_2 = g->host_3 != 0 && test;
-            const f32_v fft_p_2_pair_read = test_2 ? READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, STEP_OF(g->fft_p_2_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_p_2_pair_read = READ_WHEN(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, STEP_OF(g->fft_p_2_pair_at_2), test_2);
             const f32_v chosen_2 = test ? fft_p_2_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
@@ -1367,7 +1367,7 @@ INLINE void fft_conv2d_6_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_2_read = READ(f32_v, fft_roots_2, AT(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step, STEP_OF(g->fft_roots_2_at));
-            const f32_v fft_q_2_pair_read = test_2 ? READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, STEP_OF(g->fft_q_2_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_q_2_pair_read = READ_WHEN(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, STEP_OF(g->fft_q_2_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_2_read_2 = READ(f32_v, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step, STEP_OF(g->fft_roots_2_at_2));
             CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2 : SPLAT(f32_v, 0.0f));
@@ -4333,7 +4333,7 @@ INLINE void fft_conv2d_14_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FH;
             const truth test_2 = g->host_3 != 0 && test;
-            const f32_v fft_p_3_pair_read = test_2 ? READ(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, STEP_OF(g->fft_p_3_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_p_3_pair_read = READ_WHEN(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, STEP_OF(g->fft_p_3_pair_at_2), test_2);
             const f32_v chosen_2 = test ? fft_p_3_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
@@ -4343,7 +4343,7 @@ INLINE void fft_conv2d_14_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_3_read = READ(f32_v, fft_roots_3, AT(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step, STEP_OF(g->fft_roots_3_at));
-            const f32_v fft_q_3_pair_read = test_2 ? READ(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, STEP_OF(g->fft_q_3_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_q_3_pair_read = READ_WHEN(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, STEP_OF(g->fft_q_3_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_3_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_3_read_2 = READ(f32_v, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step, STEP_OF(g->fft_roots_3_at_2));
             CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2 : SPLAT(f32_v, 0.0f));
@@ -4619,14 +4619,14 @@ INLINE void fft_conv2d_15_map_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         f32_v chosen;
         if (test) {
-            const f32_v fft_p_3_pair_read = test_2 ? READ(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at) + row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column, STEP_OF(g->fft_p_3_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_p_3_pair_read = READ_WHEN(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at) + row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column, STEP_OF(g->fft_p_3_pair_at), test_2);
             chosen = fft_p_3_pair_read / SCALAR(f32, g->FH);
         } else {
             chosen = SPLAT(f32_v, 0.0f);
         }
         f32_v chosen_2;
         if (test) {
-            const f32_v fft_q_3_pair_read = test_2 ? READ(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column, STEP_OF(g->fft_q_3_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_q_3_pair_read = READ_WHEN(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column, STEP_OF(g->fft_q_3_pair_at), test_2);
             chosen_2 = fft_q_3_pair_read / SCALAR(f32, g->FH);
         } else {
             chosen_2 = SPLAT(f32_v, 0.0f);
@@ -4945,7 +4945,7 @@ INLINE void fft_conv2d_16_column_at(
             const ix sum = first + j * g->runs;
             const truth test = 0 <= sum && sum < g->FW;
             const truth test_2 = g->host_3 != 0 && test;
-            const f32_v fft_p_4_pair_read = test_2 ? READ(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, STEP_OF(g->fft_p_4_pair_at_2)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_p_4_pair_read = READ_WHEN(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, STEP_OF(g->fft_p_4_pair_at_2), test_2);
             const f32_v chosen_2 = test ? fft_p_4_pair_read : SPLAT(f32_v, 0.0f);
             ix chosen_3;
             if (g->host_4 != 0) {
@@ -4955,7 +4955,7 @@ INLINE void fft_conv2d_16_column_at(
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_4_read = READ(f32_v, fft_roots_4, AT(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step, STEP_OF(g->fft_roots_4_at));
-            const f32_v fft_q_4_pair_read = test_2 ? READ(f32_v, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, STEP_OF(g->fft_q_4_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_q_4_pair_read = READ_WHEN(f32_v, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, STEP_OF(g->fft_q_4_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_4_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_4_read_2 = READ(f32_v, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step, STEP_OF(g->fft_roots_4_at_2));
             CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2 : SPLAT(f32_v, 0.0f));
@@ -5357,14 +5357,14 @@ INLINE void fft_conv2d_17_map_at(
                 chosen = difference - QUOTIENT(ix, difference, g->by_FW) * g->FW_2;
             }
             const truth test_4 = g->host_2 != 0 && ((interior || 0 <= i) && test) && (0 <= chosen && chosen < g->FW_2);
-            const f32_v fft_p_4_pair_read = test_4 && test_3 ? READ(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step, STEP_OF(g->fft_p_4_pair_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v fft_p_4_pair_read = READ_WHEN(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step, STEP_OF(g->fft_p_4_pair_at), test_4 && test_3);
             chosen_2 = fft_p_4_pair_read / SCALAR(f32, g->FW);
         } else {
             chosen_2 = SPLAT(f32_v, 0.0f);
         }
         f32_v chosen_3;
         if (OPT_has_bias && test_2) {
-            const f32_v bias_read = OPT_has_bias && test_3 ? READ(f32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(f32_v, 0.0f);
+            const f32_v bias_read = READ_WHEN(f32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && test_3);
             chosen_3 = bias_read;
         } else {
             chosen_3 = SPLAT(f32_v, 0.0f);

@@ -187,7 +187,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_15 or planning.step(axes, fft_roots_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_conv2d_1_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, fft_roots_at, 0) == 1 and planning.step(axes_2, fft_roots_4_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, fft_roots_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_4_at, 1, (), vec)))
             step = call.knob(f"fft_conv2d_1_map_{form_name}", "STEP", 1 if dense else 0)
@@ -204,17 +204,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_conv2d_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_4_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_1_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_1_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_1_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -225,7 +227,7 @@ def plan(call: Call) -> None:
             in_words_2 = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
             dense_2 = planning.step(axes_4, fft_roots_at, 0) == 1 and planning.step(axes_4, fft_roots_4_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, fft_roots_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_4_at, 1, (), vec_2)))
             step_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -241,17 +243,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_roots_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_4_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -314,7 +318,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_16 or planning.step(axes, x_at, 0) == 1) and (part_17 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_18 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_16 or planning.aligned(axes, x_at, 1, (), 4)) and (part_17 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_18 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_conv2d_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, fft_p_pair_at, 0) == 1 and planning.step(axes_2, fft_q_pair_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (), vec) and planning.aligned(axes_2, fft_p_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_pair_at, 1, (), vec)))
             step = call.knob(f"fft_conv2d_2_map_{form_name}", "STEP", 1 if dense else 0)
@@ -331,17 +335,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_conv2d_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_2_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_19 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_2_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_2_map": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_2_map": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
@@ -368,17 +374,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes_4, fft_q_pair_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_19 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_19) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_2_map_masked": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_2_map_masked": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
@@ -435,14 +443,13 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
                 fields = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FW), *values)
-                part_20 = (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2))
-                part_21 = (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2))
-                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_pair_at, 0, part_21, vec))
-                group = call.knob(f"fft_conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), vec))
+                share = 4 if part_14 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, part_21, vec)))))
+                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), vec)))))
                 step = call.knob(f"fft_conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_3_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -461,10 +468,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"fft_conv2d_3_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_3_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_3_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_3_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -491,10 +499,11 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"fft_conv2d_3_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_3_column_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_3_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_3_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -520,10 +529,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                    rank = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_3_column_masked_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_3_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_3_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -576,7 +586,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_15 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_4_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_4_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_conv2d_4_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, fft_roots_2_at, 0) == 1 and planning.step(axes_2, fft_roots_3_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, fft_roots_2_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_3_at, 1, (), vec)))
             step = call.knob(f"fft_conv2d_4_map_{form_name}", "STEP", 1 if dense else 0)
@@ -593,17 +603,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_conv2d_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_2_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_3_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_4_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_4_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_4_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_4_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_4_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_4_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -614,7 +626,7 @@ def plan(call: Call) -> None:
             in_words_2 = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
             dense_2 = planning.step(axes_4, fft_roots_2_at, 0) == 1 and planning.step(axes_4, fft_roots_3_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, fft_roots_2_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_3_at, 1, (), vec_2)))
             step_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -630,17 +642,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_roots_2_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_3_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -719,10 +733,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"fft_conv2d_5_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_5_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"fft_conv2d_5_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_5_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_5_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_5_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes), *fields)),
@@ -785,14 +800,13 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
                 fields = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FH), *values)
-                part_20 = (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1))
-                part_21 = (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1))
-                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_2_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_2_pair_at, 0, part_21, vec))
-                group = call.knob(f"fft_conv2d_6_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), vec))
+                share = 4 if part_14 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, part_21, vec)))))
+                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), vec)))))
                 step = call.knob(f"fft_conv2d_6_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_6_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -811,10 +825,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"fft_conv2d_6_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_6_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_6_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_6_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -841,10 +856,11 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"fft_conv2d_6_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_6_column_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_6_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_6_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -870,10 +886,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                    rank = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_6_column_masked_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_6_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_6_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -924,7 +941,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and (part_14 or planning.step(axes, across_at, 0) == 1) and (part_14 or planning.aligned(axes, across_at, 1, (), 4))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_7_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_7_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_conv2d_7_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, across_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, across_at, 1, (), vec))
             step = call.knob(f"fft_conv2d_7_map_{form_name}", "STEP", 1 if dense else 0)
@@ -941,17 +958,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_conv2d_7_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_7_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, across_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_7_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_7_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_7_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_7_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_7_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_7_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -962,7 +981,7 @@ def plan(call: Call) -> None:
             in_words_2 = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, across_at, 0) == 1) and (part_14 or planning.aligned(axes, across_at, 1, (), 4))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
             dense_2 = planning.step(axes_4, across_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, across_at, 1, (), vec_2))
             step_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -978,17 +997,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, across_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_15 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_7_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -1039,7 +1060,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and (part_14 or planning.step(axes, down_at, 0) == 1) and (part_14 or planning.aligned(axes, down_at, 1, (), 4))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_8_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_8_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_conv2d_8_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, down_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, down_at, 1, (), vec))
             step = call.knob(f"fft_conv2d_8_map_{form_name}", "STEP", 1 if dense else 0)
@@ -1056,17 +1077,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_conv2d_8_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_8_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, down_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_8_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_8_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_8_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_8_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -1077,7 +1100,7 @@ def plan(call: Call) -> None:
             in_words_2 = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, down_at, 0) == 1) and (part_14 or planning.aligned(axes, down_at, 1, (), 4))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
             dense_2 = planning.step(axes_4, down_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, down_at, 1, (), vec_2))
             step_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -1093,17 +1116,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, down_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_15 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_8_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -1196,6 +1221,7 @@ def plan(call: Call) -> None:
                 down_4 = planning.ceildiv(rows, tile_rows)
                 across_4 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, filter_rows_at), *planning.place_forms(left_axes, extent_2, across_at), *planning.place_forms(right_axes, extent_2, w_at))
+                rank = call.knob(f"fft_conv2d_9_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_9_contraction_{form_name}",
                     "contraction",
@@ -1217,10 +1243,11 @@ def plan(call: Call) -> None:
             values = (KW, planning.at(across.strides, 2), planning.at(w.strides, 3))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, KW + 1048576, *forms_2, *reaches, *values, 0, KW - 1))
             fields_2 = (*planning.reach((2, Half, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
-            vec_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), 4) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            vec_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 1) if target.gpu else 16 if KW > 8 else 8)
             whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, across_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"fft_conv2d_9_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if KW <= 16 else 8 * vec_2
+            group_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"fft_conv2d_9_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), vec_2)))))
             step = call.knob(f"fft_conv2d_9_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -1244,10 +1271,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"fft_conv2d_9_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"fft_conv2d_9_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_9_split_row_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_9_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_9_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1255,10 +1283,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), 4) and KW > 1024 else 1) if target.gpu else 16 if KW > 8 else 8)
+            vec_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 1) if target.gpu else 16 if KW > 8 else 8)
             whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, across_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
-            group_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "GROUP", planning.power_of_two(min(256 if KW <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 4 if KW <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if KW <= 16 else 8 * vec_3
+            group_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), vec_3)))))
             step_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -1279,10 +1308,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(KW, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"fft_conv2d_9_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"fft_conv2d_9_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_9_row_{form_name}",
                     "row",
-                    {"BUILD_fft_conv2d_9_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_9_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1314,10 +1344,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"fft_conv2d_9_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.aligned(axes, filter_rows_at_2, 1, (), vec_4)) and math.prod(extent) * 4 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"fft_conv2d_9_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_9_split_column_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_9_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_9_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1343,10 +1374,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"fft_conv2d_9_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, filter_rows_at_2, 1, (), vec_5)) and math.prod(extent) * 4 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"fft_conv2d_9_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_9_column_{form_name}",
                     "column",
-                    {"BUILD_fft_conv2d_9_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_fft_conv2d_9_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1440,6 +1472,7 @@ def plan(call: Call) -> None:
                 down_4 = planning.ceildiv(rows, tile_rows)
                 across_4 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, filters_at), *planning.place_forms(left_axes, extent_2, down_at), *planning.place_forms(right_axes, extent_2, filter_rows_at))
+                rank = call.knob(f"fft_conv2d_10_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_10_contraction_{form_name}",
                     "contraction",
@@ -1462,10 +1495,11 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, 2 * KH + 1048576, *forms_2, *reaches, *values, 0, 2 * KH - 1))
             fields_2 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *values)
             length = 2 * KH
-            vec_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), 4) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+            vec_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 1) if target.gpu else 16 if length > 8 else 8)
             whole = planning.mod(length, vec_2) == 0 and (planning.aligned(axes, down_at_2, 0, (), vec_2) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"fft_conv2d_10_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if length <= 16 else 8 * vec_2
+            group_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"fft_conv2d_10_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), vec_2)))))
             step = call.knob(f"fft_conv2d_10_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -1491,10 +1525,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"fft_conv2d_10_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"fft_conv2d_10_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_10_split_row_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_10_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_10_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1502,10 +1537,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), 4) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), 4) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+            vec_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 1) if target.gpu else 16 if length > 8 else 8)
             whole_2 = planning.mod(length, vec_3) == 0 and (planning.aligned(axes, down_at_2, 0, (), vec_3) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_3))
-            group_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if length <= 16 else 8 * vec_3
+            group_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), 128), 256 if length <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), vec_3)))))
             step_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -1528,10 +1564,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"fft_conv2d_10_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"fft_conv2d_10_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_10_row_{form_name}",
                     "row",
-                    {"BUILD_fft_conv2d_10_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_10_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1565,10 +1602,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"fft_conv2d_10_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.aligned(axes, filters_at_2, 1, (), vec_4)) and math.prod(extent) * 4 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"fft_conv2d_10_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_10_split_column_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_10_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_10_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1596,10 +1634,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"fft_conv2d_10_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, filters_at_2, 1, (), vec_5)) and math.prod(extent) * 4 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"fft_conv2d_10_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_10_column_{form_name}",
                     "column",
-                    {"BUILD_fft_conv2d_10_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_fft_conv2d_10_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1656,8 +1695,7 @@ def plan(call: Call) -> None:
             vec = call.knob(f"fft_conv2d_11_transpose_{form_name}", "VEC", (4 if part_13 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_13 else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, spectra_at, 1, (), vec) and (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), vec))))
             step = call.knob(f"fft_conv2d_11_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 16640
-            tile = call.knob(f"fft_conv2d_11_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            tile = call.knob(f"fft_conv2d_11_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 17408 else 32)
             weaves = not target.gpu and planning.step(axes, spectra_at, 0) == 1 and planning.step(axes_2, spectra_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"fft_conv2d_11_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"fft_conv2d_11_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1667,7 +1705,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * 4 <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1676,10 +1716,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"fft_conv2d_11_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_11_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 4 >= 64 and planning.aligned(axes, spectra_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                rank = call.knob(f"fft_conv2d_11_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_fft_conv2d_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
+                    {"BUILD_fft_conv2d_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -1694,7 +1735,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_14 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_15 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_16 or planning.step(axes, spectra_at, 0) == 1)) and ((part_14 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_15 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_16 or planning.aligned(axes, spectra_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense_2 = planning.step(axes_3, spectra_at, 0) == 1 and (planning.step(axes_3, fft_p_2_pair_at, 0) == 1 and planning.step(axes_3, fft_q_2_pair_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_3, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes_3, fft_q_2_pair_at, 1, (), vec_2) and planning.aligned(axes_3, spectra_at, 1, (), vec_2)))
             step_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -1711,17 +1752,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, spectra_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_11_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
+                part_17 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_17) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_11_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -1748,17 +1791,19 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
                 ragged = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, spectra_at, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
+                part_17 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_17) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_11_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_11_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
@@ -1851,6 +1896,7 @@ def plan(call: Call) -> None:
                 down_4 = planning.ceildiv(rows, tile_rows)
                 across_4 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, mixed_at), *planning.place_forms(left_axes, extent_2, spectra_at), *planning.place_forms(right_axes, extent_2, filters_at))
+                rank = call.knob(f"fft_conv2d_12_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_12_contraction_{form_name}",
                     "contraction",
@@ -1872,10 +1918,11 @@ def plan(call: Call) -> None:
             values = (C, planning.at(spectra.strides, 4), planning.at(spectra.strides, 5), planning.at(filters.strides, 0), planning.at(filters.strides, 3))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 2, 2, 0, 1, 0, C - 1))
             fields_2 = (*planning.reach((FH, Half, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Half, C, O_), filters.strides, filters.offset), 1, 0, *values)
-            vec_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 4 if planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), 4) and C > 1024 else 1) if target.gpu else 16 if C > 8 else 8)
+            vec_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 1) if target.gpu else 16 if C > 8 else 8)
             whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_2) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_2))
-            group_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"fft_conv2d_12_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 4 if C <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if C <= 16 else 8 * vec_2
+            group_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"fft_conv2d_12_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), vec_2) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), vec_2)))))
             step = call.knob(f"fft_conv2d_12_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -1899,10 +1946,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"fft_conv2d_12_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"fft_conv2d_12_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_12_split_row_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_12_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_12_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1910,10 +1958,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 4 if planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), 4) and C > 1024 else 1) if target.gpu else 16 if C > 8 else 8)
+            vec_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 1) if target.gpu else 16 if C > 8 else 8)
             whole_2 = planning.mod(C, vec_3) == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_3) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_3))
-            group_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "GROUP", planning.power_of_two(min(256 if C <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 4 if C <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if C <= 16 else 8 * vec_3
+            group_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), 128), 256 if C <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), vec_3) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), vec_3)))))
             step_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -1934,10 +1983,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(C, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"fft_conv2d_12_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"fft_conv2d_12_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_12_row_{form_name}",
                     "row",
-                    {"BUILD_fft_conv2d_12_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_12_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1969,10 +2019,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"fft_conv2d_12_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.aligned(axes, mixed_at_2, 1, (), vec_4)) and math.prod(extent) * 4 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"fft_conv2d_12_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_12_split_column_{form_name}",
                         "split",
-                        {"BUILD_fft_conv2d_12_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_fft_conv2d_12_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1998,10 +2049,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"fft_conv2d_12_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, mixed_at_2, 1, (), vec_5)) and math.prod(extent) * 4 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"fft_conv2d_12_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_12_column_{form_name}",
                     "column",
-                    {"BUILD_fft_conv2d_12_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_fft_conv2d_12_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -2069,10 +2121,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"fft_conv2d_13_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_13_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_3_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_3_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"fft_conv2d_13_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_13_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_13_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fft_conv2d_13_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -2128,14 +2181,13 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
                 fields = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FH), *values)
-                part_20 = (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1))
-                part_21 = (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1))
-                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_3_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_3_pair_at, 0, part_21, vec))
-                group = call.knob(f"fft_conv2d_14_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_14_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), vec))
+                share = 4 if part_14 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_14_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_14_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, part_21, vec)))))
+                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), vec)))))
                 step = call.knob(f"fft_conv2d_14_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_14_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -2154,10 +2206,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"fft_conv2d_14_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_14_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_14_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_14_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -2184,10 +2237,11 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"fft_conv2d_14_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_14_column_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_14_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_14_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -2213,10 +2267,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                    rank = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_14_column_masked_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_14_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_14_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -2274,7 +2329,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_16 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_17 or planning.step(axes, fft_q_3_pair_at, 0) == 1) and (part_18 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_16 or planning.aligned(axes, fft_p_3_pair_at, 1, (planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2)), 4)) and (part_17 or planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2)), 4)) and (part_18 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_15_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_15_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_conv2d_15_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, fft_p_4_pair_at, 0) == 1 and planning.step(axes_2, fft_q_4_pair_at, 0) == 1 and (planning.step(axes_2, fft_p_3_pair_at, 0) == 1 and planning.step(axes_2, fft_q_3_pair_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, fft_p_3_pair_at, 1, (planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2)), vec) and planning.aligned(axes_2, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2)), vec) and planning.aligned(axes_2, fft_p_4_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_4_pair_at, 1, (), vec)))
             step = call.knob(f"fft_conv2d_15_map_{form_name}", "STEP", 1 if dense else 0)
@@ -2291,17 +2346,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_conv2d_15_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_15_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_4_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_4_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_15_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_15_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_20 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_20) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_15_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_15_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_15_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_15_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -2328,17 +2385,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes_4, fft_q_4_pair_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_20 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_20) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_15_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_15_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_15_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -2394,14 +2453,13 @@ def plan(call: Call) -> None:
                 part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
                 fields = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FW), *values)
-                part_20 = (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2))
-                part_21 = (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2))
-                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, part_20, 4) and planning.aligned(axes, fft_q_4_pair_at, 0, part_21, 4)) else 4 if planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, part_20, 4) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, part_21, 4) and part_14 > 1024 else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, part_20, vec) and planning.aligned(axes, fft_q_4_pair_at, 0, part_21, vec))
-                group = call.knob(f"fft_conv2d_16_row_{form_name}", "GROUP", planning.power_of_two(min(256 if part_14 <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_16_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 4 if part_14 <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
+                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), vec))
+                share = 4 if part_14 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_16_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_16_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, part_20, vec) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, part_21, vec)))))
+                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), vec)))))
                 step = call.knob(f"fft_conv2d_16_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_16_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -2420,10 +2478,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"fft_conv2d_16_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_16_row_{form_name}",
                         "row",
-                        {"BUILD_fft_conv2d_16_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_fft_conv2d_16_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -2450,10 +2509,11 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"fft_conv2d_16_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_16_column_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_16_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_16_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -2479,10 +2539,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                    rank = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"fft_conv2d_16_column_masked_{form_name}",
                         "column",
-                        {"BUILD_fft_conv2d_16_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_fft_conv2d_16_column_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -2542,8 +2603,7 @@ def plan(call: Call) -> None:
             vec = call.knob(f"fft_conv2d_17_transpose_{form_name}", "VEC", (4 if part_16 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_16 else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), vec))))
             step = call.knob(f"fft_conv2d_17_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 16640
-            tile = call.knob(f"fft_conv2d_17_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            tile = call.knob(f"fft_conv2d_17_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 17408 else 32)
             weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"fft_conv2d_17_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"fft_conv2d_17_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -2553,7 +2613,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * 4 <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -2562,10 +2624,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"fft_conv2d_17_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_17_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 4 >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                rank = call.knob(f"fft_conv2d_17_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_17_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_fft_conv2d_17_transpose": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
+                    {"BUILD_fft_conv2d_17_transpose": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
@@ -2580,7 +2643,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_17 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (bias is planning.ABSENT or (part_18 or planning.step(axes, bias_at, 0) == 1)) and (part_19 or planning.step(axes, y_at, 0) == 1)) and ((part_17 or planning.aligned(axes, fft_p_4_pair_at, 1, (planning.at(fft_p_4_pair.strides, 2),), 4)) and (bias is planning.ABSENT or (part_18 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_19 or planning.aligned(axes, y_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, fft_p_4_pair_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes_3, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, fft_p_4_pair_at, 1, (planning.at(fft_p_4_pair.strides, 2),), vec_2) and (bias is planning.ABSENT or planning.aligned(axes_3, bias_at, 1, (), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -2597,17 +2660,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"fft_conv2d_17_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_17_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_17_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_17_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
+                part_20 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_20) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_17_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_17_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_17_map": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_17_map": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
@@ -2634,17 +2699,19 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
                 ragged = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
+                part_20 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_20) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_17_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_17_map_masked": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_17_map_masked": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),

@@ -59,10 +59,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"fill_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fill_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"fill_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fill_map_{form_name}",
                     "map",
-                    {"BUILD_fill_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_fill_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], value), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, y_at), *planning.place_boxes(axes_2, window_extent, ()), *fields)),

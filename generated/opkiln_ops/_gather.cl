@@ -8,6 +8,7 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_I                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
@@ -29,6 +30,8 @@
 #define I_derived3_t i64
 #endif
 #define I_derived3_t_v LANES(I_derived3_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -49,8 +52,9 @@ INLINE T_t_v gather_transpose_at(
     const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
+    const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    return chosen;
 }
 #endif
 
@@ -152,9 +156,10 @@ INLINE void gather_map_at(
     const truth test = 0 <= value && value < g->N;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + value * g->x_per_step, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step, STEP_OF(g->x_at), test);
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         REPORT(test ? 0 : 1);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
     }
 }
 #endif
@@ -219,8 +224,9 @@ INLINE void gather_map_masked_at(
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
     EACH_LAYER {
         const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
     }
 }
 #endif
@@ -293,6 +299,8 @@ ENTRY(gather_map_masked)(const Geometry geometry, __global const I_t *restrict i
 #define I_derived3_t i64
 #endif
 #define I_derived3_t_v LANES(I_derived3_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -313,8 +321,9 @@ INLINE void gather_general_at(
     const ix value = SATURATE(ix, I_derived3_t, position, 1.0f, 0);
     const truth test = 0 <= value && value < g->N;
     const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step) : (T_t)0;
+    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(test ? 0 : 1);
-    SET(T_t, y, AT(g->y_at), MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), chosen);
 }
 #endif
 

@@ -58,7 +58,7 @@ INLINE void generate_proposals_1_map_at(
     const truth test_5 = 0 <= chosen_2 && test && (0 <= chosen_4 && test_2) && (0 <= chosen_5 && test_3);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v scores_read = test_5 ? READ(T_t_v, scores, AT(g->scores_at) + chosen * g->scores_per_step + value_2 * g->scores_per_step_2 + chosen_3 * g->scores_per_step_3, STEP_OF(g->scores_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v scores_read = READ_WHEN(T_t_v, scores, AT(g->scores_at) + chosen * g->scores_per_step + value_2 * g->scores_per_step_2 + chosen_3 * g->scores_per_step_3, STEP_OF(g->scores_at), test_5);
         const T_wide_t_v score = test_4 ? WIDEN(T_t_v, scores_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         WRITE(T_t_v, flat, AT(g->flat_at), STEP_OF(g->flat_at), SELECT(T_t_v, MASK(T_wide_t_v, isnan(score)), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY, 1.0f, 0)), test_4 ? scores_read : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0))));
     }
@@ -485,7 +485,7 @@ INLINE void generate_proposals_3_stencil_at(
     const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_t)0;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v top_k_places_read = test_6 ? READ(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2)) : SPLAT(i32_v, 0);
+        const i32_v top_k_places_read = READ_WHEN(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2), test_6);
         WRITE(T_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), SPLAT(T_t_v, test_5 ? top_k_keys_read_5 : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
         WRITE(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test_5 ? top_k_places_read : SPLAT(i32_v, 0));
     }
@@ -2686,7 +2686,7 @@ INLINE void generate_proposals_7_stencil_at(
     const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v top_k_places_2_read = test_6 ? READ(i32_v, top_k_places_2, AT(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step, STEP_OF(g->top_k_places_2_at_2)) : SPLAT(i32_v, 0);
+        const i32_v top_k_places_2_read = READ_WHEN(i32_v, top_k_places_2, AT(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step, STEP_OF(g->top_k_places_2_at_2), test_6);
         WRITE(T_wide_t_v, top_k_keys_2, AT(g->top_k_keys_2_at), STEP_OF(g->top_k_keys_2_at), SPLAT(T_wide_t_v, test_5 ? top_k_keys_2_read_5 : (T_wide_t)0.0f));
         WRITE(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), test_5 ? top_k_places_2_read : SPLAT(i32_v, 0));
     }
@@ -3002,7 +3002,7 @@ INLINE T_wide_t_v generate_proposals_8_map_at(
     const Geometry *g, __global const T_wide_t *restrict top_k_keys_2, __global T_wide_t *restrict top_k_values_2, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const T_wide_t_v top_k_keys_2_read = g->host != 0 ? READ(T_wide_t_v, top_k_keys_2, AT(g->top_k_keys_2_at), STEP_OF(g->top_k_keys_2_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    const T_wide_t_v top_k_keys_2_read = READ_WHEN(T_wide_t_v, top_k_keys_2, AT(g->top_k_keys_2_at), STEP_OF(g->top_k_keys_2_at), g->host != 0);
     REPORT(interior ? 0 : g->host_2 != 0 ? 0 : 1);
     return top_k_keys_2_read;
 }
@@ -4075,7 +4075,7 @@ INLINE void generate_proposals_13_stencil_at(
     const ix c = AT(g->c_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v nms_totals_read = g->host_2 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2)) : SPLAT(i32_v, 0);
+        const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2), g->host_2 != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
@@ -4146,7 +4146,7 @@ INLINE void generate_proposals_13_stencil_masked_at(
 ) {
     const ix_v c = AT_LANES(g->c_at);
     EACH_LAYER {
-        const i32_v nms_totals_read = g->host_2 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2)) : SPLAT(i32_v, 0);
+        const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2), g->host_2 != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
@@ -4298,13 +4298,13 @@ INLINE void generate_proposals_14_stencil_at(
         const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
         const i32_v nms_totals_read_2 = READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at));
         const truth_v fills = (nms_kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
-        const T_wide_t_v nms_corners_read = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v nms_corners_read = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at), test);
         const T_wide_t_v nms_kept_corners_read = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at));
-        const T_wide_t_v nms_corners_read_2 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v nms_corners_read_2 = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_2), test);
         const T_wide_t_v nms_kept_corners_read_2 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_2), STEP_OF(g->nms_kept_corners_at_2));
-        const T_wide_t_v nms_corners_read_3 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_3)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v nms_corners_read_3 = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_3), test);
         const T_wide_t_v nms_kept_corners_read_3 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_3), STEP_OF(g->nms_kept_corners_at_3));
-        const T_wide_t_v nms_corners_read_4 = test ? READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_4)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v nms_corners_read_4 = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_4), test);
         const T_wide_t_v nms_kept_corners_read_4 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4), STEP_OF(g->nms_kept_corners_at_4));
         WRITE(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at), fills ? SPLAT(i32_v, n) : nms_kept_read);
         WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at), SELECT(T_wide_t_v, fills, test ? nms_corners_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read));
@@ -4762,7 +4762,7 @@ INLINE void generate_proposals_15_map_at(
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_wide_t_v boxes_read = test_3 ? READ(T_wide_t_v, boxes, AT(g->boxes_at) + value_2 * g->boxes_per_step, STEP_OF(g->boxes_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v boxes_read = READ_WHEN(T_wide_t_v, boxes, AT(g->boxes_at) + value_2 * g->boxes_per_step, STEP_OF(g->boxes_at), test_3);
         REPORT(chosen_2);
         WRITE(T_t_v, proposals, AT(g->proposals_at), STEP_OF(g->proposals_at), CONVERT(T_t_v, T_wide_t_v, test_3 ? boxes_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0));
     }
@@ -5129,7 +5129,7 @@ INLINE void generate_proposals_16_map_at(
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v top_k_keys_read = g->host_3 != 0 && (test_2 && value_2 < g->host_4) && g->host_2 != 0 ? READ(T_t_v, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, STEP_OF(g->top_k_keys_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v top_k_keys_read = READ_WHEN(T_t_v, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, STEP_OF(g->top_k_keys_at), g->host_3 != 0 && (test_2 && value_2 < g->host_4) && g->host_2 != 0);
         REPORT(chosen_2);
         WRITE(T_t_v, confidences, AT(g->confidences_at), STEP_OF(g->confidences_at), test_3 ? top_k_keys_read : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
     }
@@ -5353,7 +5353,7 @@ INLINE i64_v generate_proposals_17_map_at(
     const Geometry *g, __global const i32 *restrict nms_totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
-    const i32_v nms_totals_read = g->host_3 != 0 ? READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at)) : SPLAT(i32_v, 0);
+    const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), g->host_3 != 0);
     return CAST(i64_v, MIN(i32_v, g->host_2 != 0 ? nms_totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->host))));
 }
 #endif

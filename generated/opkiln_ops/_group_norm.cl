@@ -49,7 +49,7 @@ INLINE void group_norm_1_row_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0);
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -66,7 +66,7 @@ INLINE void group_norm_1_row_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0);
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
@@ -158,7 +158,7 @@ INLINE void group_norm_1_column_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0);
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -175,7 +175,7 @@ INLINE void group_norm_1_column_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0 ? READ(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0);
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
@@ -542,14 +542,14 @@ INLINE T_t_v group_norm_2_transpose_at(
     const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_4);
     T_wide_t_v chosen;
     if (OPT_has_weight) {
-        const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
         chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
     }
     T_wide_t_v chosen_2;
     if (OPT_has_bias) {
-        const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
     } else {
         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -659,20 +659,20 @@ INLINE void group_norm_2_map_at(
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-        const T_t_v x_read_2 = 0 <= product && test && g->host != 0 ? READ(T_t_v, x, AT(g->x_at_2) + my_g * g->x_per_g, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + my_g * g->x_per_g, STEP_OF(g->x_at_2), 0 <= product && test && g->host != 0);
         const T_wide_t_v origin = test && g->host != 0 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        const T_wide_t_v centres_read = test_3 ? READ(T_wide_t_v, centres, AT(g->centres_at) + my_g * g->centres_per_g, STEP_OF(g->centres_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        const T_wide_t_v factors_read = test_3 ? READ(T_wide_t_v, factors, AT(g->factors_at) + my_g * g->factors_per_g, STEP_OF(g->factors_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v centres_read = READ_WHEN(T_wide_t_v, centres, AT(g->centres_at) + my_g * g->centres_per_g, STEP_OF(g->centres_at), test_3);
+        const T_wide_t_v factors_read = READ_WHEN(T_wide_t_v, factors, AT(g->factors_at) + my_g * g->factors_per_g, STEP_OF(g->factors_at), test_3);
         T_wide_t_v chosen;
         if (OPT_has_weight) {
-            const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
             chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
         } else {
             chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
         }
         T_wide_t_v chosen_2;
         if (OPT_has_bias) {
-            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
         } else {
             chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -756,14 +756,14 @@ INLINE void group_norm_2_map_masked_at(
         const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_3);
         T_wide_t_v chosen;
         if (OPT_has_weight) {
-            const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
             chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
         } else {
             chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
         }
         T_wide_t_v chosen_2;
         if (OPT_has_bias) {
-            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
         } else {
             chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);

@@ -87,10 +87,11 @@ def plan(call: Call) -> None:
             fields = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values)
             length = math.prod(S)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"group_norm_1_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+            vec = call.knob(f"group_norm_1_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
             whole = planning.mod(length, vec) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec)
-            group = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"group_norm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            share = 4 if length <= 16 else 8 * vec
+            group = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256 if length <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"group_norm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group), group) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), vec))))
             step = call.knob(f"group_norm_1_row_{form_name}", "STEP", 1 if dense else 0)
@@ -114,10 +115,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"group_norm_1_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                rank = call.knob(f"group_norm_1_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_1_row_{form_name}",
                     "row",
-                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
@@ -149,10 +151,11 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                 stream = call.knob(f"group_norm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_2) and planning.aligned(axes, factors_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                rank = call.knob(f"group_norm_1_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_1_column_{form_name}",
                     "column",
-                    {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
@@ -183,10 +186,11 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                 stream = call.knob(f"group_norm_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                rank = call.knob(f"group_norm_1_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_1_column_masked_{form_name}",
                     "column",
-                    {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
@@ -256,12 +260,12 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, window_extent, (*x_at, *weight_at, *bias_at))
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_2, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_2, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            widest = 4 if planning.BYTES[call.types["T"]] >= 4 else 8
             vec = call.knob(f"group_norm_2_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, x_at, 1, (), widest) and (weight is planning.ABSENT or planning.aligned(axes_2, weight_at, 1, (), widest)) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), widest))) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, x_at, 1, (), 4) and (weight is planning.ABSENT or planning.aligned(axes_2, weight_at, 1, (), 4)) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), 4))) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, x_at, 1, (), vec) and (weight is planning.ABSENT or planning.aligned(axes_2, weight_at, 1, (), vec)) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), vec)))))
             step = call.knob(f"group_norm_2_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
-            tile = call.knob(f"group_norm_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if planning.BYTES[call.types["T"]] < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"group_norm_2_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * planning.BYTES[call.types["T"]] <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"group_norm_2_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"group_norm_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -271,7 +275,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * planning.BYTES[call.types["T"]] <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -281,10 +287,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"group_norm_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
+                rank = call.knob(f"group_norm_2_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_group_norm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_group_norm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
@@ -305,7 +312,7 @@ def plan(call: Call) -> None:
             in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, c_at, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (part_4 or planning.step(axes, x_at_2, 0) == 1) and (part_5 or planning.step(axes, centres_at, 0) == 1) and (part_6 or planning.step(axes, factors_at, 0) == 1) and (weight is planning.ABSENT or (part_7 or planning.step(axes, weight_at, 0) == 1)) and (bias is planning.ABSENT or (part_8 or planning.step(axes, bias_at, 0) == 1)) and (part_9 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1) * M,), widest_2)) and (part_5 or planning.aligned(axes, centres_at, 1, (planning.at(centres.strides, 1),), widest_2)) and (part_6 or planning.aligned(axes, factors_at, 1, (planning.at(factors.strides, 1),), widest_2)) and (weight is planning.ABSENT or (part_7 or planning.aligned(axes, weight_at, 1, (), widest_2))) and (bias is planning.ABSENT or (part_8 or planning.aligned(axes, bias_at, 1, (), widest_2))) and (part_9 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis = planning.steady_axis(axes, window_extent, c_at)
             across = call.knob(f"group_norm_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"group_norm_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"group_norm_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, x_at, 0) == 1 and planning.step(axes_3, x_at_2, 0) == 1 and planning.step(axes_3, centres_at, 0) == 1 and planning.step(axes_3, factors_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_3, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_3, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, x_at_2, 1, (planning.at(x.strides, 1) * M,), vec_2) and planning.aligned(axes_3, centres_at, 1, (planning.at(centres.strides, 1),), vec_2) and planning.aligned(axes_3, factors_at, 1, (planning.at(factors.strides, 1),), vec_2) and (weight is planning.ABSENT or planning.aligned(axes_3, weight_at, 1, (), vec_2)) and (bias is planning.ABSENT or planning.aligned(axes_3, bias_at, 1, (), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"group_norm_2_map_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -322,17 +329,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"group_norm_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"group_norm_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"group_norm_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"group_norm_2_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, window_extent, c_at, 3) else 1
+                part_10 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_10) if planning.is_steady(axes_4, window_extent, c_at, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"group_norm_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_2_map_{form_name}",
                     "map",
-                    {"BUILD_group_norm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_group_norm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
@@ -362,17 +371,19 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
                 ragged = call.knob(f"group_norm_2_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"group_norm_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"group_norm_2_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"group_norm_2_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, window_extent, c_at, 3) else 1
+                part_10 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_10) if planning.is_steady(axes_6, window_extent, c_at, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"group_norm_2_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_group_norm_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_group_norm_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, my_interior), *fields)),

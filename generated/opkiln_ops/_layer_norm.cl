@@ -86,14 +86,14 @@ INLINE void layer_norm_row_at(
             }
             T_wide_t_v chosen;
             if (OPT_has_weight) {
-                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n), OPT_has_weight);
                 chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
                 chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
             }
             T_wide_t_v chosen_2;
             if (OPT_has_bias) {
-                const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + n * STRIDE(g->bias_per_n), STRIDE(g->bias_per_n)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + n * STRIDE(g->bias_per_n), STRIDE(g->bias_per_n), OPT_has_bias);
                 chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
             } else {
                 chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -201,7 +201,7 @@ INLINE void layer_norm_column_at(
 ) {
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
-    const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
     const T_wide_t_v origin = g->host != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
@@ -247,14 +247,14 @@ INLINE void layer_norm_column_at(
             }
             T_wide_t_v chosen;
             if (OPT_has_weight) {
-                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, STEP_OF(g->weight_at), OPT_has_weight);
                 chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
                 chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
             }
             T_wide_t_v chosen_2;
             if (OPT_has_bias) {
-                const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + n * g->bias_per_n, STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + n * g->bias_per_n, STEP_OF(g->bias_at), OPT_has_bias);
                 chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
             } else {
                 chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);

@@ -55,7 +55,7 @@ INLINE void lp_pool2d_stencil_at(
             UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
                 const ix sum_2 = left + v * (ix)OPT_dilation_1;
                 const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
-                const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                 const T_wide_t_v chosen = test_2 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen);
                 CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));

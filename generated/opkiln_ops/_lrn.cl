@@ -66,7 +66,7 @@ INLINE void lrn_stencil_at(
                 UNROLL_SOME for (ix v = 0; v < window_3; v++) {
                     const ix difference_3 = r + v - floordiv_of_3;
                     const truth test_3 = test_2 && ((interior || 0 <= difference_3) && (interior || difference_3 < g->R));
-                    const T_t_v x_read_2 = test_3 ? READ(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2), test_3);
                     const T_wide_t_v chosen = test_3 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
                 }

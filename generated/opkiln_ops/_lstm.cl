@@ -48,7 +48,7 @@ INLINE void lstm_1_contraction_at(
     if (OPT_has_norm) {
         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     } else if (OPT_has_bias) {
-        const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
     } else {
         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -534,7 +534,7 @@ INLINE void lstm_1_column_at(
         if (OPT_has_norm) {
             chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         } else if (OPT_has_bias) {
-            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
         } else {
             chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -688,7 +688,7 @@ INLINE T_wide_t_v lstm_2_map_at(
 ) {
     T_wide_t_v chosen;
     if (OPT_has_h0) {
-        const T_t_v h0_read = OPT_has_h0 ? READ(T_t_v, h0, AT(g->h0_at), STEP_OF(g->h0_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v h0_read = READ_WHEN(T_t_v, h0, AT(g->h0_at), STEP_OF(g->h0_at), OPT_has_h0);
         chosen = WIDEN(T_t_v, h0_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -903,7 +903,7 @@ INLINE T_wide_t_v lstm_3_map_at(
 ) {
     T_wide_t_v chosen;
     if (OPT_has_c0) {
-        const T_t_v c0_read = OPT_has_c0 ? READ(T_t_v, c0, AT(g->c0_at), STEP_OF(g->c0_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v c0_read = READ_WHEN(T_t_v, c0, AT(g->c0_at), STEP_OF(g->c0_at), OPT_has_c0);
         chosen = WIDEN(T_t_v, c0_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2067,10 +2067,10 @@ INLINE void lstm_6_row_at(
             T_wide_t_v forget;
             if (OPT_has_norm) {
                 const T_wide_t_v standard = (own_14 - centre) * rsqrt_of;
-                const T_t_v norm_read = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                 T_wide_t_v chosen;
                 if (OPT_has_bias) {
-                    const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                     chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
                     chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2096,10 +2096,10 @@ INLINE void lstm_6_row_at(
                 T_wide_t_v input;
                 if (OPT_has_norm) {
                     const T_wide_t_v standard_2 = (own_16 - centre_2) * rsqrt_of_2;
-                    const T_t_v norm_read_2 = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     T_wide_t_v chosen_2;
                     if (OPT_has_bias) {
-                        const T_t_v bias_read_2 = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(T_t_v, (T_t)0);
+                        const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                         chosen_2 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
                         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2114,10 +2114,10 @@ INLINE void lstm_6_row_at(
             T_wide_t_v candidate;
             if (OPT_has_norm) {
                 const T_wide_t_v standard_3 = (own_17 - centre_3) * rsqrt_of_3;
-                const T_t_v norm_read_3 = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                 T_wide_t_v chosen_3;
                 if (OPT_has_bias) {
-                    const T_t_v bias_read_3 = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                     chosen_3 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
                     chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2228,7 +2228,7 @@ INLINE void lstm_6_column_at(
             T_wide_t_v own_2;
             if (test) {
                 const ix sum = g->host_6 + j;
-                const T_t_v peephole_read = OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_7)) ? READ(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_7)));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
             } else {
@@ -2255,7 +2255,7 @@ INLINE void lstm_6_column_at(
             T_wide_t_v own_5;
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                const T_t_v peephole_read_2 = OPT_has_peephole && (interior || j < g->host_7) ? READ(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_7));
                 own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
             } else {
                 own_5 = own_4;
@@ -2282,7 +2282,7 @@ INLINE void lstm_6_column_at(
                 T_wide_t_v own_8;
                 if (test) {
                     const ix sum_2 = g->host_6 + j;
-                    const T_t_v peephole_read_3 = OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_7)) ? READ(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_7)));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                     own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
@@ -2320,7 +2320,7 @@ INLINE void lstm_6_column_at(
                 T_wide_t_v own_12;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                    const T_t_v peephole_read_4 = OPT_has_peephole && (interior || j < g->host_7) ? READ(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_7));
                     own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
                     own_12 = own_11;
@@ -2348,7 +2348,7 @@ INLINE void lstm_6_column_at(
             const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
             T_wide_t_v own_14;
             if (test) {
-                const T_t_v peephole_read_5 = OPT_has_peephole && ((interior || 0 <= sum_3) && test_2) ? READ(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_3) && test_2));
                 own_14 = own_13 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * cell_read_5;
             } else {
                 own_14 = own_13;
@@ -2356,10 +2356,10 @@ INLINE void lstm_6_column_at(
             T_wide_t_v forget;
             if (OPT_has_norm) {
                 const T_wide_t_v standard = (own_14 - centre) * rsqrt_of;
-                const T_t_v norm_read = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
                 T_wide_t_v chosen;
                 if (OPT_has_bias) {
-                    const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
                     chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
                     chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2377,7 +2377,7 @@ INLINE void lstm_6_column_at(
                 const T_wide_t_v own_15 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
                 T_wide_t_v own_16;
                 if (OPT_has_peephole) {
-                    const T_t_v peephole_read_6 = OPT_has_peephole && test_3 ? READ(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v peephole_read_6 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_3);
                     own_16 = own_15 + WIDEN(T_t_v, peephole_read_6, 1.0f, 0) * cell_read_5;
                 } else {
                     own_16 = own_15;
@@ -2385,10 +2385,10 @@ INLINE void lstm_6_column_at(
                 T_wide_t_v input;
                 if (OPT_has_norm) {
                     const T_wide_t_v standard_2 = (own_16 - centre_2) * rsqrt_of_2;
-                    const T_t_v norm_read_2 = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
                     T_wide_t_v chosen_2;
                     if (OPT_has_bias) {
-                        const T_t_v bias_read_2 = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2)) : SPLAT(T_t_v, (T_t)0);
+                        const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2), OPT_has_bias);
                         chosen_2 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
                         chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2403,10 +2403,10 @@ INLINE void lstm_6_column_at(
             T_wide_t_v candidate;
             if (OPT_has_norm) {
                 const T_wide_t_v standard_3 = (own_17 - centre_3) * rsqrt_of_3;
-                const T_t_v norm_read_3 = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
                 T_wide_t_v chosen_3;
                 if (OPT_has_bias) {
-                    const T_t_v bias_read_3 = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3), OPT_has_bias);
                     chosen_3 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
                     chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2718,7 +2718,7 @@ INLINE void lstm_7_row_at(
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v own_2;
             if (test) {
-                const T_t_v peephole_read = OPT_has_peephole ? READ(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 const T_wide_t_v fresh_read = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * fresh_read;
             } else {
@@ -2747,7 +2747,7 @@ INLINE void lstm_7_row_at(
                 const T_wide_t_v own_4 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_5;
                 if (test) {
-                    const T_t_v peephole_read_2 = OPT_has_peephole ? READ(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                     const T_wide_t_v fresh_read_2 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
                     own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
                 } else {
@@ -2770,7 +2770,7 @@ INLINE void lstm_7_row_at(
             const T_wide_t_v fresh_read_3 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
             T_wide_t_v own_7;
             if (test) {
-                const T_t_v peephole_read_3 = OPT_has_peephole ? READ(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * fresh_read_3;
             } else {
                 own_7 = own_6;
@@ -2778,10 +2778,10 @@ INLINE void lstm_7_row_at(
             T_wide_t_v output;
             if (OPT_has_norm) {
                 const T_wide_t_v standard = (own_7 - centre) * rsqrt_of;
-                const T_t_v norm_read = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                 T_wide_t_v chosen;
                 if (OPT_has_bias) {
-                    const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                     chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
                     chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2845,7 +2845,7 @@ INLINE void lstm_7_column_at(
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_2;
             if (test) {
-                const T_t_v peephole_read = OPT_has_peephole ? READ(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 const T_wide_t_v fresh_read = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * fresh_read;
             } else {
@@ -2869,7 +2869,7 @@ INLINE void lstm_7_column_at(
                 const T_wide_t_v own_4 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_5;
                 if (test) {
-                    const T_t_v peephole_read_2 = OPT_has_peephole ? READ(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                     const T_wide_t_v fresh_read_2 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
                     own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
                 } else {
@@ -2892,7 +2892,7 @@ INLINE void lstm_7_column_at(
             const T_wide_t_v fresh_read_3 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
             T_wide_t_v own_7;
             if (test) {
-                const T_t_v peephole_read_3 = OPT_has_peephole ? READ(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * fresh_read_3;
             } else {
                 own_7 = own_6;
@@ -2900,10 +2900,10 @@ INLINE void lstm_7_column_at(
             T_wide_t_v output;
             if (OPT_has_norm) {
                 const T_wide_t_v standard = (own_7 - centre) * rsqrt_of;
-                const T_t_v norm_read = OPT_has_norm ? READ(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
                 T_wide_t_v chosen;
                 if (OPT_has_bias) {
-                    const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
                     chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
                     chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -3078,7 +3078,7 @@ INLINE void lstm_8_contraction_at(
 ) {
     T_wide_t_v chosen;
     if (OPT_has_projection_bias) {
-        const T_t_v projection_bias_read = OPT_has_projection_bias ? READ(T_t_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v projection_bias_read = READ_WHEN(T_t_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at), OPT_has_projection_bias);
         chosen = WIDEN(T_t_v, projection_bias_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -3460,7 +3460,7 @@ INLINE void lstm_8_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(k, g->H, {
             const T_wide_t_v hidden_read = READ(T_wide_t_v, hidden, AT(g->hidden_at) + k * STRIDE(g->hidden_per_k), STRIDE(g->hidden_per_k));
-            const T_t_v projection_read = OPT_has_projection ? READ(T_t_v, projection, AT(g->projection_at) + k * STRIDE(g->projection_per_k), STRIDE(g->projection_per_k)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v projection_read = READ_WHEN(T_t_v, projection, AT(g->projection_at) + k * STRIDE(g->projection_per_k), STRIDE(g->projection_per_k), OPT_has_projection);
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, hidden_read * WIDEN(T_t_v, projection_read, 1.0f, 0), (T_wide_t)0.0f));
         })
     }
@@ -3524,7 +3524,7 @@ INLINE void lstm_8_column_at(
     if (RUNS(0)) {
         EACH_STEP(k, g->H, {
             const T_wide_t_v hidden_read = READ(T_wide_t_v, hidden, AT(g->hidden_at) + k * g->hidden_per_k, STEP_OF(g->hidden_at));
-            const T_t_v projection_read = OPT_has_projection ? READ(T_t_v, projection, AT(g->projection_at) + k * g->projection_per_k, STEP_OF(g->projection_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v projection_read = READ_WHEN(T_t_v, projection, AT(g->projection_at) + k * g->projection_per_k, STEP_OF(g->projection_at), OPT_has_projection);
             CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? hidden_read * WIDEN(T_t_v, projection_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
@@ -3533,7 +3533,7 @@ INLINE void lstm_8_column_at(
     if (RUNS(1) && LEADS) {
         T_wide_t_v chosen;
         if (OPT_has_projection_bias) {
-            const T_t_v projection_bias_read = OPT_has_projection_bias ? READ(T_t_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v projection_bias_read = READ_WHEN(T_t_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at), OPT_has_projection_bias);
             chosen = WIDEN(T_t_v, projection_bias_read, 1.0f, 0);
         } else {
             chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);

@@ -172,6 +172,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, (*fed_at, *bias_at)), *planning.place_forms(left_axes, extent_2, x_at), *planning.place_forms(right_axes, extent_2, w_at))
+                rank = call.knob(f"lstm_1_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_1_contraction_{form_name}",
                     "contraction",
@@ -196,10 +197,11 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches_2, *values, 0, I_ - 1))
             fields_2 = (*planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"lstm_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            vec_2 = call.knob(f"lstm_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (I_ if planning.BYTES[call.types["T"]] >= 4 else 1024) < I_ else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"lstm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"lstm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if I_ <= 16 else 8 * vec_2
+            group_2 = call.knob(f"lstm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"lstm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
             step_2 = call.knob(f"lstm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -223,10 +225,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"lstm_1_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"lstm_1_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_lstm_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_lstm_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -234,10 +237,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"lstm_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            vec_3 = call.knob(f"lstm_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (I_ if planning.BYTES[call.types["T"]] >= 4 else 1024) < I_ else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
-            group_3 = call.knob(f"lstm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"lstm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if I_ <= 16 else 8 * vec_3
+            group_3 = call.knob(f"lstm_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), 128), 256 if I_ <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"lstm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
             step_3 = call.knob(f"lstm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -258,10 +262,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"lstm_1_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"lstm_1_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_1_row_{form_name}",
                     "row",
-                    {"BUILD_lstm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_lstm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -293,10 +298,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"lstm_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and planning.aligned(axes, fed_at_2, 1, (), vec_4)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"lstm_1_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_1_split_column_{form_name}",
                         "split",
-                        {"BUILD_lstm_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_lstm_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -322,10 +328,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"lstm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and planning.aligned(axes, fed_at_2, 1, (), vec_5)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"lstm_1_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_1_column_{form_name}",
                     "column",
-                    {"BUILD_lstm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_lstm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -370,12 +377,12 @@ def plan(call: Call) -> None:
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = (h0 is planning.ABSENT or planning.step(axes_2, h0_at, 0) == 1) and planning.step(axes, state_at, 0) == 1
             item = max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]])
-            widest = max(planning.floordiv(16, item), 4)
+            widest = 4 if item >= 4 else 8
             vec = call.knob(f"lstm_2_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, state_at, 1, (), widest) and (h0 is planning.ABSENT or planning.aligned(axes_2, h0_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, state_at, 1, (), 4) and (h0 is planning.ABSENT or planning.aligned(axes_2, h0_at, 1, (), 4)) else 1) if target.gpu else 16 if item <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, state_at, 1, (), vec) and (h0 is planning.ABSENT or planning.aligned(axes_2, h0_at, 1, (), vec))))
             step_2 = call.knob(f"lstm_2_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * item <= target.local_bytes // 2
-            tile = call.knob(f"lstm_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"lstm_2_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, state_at, 0) == 1 and planning.step(axes_2, state_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"lstm_2_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"lstm_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -385,7 +392,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -395,10 +404,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"lstm_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, state_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
+                rank = call.knob(f"lstm_2_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_lstm_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -428,17 +438,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"lstm_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, state_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"lstm_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"lstm_2_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"lstm_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_2_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_lstm_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -482,12 +494,12 @@ def plan(call: Call) -> None:
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = (c0 is planning.ABSENT or planning.step(axes_2, c0_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1
             item = max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]])
-            widest = max(planning.floordiv(16, item), 4)
+            widest = 4 if item >= 4 else 8
             vec = call.knob(f"lstm_3_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, cell_at, 1, (), widest) and (c0 is planning.ABSENT or planning.aligned(axes_2, c0_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, cell_at, 1, (), 4) and (c0 is planning.ABSENT or planning.aligned(axes_2, c0_at, 1, (), 4)) else 1) if target.gpu else 16 if item <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, cell_at, 1, (), vec) and (c0 is planning.ABSENT or planning.aligned(axes_2, c0_at, 1, (), vec))))
             step_2 = call.knob(f"lstm_3_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * item <= target.local_bytes // 2
-            tile = call.knob(f"lstm_3_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"lstm_3_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, cell_at, 0) == 1 and planning.step(axes_2, cell_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"lstm_3_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"lstm_3_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -497,7 +509,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -507,10 +521,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"lstm_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, cell_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
+                rank = call.knob(f"lstm_3_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_3_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_lstm_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -540,17 +555,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"lstm_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, cell_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"lstm_3_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"lstm_3_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"lstm_3_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_3_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_lstm_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_c0": planning.option(c0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -646,6 +663,7 @@ def plan(call: Call) -> None:
                     down_3 = planning.ceildiv(rows, tile_rows)
                     across_3 = planning.ceildiv(columns, tile_columns)
                     placed = (*planning.place_forms(output_axes, extent_2, (*summed_at, *fed_at)), *planning.place_forms(left_axes, extent_2, state_at), *planning.place_forms(right_axes, extent_2, r_at))
+                    rank = call.knob(f"lstm_4_contraction_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_4_contraction_{form_name}",
                         "contraction",
@@ -670,10 +688,11 @@ def plan(call: Call) -> None:
                 fields_2 = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((B, P), state.strides, state.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0, *values)
                 item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
                 widest = planning.floordiv(16, max(item, 1))
-                vec_2 = call.knob(f"lstm_4_row_{form_name}", "VEC", (1 if not (planning.at(state.strides, 1) == 1 and planning.at(r.strides, 1) == 1) else widest if planning.mod(P, widest) == 0 and (planning.aligned(axes, state_at_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else widest // 2 if P % 8 == 0 and (planning.aligned(axes, state_at_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(state_at_2, state_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(r_at_2, state_at_2), 0, (), widest) and P > 1024 else 1) if target.gpu else 16 if P > 8 else 8)
+                vec_2 = call.knob(f"lstm_4_row_{form_name}", "VEC", (1 if not (planning.at(state.strides, 1) == 1 and planning.at(r.strides, 1) == 1) else widest if planning.mod(P, widest) == 0 and (planning.aligned(axes, state_at_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else widest // 2 if P % 8 == 0 and (planning.aligned(axes, state_at_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(state_at_2, state_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(r_at_2, state_at_2), 0, (), widest) and (P if item >= 4 else 1024) < P else 1) if target.gpu else 16 if P > 8 else 8)
                 whole = planning.mod(P, vec_2) == 0 and (planning.aligned(axes, state_at_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2))
-                group_2 = call.knob(f"lstm_4_row_{form_name}", "GROUP", planning.power_of_two(min(256 if P <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"lstm_4_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(P, 4 if P <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                share = 4 if P <= 16 else 8 * vec_2
+                group_2 = call.knob(f"lstm_4_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(P, share) - 1), 128), 256 if P <= 8192 else 512 if item < 4 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"lstm_4_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(P, share) - 1), group_2), group_2) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = planning.at(state.strides, 1) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(state_at_2, state_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(r_at_2, state_at_2), 0, (), vec_2)))))
                 step_2 = call.knob(f"lstm_4_row_{form_name}", "STEP", 1 if dense else 0)
@@ -694,10 +713,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(P, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_4_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"lstm_4_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_4_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_4_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_4_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -723,10 +743,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(P, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_4_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and item >= 4 and planning.aligned(axes, summed_at_2, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"lstm_4_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_4_column_{form_name}",
                         "column",
-                        {"BUILD_lstm_4_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_lstm_4_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -856,10 +877,11 @@ def plan(call: Call) -> None:
                     ragged = call.knob(f"lstm_5_map_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"lstm_5_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, cell_at, 1, (), vec) and planning.aligned(axes_2, state_at, 1, (), vec) and planning.aligned(axes_2, y_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                    rank = call.knob(f"lstm_5_map_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_5_map_{form_name}",
                         "map",
-                        {"BUILD_lstm_5_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_5_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes), *fields)),
@@ -943,11 +965,12 @@ def plan(call: Call) -> None:
                 ):
                     held = 2 if H <= 2 else 4 if H <= 4 else 8 if H <= 8 else 12 if H <= 12 else 16
                     groups = planning.ceildiv(planning.tile_count(axes, 1, 1), 128)
+                    rank = call.knob(f"lstm_6_short_rows_{form_name}", "RANK", 1)
                     part_5 = G - planning.floordiv(G, 3 if coupled else 4)
                     choice.launch(
                         f"lstm_6_short_rows_{form_name}",
                         "short_rows",
-                        {"BUILD_lstm_6_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": 128, "STEP": step_2, "HELD": held, "STAGED": 1},
+                        {"BUILD_lstm_6_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": 128, "STEP": step_2, "HELD": held, "STAGED": 1},
                         groups=groups,
                         group_size=128,
                         geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_5 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
@@ -959,14 +982,15 @@ def plan(call: Call) -> None:
 
                 item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
                 widest = min(planning.floordiv(16, max(item, 1)), 8)
-                vec = call.knob(f"lstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, summed_at, 0, (), widest) and (part_3 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, cell_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), widest)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), widest)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), widest)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), widest)) and planning.aligned(axes, summed_at_3, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest)) else widest if planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), widest) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), widest)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), widest)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), widest)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), widest)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), widest) and (51200 if item >= 4 else 4096) < H else 1) if target.gpu else 16 if H > 8 else 8)
+                vec = call.knob(f"lstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, summed_at, 0, (), widest) and (part_3 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, cell_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), widest)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), widest)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), widest)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), widest)) and planning.aligned(axes, summed_at_3, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest)) else widest if planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), widest) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), widest)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), widest)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), widest)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), widest)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), widest)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), widest) and (8192 if item >= 4 else 2048) < H else 1) if target.gpu else 16 if H > 8 else 8)
                 whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_3 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec))
-                group = call.knob(f"lstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"lstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32 if H <= 1024 else 4 * vec) - 1), group), group) if target.gpu else 1)
+                share = 2 if H <= 16 else 32 if vec > 1 and H <= 1024 else 16
+                group = call.knob(f"lstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 512 if item < 4 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"lstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group), group) if target.gpu else 1)
                 vectors = planning.ceildiv(H, team * vec)
                 power = planning.power_of_two(2 * vectors - 1)
                 slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-                held = call.knob(f"lstm_6_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and item >= 4 and vectors > 32 and vectors <= 50 else slots if whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+                held = call.knob(f"lstm_6_row_{form_name}", "HELD", (slots if whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
                 ragged = target.gpu and not whole and held == 0
                 dense_2 = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), vec) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), vec)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), vec)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), vec)))))
                 step_3 = call.knob(f"lstm_6_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -992,11 +1016,12 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_6_row_{form_name}", "STREAM", 1 if not target.gpu and H >= 512 and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"lstm_6_row_{form_name}", "RANK", 1)
                     part_5 = G - planning.floordiv(G, 3 if coupled else 4)
                     choice.launch(
                         f"lstm_6_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_6_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_3, "TEAM": team, "HELD": held, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
+                        {"BUILD_lstm_6_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_3, "TEAM": team, "HELD": held, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_5 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
@@ -1029,11 +1054,12 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_6_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and item >= 4 and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"lstm_6_column_{form_name}", "RANK", 1)
                     part_5 = G - planning.floordiv(G, 3 if coupled else 4)
                     choice.launch(
                         f"lstm_6_column_{form_name}",
                         "column",
-                        {"BUILD_lstm_6_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_4, "TEAM": team_2, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_lstm_6_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_4, "TEAM": team_2, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if f * H + k_ < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if f * H + k < part_5 else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H))), 0)) for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", (planning.compute("max", "i32", (0 if part_5 > k___ else 1) if peephole is not planning.ABSENT else 0, planning.compute("max", "i32", planning.reduce("max", "i32", ((0 if part_5 > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H))), 0)) for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
@@ -1091,14 +1117,15 @@ def plan(call: Call) -> None:
                 item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
                 widest = min(planning.floordiv(16, max(item, 1)), 8)
                 part_4 = not (peephole is not planning.ABSENT and part_3 >= 0)
-                vec = call.knob(f"lstm_7_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, summed_at, 0, (), widest) and (part_4 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and planning.aligned(axes, hidden_at, 0, (), widest) and planning.aligned(axes, cell_at, 0, (), widest)) else widest if planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), widest) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), widest)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), widest)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), widest) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), widest) and (51200 if item >= 4 else 4096) < H else 1) if target.gpu else 16 if H > 8 else 8)
+                vec = call.knob(f"lstm_7_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, summed_at, 0, (), widest) and (part_4 or planning.aligned(axes, peephole_at, 0, (), widest)) and planning.aligned(axes, fresh_at, 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), widest)) and planning.aligned(axes, hidden_at, 0, (), widest) and planning.aligned(axes, cell_at, 0, (), widest)) else widest if planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), widest) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), widest)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), widest) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), widest)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), widest)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), widest) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), widest) and (8192 if item >= 4 else 2048) < H else 1) if target.gpu else 16 if H > 8 else 8)
                 whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec))
-                group = call.knob(f"lstm_7_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"lstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 2 if H <= 16 else 16 if vec == 1 else 32 if H <= 1024 else 4 * vec) - 1), group), group) if target.gpu else 1)
+                share = 2 if H <= 16 else 32 if vec > 1 and H <= 1024 else 16
+                group = call.knob(f"lstm_7_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 512 if item < 4 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"lstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group), group) if target.gpu else 1)
                 vectors = planning.ceildiv(H, team * vec)
                 power = planning.power_of_two(2 * vectors - 1)
                 slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-                held = call.knob(f"lstm_7_row_{form_name}", "HELD", (50 if vec == 1 and group == 1024 and item >= 4 and vectors > 32 and vectors <= 50 else slots if whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+                held = call.knob(f"lstm_7_row_{form_name}", "HELD", (slots if whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
                 ragged = target.gpu and not whole and held == 0
                 dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), vec) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), vec) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), vec)))))
                 step_2 = call.knob(f"lstm_7_row_{form_name}", "STEP", 1 if dense else 0)
@@ -1120,10 +1147,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_7_row_{form_name}", "STREAM", 1 if not target.gpu and H >= 512 and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"lstm_7_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_7_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": held, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
+                        {"BUILD_lstm_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": held, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -1154,10 +1182,11 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_7_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and item >= 4 and (planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), vec_2) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * H * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"lstm_7_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_7_column_{form_name}",
                         "column",
-                        {"BUILD_lstm_7_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_lstm_7_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -1254,6 +1283,7 @@ def plan(call: Call) -> None:
                     down_3 = planning.ceildiv(rows, tile_rows)
                     across_3 = planning.ceildiv(columns, tile_columns)
                     placed = (*planning.place_forms(output_axes, extent_2, (*state_at, *projection_bias_at, *y_at)), *planning.place_forms(left_axes, extent_2, hidden_at), *planning.place_forms(right_axes, extent_2, projection_at))
+                    rank = call.knob(f"lstm_8_contraction_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_8_contraction_{form_name}",
                         "contraction",
@@ -1280,10 +1310,11 @@ def plan(call: Call) -> None:
                 fields_2 = (*planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), *planning.reach((P,), projection_bias.strides, projection_bias.offset), 1, 0, 1, 0, *values_2)
                 item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
                 widest = planning.floordiv(16, max(item, 1))
-                vec_2 = call.knob(f"lstm_8_row_{form_name}", "VEC", (1 if not (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, hidden_at_2, 0, (), widest) and planning.aligned(axes, projection_at_2, 0, (), widest)) else widest // 2 if H % 8 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 8) and planning.aligned(axes, projection_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), widest) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                vec_2 = call.knob(f"lstm_8_row_{form_name}", "VEC", (1 if not (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, hidden_at_2, 0, (), widest) and planning.aligned(axes, projection_at_2, 0, (), widest)) else widest // 2 if H % 8 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 8) and planning.aligned(axes, projection_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), widest) and (H if item >= 4 else 1024) < H else 1) if target.gpu else 16 if H > 8 else 8)
                 whole = planning.mod(H, vec_2) == 0 and (planning.aligned(axes, hidden_at_2, 0, (), vec_2) and planning.aligned(axes, projection_at_2, 0, (), vec_2))
-                group_2 = call.knob(f"lstm_8_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"lstm_8_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                share = 4 if H <= 16 else 8 * vec_2
+                group_2 = call.knob(f"lstm_8_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 512 if item < 4 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"lstm_8_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group_2), group_2) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), vec_2)))))
                 step_2 = call.knob(f"lstm_8_row_{form_name}", "STEP", 1 if dense else 0)
@@ -1304,10 +1335,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_8_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"lstm_8_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_8_row_{form_name}",
                         "row",
-                        {"BUILD_lstm_8_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_8_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1333,10 +1365,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"lstm_8_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and item >= 4 and (planning.aligned(axes, state_at_2, 1, (), vec_3) and planning.aligned(axes, y_at_2, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"lstm_8_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_8_column_{form_name}",
                         "column",
-                        {"BUILD_lstm_8_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_lstm_8_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(projection_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1405,10 +1438,11 @@ def plan(call: Call) -> None:
                     ragged = call.knob(f"lstm_9_map_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"lstm_9_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, state_at, 1, (), vec) and planning.aligned(axes_2, y_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                    rank = call.knob(f"lstm_9_map_{form_name}", "RANK", 1)
                     choice.launch(
                         f"lstm_9_map_{form_name}",
                         "map",
-                        {"BUILD_lstm_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_lstm_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
@@ -1460,12 +1494,12 @@ def plan(call: Call) -> None:
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, state_at, 0) == 1 and planning.step(axes, h_at, 0) == 1
             item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
-            widest = max(planning.floordiv(16, item), 4)
+            widest = 4 if item >= 4 else 8
             vec = call.knob(f"lstm_10_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, h_at, 1, (), widest) and planning.aligned(axes_2, state_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, h_at, 1, (), 4) and planning.aligned(axes_2, state_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, h_at, 1, (), vec) and planning.aligned(axes_2, state_at, 1, (), vec)))
             step_2 = call.knob(f"lstm_10_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * item <= target.local_bytes // 2
-            tile = call.knob(f"lstm_10_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"lstm_10_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, h_at, 0) == 1 and planning.step(axes_2, h_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"lstm_10_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"lstm_10_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1475,7 +1509,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1485,10 +1521,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"lstm_10_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, h_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
+                rank = call.knob(f"lstm_10_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_10_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_10_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_lstm_10_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -1518,17 +1555,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"lstm_10_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_10_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, h_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"lstm_10_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"lstm_10_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"lstm_10_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_10_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_10_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_lstm_10_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -1568,12 +1607,12 @@ def plan(call: Call) -> None:
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, cell_at, 0) == 1 and planning.step(axes, c_at, 0) == 1
             item = max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]])
-            widest = max(planning.floordiv(16, item), 4)
+            widest = 4 if item >= 4 else 8
             vec = call.knob(f"lstm_11_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, c_at, 1, (), widest) and planning.aligned(axes_2, cell_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, c_at, 1, (), 4) and planning.aligned(axes_2, cell_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, c_at, 1, (), vec) and planning.aligned(axes_2, cell_at, 1, (), vec)))
             step_2 = call.knob(f"lstm_11_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * item <= target.local_bytes // 2
-            tile = call.knob(f"lstm_11_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"lstm_11_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, c_at, 0) == 1 and planning.step(axes_2, c_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"lstm_11_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"lstm_11_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1583,7 +1622,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1593,10 +1634,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"lstm_11_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, c_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
+                rank = call.knob(f"lstm_11_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_lstm_11_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_lstm_11_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -1626,17 +1668,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"lstm_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"lstm_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, c_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"lstm_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"lstm_11_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"lstm_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"lstm_11_map_{form_name}",
                     "map",
-                    {"BUILD_lstm_11_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_lstm_11_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),

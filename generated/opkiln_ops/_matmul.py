@@ -148,6 +148,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent, y_at), *planning.place_forms(left_axes, extent, a_at), *planning.place_forms(right_axes, extent, b_at))
+                rank = call.knob(f"matmul_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"matmul_contraction_{form_name}",
                     "contraction",
@@ -208,10 +209,11 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, K + 1048576, *forms_2, *reaches, *values, 0, K - 1))
             fields_2 = (*planning.reach((*A, K), a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"matmul_row_{form_name}", "VEC", (1 if not (planning.at(a.strides, len(Rows) + part_4) == 1 and planning.at(b.strides, part_6) == 1) else widest if planning.mod(K, widest) == 0 and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else widest // 2 if K % 8 == 0 and (planning.aligned(axes, a_at_2, 0, (), 8) and planning.aligned(axes, b_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), widest) and K > 1024 else 1) if target.gpu else 16 if K > 8 else 8)
+            vec_2 = call.knob(f"matmul_row_{form_name}", "VEC", (1 if not (planning.at(a.strides, len(Rows) + part_4) == 1 and planning.at(b.strides, part_6) == 1) else widest if planning.mod(K, widest) == 0 and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else widest // 2 if K % 8 == 0 and (planning.aligned(axes, a_at_2, 0, (), 8) and planning.aligned(axes, b_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), widest) and (K if planning.BYTES[call.types["T"]] >= 4 else 1024) < K else 1) if target.gpu else 16 if K > 8 else 8)
             whole = planning.mod(K, vec_2) == 0 and (planning.aligned(axes, a_at_2, 0, (), vec_2) and planning.aligned(axes, b_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"matmul_row_{form_name}", "GROUP", planning.power_of_two(min(256 if K <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"matmul_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(K, 4 if K <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if K <= 16 else 8 * vec_2
+            group_2 = call.knob(f"matmul_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(K, share) - 1), 128), 256 if K <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"matmul_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(K, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(a.strides, len(Rows) + part_4) == 1 and planning.at(b.strides, part_6) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), vec_2)))))
             step = call.knob(f"matmul_row_{form_name}", "STEP", 1 if dense else 0)
@@ -236,10 +238,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(K, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"matmul_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                rank = call.knob(f"matmul_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"matmul_row_{form_name}",
                     "row",
-                    {"BUILD_matmul_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_matmul_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
@@ -271,10 +274,11 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(K, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_3 * target.compute_units)), 1)
                 stream = call.knob(f"matmul_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"matmul_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"matmul_column_{form_name}",
                     "column",
-                    {"BUILD_matmul_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_matmul_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),

@@ -68,7 +68,7 @@ INLINE void max_pool1d_stencil_at(
             UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
                 const ix sum = left + v * (ix)OPT_dilation_0;
                 const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
-                const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
                 max_code = MAX(i32_v, max_code, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
             }
             chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
@@ -90,7 +90,7 @@ INLINE void max_pool1d_stencil_at(
             UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                 const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
                 const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
-                const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                 max_of = MAX(T_wide_t_v, max_of, test_2 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_3));
             }
             chosen_4 = max_of;

@@ -77,7 +77,7 @@ INLINE void max_pool2d_stencil_at(
                 UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
                     const ix sum_2 = left + v * (ix)OPT_dilation_1;
                     const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
-                    const T_t_v x_read = test_2 ? READ(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                     max_of = MAX(i32_v, max_of, test_2 ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
                 }
                 max_code = MAX(i32_v, max_code, max_of);
@@ -105,7 +105,7 @@ INLINE void max_pool2d_stencil_at(
                 UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                     const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
                     const truth test_4 = test_3 && ((interior || 0 <= sum_4) && (interior || sum_4 < g->W));
-                    const T_t_v x_read_2 = test_4 ? READ(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                    const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
                     max_of_3 = MAX(T_wide_t_v, max_of_3, test_4 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_3));
                 }
                 max_of_2 = MAX(T_wide_t_v, max_of_2, max_of_3);

@@ -15,6 +15,7 @@
 //   -DOPT_dilation_0               an integer
 //   -DOPT_stride_1                 an integer
 //   -DOPT_dilation_1               an integer
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 enum { is_NCHW, is_NHWC };
@@ -83,7 +84,7 @@ INLINE void max_pool2d_with_indices_stencil_at(
     const ix column = left + across * (ix)OPT_dilation_1;
     const truth test_4 = 0 <= row && row < g->H && (0 <= column && column < g->W);
     const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : (T_t)0;
-    const T_t chosen = test_4 ? MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
     T_wide_t chosen_4;
     if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
         T_derived2_t chosen_3;
@@ -97,9 +98,10 @@ INLINE void max_pool2d_with_indices_stencil_at(
     } else {
         chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
     }
+    const T_t chosen_5 = test_3 ? (test_4 ? chosen : CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))) : CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SPLAT(T_t_v, test_3 ? chosen : CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SPLAT(T_t_v, chosen_5));
         WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), SPLAT(i64_v, CAST(i64, test_3 ? row * g->W + column : -1)));
     }
 }
@@ -180,36 +182,37 @@ INLINE void max_pool2d_with_indices_stencil_masked_at(
     const ix_v across = SELECT(ix_v, test_2, SPLAT(ix_v, -1), MOD(ix_v, argmax_of, SPLAT(ix_v, (ix)OPT_kernel_1)));
     const ix_v column = left + across * (ix)OPT_dilation_1;
     const truth_v test_6 = test_3;
-    T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_6 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_6)) {
         const truth_v test_4 = (MASK(ix_v, 0 <= row) & MASK(ix_v, row < g->H)) & (MASK(ix_v, 0 <= column) & MASK(ix_v, column < g->W));
         const truth_v test_5 = test_4;
-        T_t_v chosen = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_5)) {
             const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + down * g->x_per_step + across * g->x_per_step_2, test_4);
-            chosen = MOVE(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
+            chosen_2 = chosen;
         }
-        if (ANY(!test_5)) chosen = SELECT(T_t_v, test_5, chosen, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
-        chosen_5 = chosen;
+        if (ANY(!test_5)) chosen_2 = SELECT(T_t_v, test_5, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
+        chosen_6 = chosen_2;
     }
     if (ANY(!test_6)) {
-        T_wide_t chosen_4;
+        T_wide_t chosen_5;
         if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-            T_derived2_t chosen_3;
+            T_derived2_t chosen_4;
             if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
             } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                chosen_3 = chosen_2;
+                const T_derived2_t chosen_3 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                chosen_4 = chosen_3;
             }
-            chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
+            chosen_5 = CONVERT(T_wide_t, T_derived2_t, chosen_4, 1.0f, 0);
         } else {
-            chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            chosen_5 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
         }
-        chosen_5 = SELECT(T_t_v, test_6, chosen_5, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
+        chosen_6 = SELECT(T_t_v, test_6, chosen_6, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, chosen_5, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
     }
     EACH_LAYER {
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_6);
         WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), CAST(i64_v, SELECT(ix_v, test_3, row * g->W + column, SPLAT(ix_v, -1))));
     }
 }
@@ -326,32 +329,33 @@ INLINE void max_pool2d_with_indices_general_at(
     const ix row = top + down * (ix)OPT_dilation_0;
     const ix across = test_2 ? -1 : MOD(ix, argmax_of, (ix)OPT_kernel_1);
     const ix column = left + across * (ix)OPT_dilation_1;
-    T_t chosen_5;
+    T_t chosen_6;
     if (test_3) {
         const truth test_4 = 0 <= row && row < g->H && (0 <= column && column < g->W);
         if (test_4) {
             const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : (T_t)0;
-            chosen_5 = MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
+            chosen_6 = chosen;
         } else {
-            chosen_5 = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_6 = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
     } else {
-        T_wide_t chosen_4;
+        T_wide_t chosen_5;
         if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-            T_derived2_t chosen_3;
+            T_derived2_t chosen_4;
             if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
             } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                chosen_3 = chosen_2;
+                const T_derived2_t chosen_3 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                chosen_4 = chosen_3;
             }
-            chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
+            chosen_5 = CONVERT(T_wide_t, T_derived2_t, chosen_4, 1.0f, 0);
         } else {
-            chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            chosen_5 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
         }
-        chosen_5 = CONVERT(T_t, T_wide_t, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        chosen_6 = CONVERT(T_t, T_wide_t, chosen_5, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     }
-    SET(T_t, y, AT(g->y_at), chosen_5);
+    SET(T_t, y, AT(g->y_at), chosen_6);
     SET(i64, indices, AT(g->indices_at), CAST(i64, test_3 ? row * g->W + column : -1));
 }
 #endif

@@ -86,7 +86,7 @@ INLINE void max_pool3d_stencil_at(
                     UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
                         const ix sum_3 = left + v * (ix)OPT_dilation_2;
                         const truth test_3 = test_2 && ((interior || 0 <= sum_3) && (interior || sum_3 < g->W));
-                        const T_t_v x_read = test_3 ? READ(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                         max_of_2 = MAX(i32_v, max_of_2, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
                     }
                     max_of = MAX(i32_v, max_of, max_of_2);
@@ -120,7 +120,7 @@ INLINE void max_pool3d_stencil_at(
                     UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
                         const ix sum_6 = left + v2 * (ix)OPT_dilation_2;
                         const truth test_6 = test_5 && ((interior || 0 <= sum_6) && (interior || sum_6 < g->W));
-                        const T_t_v x_read_2 = test_6 ? READ(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                        const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
                         max_of_5 = MAX(T_wide_t_v, max_of_5, test_6 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_3));
                     }
                     max_of_4 = MAX(T_wide_t_v, max_of_4, max_of_5);

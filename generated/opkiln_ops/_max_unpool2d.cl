@@ -12,6 +12,7 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_I                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 enum { is_NCHW, is_NHWC };
@@ -193,23 +194,24 @@ INLINE T_t_v max_unpool2d_3_transpose_at(
     const ix_v source = SELECT(ix_v, found_read != (i32)(-2147483648L), CAST(ix_v, found_read), SPLAT(ix_v, (ix)(-9223372036854775807L - 1)));
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     const truth_v test_4 = MASK(ix_v, 0 <= source);
-    T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_4)) {
         const ix_v value_2 = QUOTIENT(ix_v, source, g->by_W);
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->H);
         const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : source - value_2 * g->W;
         const truth_v test_2 = MASK(ix_v, chosen < g->W);
         const truth_v test_3 = test & test_2;
-        T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_3)) {
             const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test & (MASK(ix_v, 0 <= chosen) & test_2));
-            chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+            chosen_3 = chosen_2;
         }
-        if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));
-        chosen_3 = chosen_2;
+        if (ANY(!test_3)) chosen_3 = SELECT(T_t_v, test_3, chosen_3, SPLAT(T_t_v, value));
+        chosen_4 = chosen_3;
     }
-    if (ANY(!test_4)) chosen_3 = SELECT(T_t_v, test_4, chosen_3, SPLAT(T_t_v, value));
-    return chosen_3;
+    if (ANY(!test_4)) chosen_4 = SELECT(T_t_v, test_4, chosen_4, SPLAT(T_t_v, value));
+    return chosen_4;
 }
 #endif
 
@@ -313,9 +315,9 @@ INLINE void max_unpool2d_3_map_at(
         const truth test = 0 <= value_2 && value_2 < g->H;
         const ix chosen = g->host != 0 ? 0 : source - value_2 * g->W;
         const truth test_2 = chosen < g->W;
-        const T_t_v x_read = test && (0 <= chosen && test_2) ? READ(T_t_v, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        const T_t_v chosen_2 = test && test_2 ? MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : SPLAT(T_t_v, value);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), 0 <= source ? chosen_2 : SPLAT(T_t_v, value));
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, STEP_OF(g->x_at), test && (0 <= chosen && test_2));
+        const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), 0 <= source ? (test && test_2 ? chosen_2 : SPLAT(T_t_v, value)) : SPLAT(T_t_v, value));
     }
 }
 #endif
@@ -378,23 +380,24 @@ INLINE void max_unpool2d_3_map_masked_at(
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     EACH_LAYER {
         const truth_v test_4 = MASK(ix_v, 0 <= source);
-        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_4)) {
             const ix_v value_2 = QUOTIENT(ix_v, source, g->by_W);
             const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->H);
             const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : source - value_2 * g->W;
             const truth_v test_2 = MASK(ix_v, chosen < g->W);
             const truth_v test_3 = test & test_2;
-            T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
             if (ANY(test_3)) {
                 const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test & (MASK(ix_v, 0 <= chosen) & test_2));
-                chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+                chosen_3 = chosen_2;
             }
-            if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));
-            chosen_3 = chosen_2;
+            if (ANY(!test_3)) chosen_3 = SELECT(T_t_v, test_3, chosen_3, SPLAT(T_t_v, value));
+            chosen_4 = chosen_3;
         }
-        if (ANY(!test_4)) chosen_3 = SELECT(T_t_v, test_4, chosen_3, SPLAT(T_t_v, value));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
+        if (ANY(!test_4)) chosen_4 = SELECT(T_t_v, test_4, chosen_4, SPLAT(T_t_v, value));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_4);
     }
 }
 #endif
@@ -473,7 +476,7 @@ INLINE void max_unpool2d_3_general_at(
     const i32 found_read = ELEMENT(i32, found, AT(g->found_at));
     const ix source = found_read != (i32)(-2147483648L) ? CAST(ix, found_read) : (ix)(-9223372036854775807L - 1);
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    T_t chosen_3;
+    T_t chosen_4;
     if (0 <= source) {
         const ix value_2 = QUOTIENT(ix, source, g->by_W);
         const truth test = 0 <= value_2 && value_2 < g->H;
@@ -481,14 +484,15 @@ INLINE void max_unpool2d_3_general_at(
         const truth test_2 = chosen < g->W;
         if (test && test_2) {
             const T_t x_read = test && (0 <= chosen && test_2) ? ELEMENT(T_t, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2) : (T_t)0;
-            chosen_3 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            const T_t chosen_2 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+            chosen_4 = chosen_2;
         } else {
-            chosen_3 = value;
+            chosen_4 = value;
         }
     } else {
-        chosen_3 = value;
+        chosen_4 = value;
     }
-    SET(T_t, y, AT(g->y_at), chosen_3);
+    SET(T_t, y, AT(g->y_at), chosen_4);
 }
 #endif
 

@@ -183,7 +183,7 @@ INLINE void mean_std_norm_column_at(
 ) {
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
-    const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
     const T_wide_t_v origin = g->host != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);

@@ -260,7 +260,7 @@ INLINE void nms_2_stencil_at(
     const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v top_k_places_read = test_6 ? READ(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2)) : SPLAT(i32_v, 0);
+        const i32_v top_k_places_read = READ_WHEN(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2), test_6);
         WRITE(T_wide_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), SPLAT(T_wide_t_v, test_5 ? top_k_keys_read_5 : (T_wide_t)0.0f));
         WRITE(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test_5 ? top_k_places_read : SPLAT(i32_v, 0));
     }
@@ -1657,7 +1657,7 @@ INLINE void nms_8_stencil_at(
     const ix c = AT(g->c_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2)) : SPLAT(i32_v, 0);
+        const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2), g->host_2 != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
@@ -1728,7 +1728,7 @@ INLINE void nms_8_stencil_masked_at(
 ) {
     const ix_v c = AT_LANES(g->c_at);
     EACH_LAYER {
-        const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2)) : SPLAT(i32_v, 0);
+        const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2), g->host_2 != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
         for (ix e = 0; e < g->host_3; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
@@ -1880,13 +1880,13 @@ INLINE void nms_9_stencil_at(
         const i32_v kept_read = READ(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at));
         const i32_v totals_read_2 = READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at));
         const truth_v fills = (kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
-        const T_wide_t_v corners_read = test ? READ(T_wide_t_v, corners, AT(g->corners_at) + value * g->corners_per_step, STEP_OF(g->corners_at)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v corners_read = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at) + value * g->corners_per_step, STEP_OF(g->corners_at), test);
         const T_wide_t_v kept_corners_read = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at));
-        const T_wide_t_v corners_read_2 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_2) + value * g->corners_per_step, STEP_OF(g->corners_at_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v corners_read_2 = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at_2) + value * g->corners_per_step, STEP_OF(g->corners_at_2), test);
         const T_wide_t_v kept_corners_read_2 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2), STEP_OF(g->kept_corners_at_2));
-        const T_wide_t_v corners_read_3 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_3) + value * g->corners_per_step, STEP_OF(g->corners_at_3)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v corners_read_3 = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at_3) + value * g->corners_per_step, STEP_OF(g->corners_at_3), test);
         const T_wide_t_v kept_corners_read_3 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3), STEP_OF(g->kept_corners_at_3));
-        const T_wide_t_v corners_read_4 = test ? READ(T_wide_t_v, corners, AT(g->corners_at_4) + value * g->corners_per_step, STEP_OF(g->corners_at_4)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_wide_t_v corners_read_4 = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at_4) + value * g->corners_per_step, STEP_OF(g->corners_at_4), test);
         const T_wide_t_v kept_corners_read_4 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4), STEP_OF(g->kept_corners_at_4));
         WRITE(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), fills ? SPLAT(i32_v, n) : kept_read);
         WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at), SELECT(T_wide_t_v, fills, test ? corners_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read));
@@ -2521,7 +2521,7 @@ INLINE i64_v nms_11_map_at(
     const Geometry *g, __global const i32 *restrict totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
-    const i32_v totals_read = g->host_2 != 0 ? READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at)) : SPLAT(i32_v, 0);
+    const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), g->host_2 != 0);
     return CAST(i64_v, MIN(i32_v, g->host != 0 ? totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->Slots))));
 }
 #endif

@@ -85,7 +85,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, n_at, 0) and ((part or planning.step(axes, scores_at, 0) == 1) and (part_2 or planning.step(axes, top_k_keys_at, 0) == 1) and (part_3 or planning.step(axes, top_k_places_at, 0) == 1)) and ((part or planning.aligned(axes, scores_at, 1, (), widest)) and (part_2 or planning.aligned(axes, top_k_keys_at, 1, (), widest)) and (part_3 or planning.aligned(axes, top_k_places_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, n_at)
             across = call.knob(f"nms_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"nms_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"nms_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, top_k_keys_at, 0) == 1 and planning.step(axes_2, top_k_places_at, 0) == 1 and planning.step(axes_2, scores_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, scores_at, 1, (), vec) and planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec)))
             step = call.knob(f"nms_1_map_{form_name}", "STEP", 1 if dense else 0)
@@ -102,17 +102,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"nms_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"nms_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"nms_1_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, n_at, 3) else 1
+                part_4 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_4) if planning.is_steady(axes_3, extent, n_at, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"nms_1_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_1_map_{form_name}",
                     "map",
-                    {"BUILD_nms_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -139,17 +141,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"nms_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"nms_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"nms_1_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, n_at, 3) else 1
+                part_4 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_4) if planning.is_steady(axes_5, extent, n_at, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"nms_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -208,7 +212,7 @@ def plan(call: Call) -> None:
                 in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and ((part_2 or planning.step(axes, top_k_places_at_2, 0) == 1) and (part_3 or planning.step(axes, top_k_keys_at, 0) == 1) and (part_4 or planning.step(axes, top_k_places_at, 0) == 1)) and ((part_2 or planning.aligned(axes, top_k_places_at_2, 1, (planning.at(top_k_places.strides, 2),), widest)) and (part_3 or planning.aligned(axes, top_k_keys_at, 1, (), widest)) and (part_4 or planning.aligned(axes, top_k_places_at, 1, (), widest)))
                 lane_axis = planning.steady_axis(axes, extent, steady)
                 across = call.knob(f"nms_2_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-                vec = call.knob(f"nms_2_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec = call.knob(f"nms_2_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
                 dense = planning.step(axes_2, top_k_keys_at, 0) == 1 and planning.step(axes_2, top_k_places_at, 0) == 1 and planning.step(axes_2, top_k_places_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, top_k_places_at_2, 1, (planning.at(top_k_places.strides, 2),), vec) and planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec)))
                 step = call.knob(f"nms_2_stencil_{form_name}", "STEP", 1 if dense else 0)
@@ -225,18 +229,20 @@ def plan(call: Call) -> None:
                     run_2 = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                     ragged = call.knob(f"nms_2_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_2_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    layers = call.knob(f"nms_2_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"nms_2_stencil_{form_name}", "LAYERS", 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                    part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    rank = call.knob(f"nms_2_stencil_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", N, top_k_t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"nms_2_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -248,7 +254,7 @@ def plan(call: Call) -> None:
                 in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, top_k_keys_at, 0) == 1) and (part_4 or planning.step(axes, top_k_places_at, 0) == 1)) and ((part_3 or planning.aligned(axes, top_k_keys_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, top_k_places_at, 1, (), widest_2)))
                 lane_axis_2 = planning.steady_axis(axes, extent, ())
                 across_2 = call.knob(f"nms_2_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-                vec_2 = call.knob(f"nms_2_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"nms_2_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
                 dense_2 = planning.step(axes_4, top_k_keys_at, 0) == 1 and planning.step(axes_4, top_k_places_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2)))
                 halves = not target.gpu and (planning.step(axes_4, top_k_keys_at, 0) == 1 and planning.step(axes_4, top_k_places_at, 0) == 1)
@@ -265,18 +271,20 @@ def plan(call: Call) -> None:
                     run_2 = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                     ragged = call.knob(f"nms_2_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_2_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    layers = call.knob(f"nms_2_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"nms_2_stencil_masked_{form_name}", "LAYERS", 1)
                     wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                    part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    rank = call.knob(f"nms_2_stencil_masked_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", N, top_k_t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"nms_2_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -329,12 +337,12 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, extent, top_k_keys_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, top_k_keys_at, 0) == 1 and planning.step(axes, top_k_values_at, 0) == 1
-            widest = max(planning.floordiv(16, planning.BYTES[planning.WIDE[call.types["T"]]]), 4)
+            widest = 4 if planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 else 8
             vec = call.knob(f"nms_3_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, top_k_values_at, 1, (), widest) and planning.aligned(axes_2, top_k_keys_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, top_k_values_at, 1, (), 4) and planning.aligned(axes_2, top_k_keys_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, top_k_values_at, 1, (), vec) and planning.aligned(axes_2, top_k_keys_at, 1, (), vec)))
             step = call.knob(f"nms_3_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * planning.BYTES[planning.WIDE[call.types["T"]]] <= target.local_bytes // 2
-            tile = call.knob(f"nms_3_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if planning.BYTES[planning.WIDE[call.types["T"]]] < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"nms_3_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * planning.BYTES[planning.WIDE[call.types["T"]]] <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes_2, top_k_values_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"nms_3_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"nms_3_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -345,7 +353,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * planning.BYTES[planning.WIDE[call.types["T"]]] <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -355,10 +365,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"nms_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[planning.WIDE[call.types["T"]]] >= 64 and planning.aligned(axes, top_k_values_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
+                rank = call.knob(f"nms_3_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_3_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_nms_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
@@ -391,17 +402,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"nms_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, top_k_values_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"nms_3_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_2 == 0 else 1)
+                layers = call.knob(f"nms_3_map_{form_name}", "LAYERS", 2 if step_2 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"nms_3_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_3_map_{form_name}",
                     "map",
-                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
@@ -469,12 +482,12 @@ def plan(call: Call) -> None:
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, top_k_places_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1
             item = max(4, planning.BYTES[planning.WIDE[call.types["T"]]])
-            widest = max(planning.floordiv(16, item), 4)
+            widest = 4 if item >= 4 else 8
             vec = call.knob(f"nms_4_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, corners_at, 1, (), widest) and planning.aligned(axes_2, top_k_places_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, corners_at, 1, (), 4) and planning.aligned(axes_2, top_k_places_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, corners_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec)))
             step = call.knob(f"nms_4_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * item <= target.local_bytes // 2
-            tile = call.knob(f"nms_4_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"nms_4_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, corners_at, 0) == 1 and planning.step(axes_2, corners_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"nms_4_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"nms_4_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -485,7 +498,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -495,10 +510,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"nms_4_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, corners_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
+                rank = call.knob(f"nms_4_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_4_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_nms_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
@@ -514,7 +530,7 @@ def plan(call: Call) -> None:
             in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and (part_3 or planning.step(axes, corners_at, 0) == 1) and (part_3 or planning.aligned(axes, corners_at, 1, (), widest_2))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across = call.knob(f"nms_4_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"nms_4_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"nms_4_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense_2 = planning.step(axes_3, corners_at, 0) == 1 and (not target.gpu or planning.aligned(axes_3, corners_at, 1, (), vec_2))
             step_2 = call.knob(f"nms_4_map_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -532,17 +548,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"nms_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, corners_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"nms_4_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"nms_4_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1) if planning.is_steady(axes_4, extent, steady, 3) else 1
+                part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4) if planning.is_steady(axes_4, extent, steady, 3) else 1
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"nms_4_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_4_map_{form_name}",
                     "map",
-                    {"BUILD_nms_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
@@ -553,8 +571,8 @@ def plan(call: Call) -> None:
                 return
 
             widest_3 = planning.floordiv(16, max(item, 1))
-            part_4 = planning.step(axes, top_k_places_at, 0) == 0
-            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_4 or planning.step(axes, top_k_places_at, 0) == 1) and (part_3 or planning.step(axes, corners_at, 0) == 1)) and ((part_4 or planning.aligned(axes, top_k_places_at, 1, (), widest_3)) and (part_3 or planning.aligned(axes, corners_at, 1, (), widest_3)))
+            part_5 = planning.step(axes, top_k_places_at, 0) == 0
+            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_5 or planning.step(axes, top_k_places_at, 0) == 1) and (part_3 or planning.step(axes, corners_at, 0) == 1)) and ((part_5 or planning.aligned(axes, top_k_places_at, 1, (), widest_3)) and (part_3 or planning.aligned(axes, corners_at, 1, (), widest_3)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"nms_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_3 = call.knob(f"nms_4_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -574,17 +592,19 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
                 ragged = call.knob(f"nms_4_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, corners_at, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"nms_4_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"nms_4_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else 2 if planning.at(axes_6, 3) % 2 == 0 else 1) if planning.is_steady(axes_6, extent, steady, 3) else 1
+                part_4 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_4) if planning.is_steady(axes_6, extent, steady, 3) else 1
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"nms_4_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_6[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
@@ -653,7 +673,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and ((part or planning.step(axes, corners_at, 0) == 1) and (part_2 or planning.step(axes, corners_at_2, 0) == 1) and (part_3 or planning.step(axes, corners_at_3, 0) == 1) and (part_4 or planning.step(axes, corners_at_4, 0) == 1) and (part_5 or planning.step(axes, corners_at_5, 0) == 1) and (part_6 or planning.step(axes, corners_at_6, 0) == 1) and (part_7 or planning.step(axes, corners_at_7, 0) == 1) and (part_8 or planning.step(axes, corners_at_8, 0) == 1) and (part_9 or planning.step(axes, rivals_at, 0) == 1)) and ((part or planning.aligned(axes, corners_at, 1, (), widest)) and (part_2 or planning.aligned(axes, corners_at_2, 1, values, widest)) and (part_3 or planning.aligned(axes, corners_at_3, 1, (), widest)) and (part_4 or planning.aligned(axes, corners_at_4, 1, values, widest)) and (part_5 or planning.aligned(axes, corners_at_5, 1, (), widest)) and (part_6 or planning.aligned(axes, corners_at_6, 1, values, widest)) and (part_7 or planning.aligned(axes, corners_at_7, 1, (), widest)) and (part_8 or planning.aligned(axes, corners_at_8, 1, values, widest)) and (part_9 or planning.aligned(axes, rivals_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"nms_5_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"nms_5_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"nms_5_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, rivals_at, 0) == 1 and (planning.step(axes_2, corners_at, 0) == 1 and planning.step(axes_2, corners_at_2, 0) == 1 and planning.step(axes_2, corners_at_3, 0) == 1 and planning.step(axes_2, corners_at_4, 0) == 1 and planning.step(axes_2, corners_at_5, 0) == 1 and planning.step(axes_2, corners_at_6, 0) == 1 and planning.step(axes_2, corners_at_7, 0) == 1 and planning.step(axes_2, corners_at_8, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, corners_at, 1, (), vec) and planning.aligned(axes_2, corners_at_2, 1, values, vec) and planning.aligned(axes_2, corners_at_3, 1, (), vec) and planning.aligned(axes_2, corners_at_4, 1, values, vec) and planning.aligned(axes_2, corners_at_5, 1, (), vec) and planning.aligned(axes_2, corners_at_6, 1, values, vec) and planning.aligned(axes_2, corners_at_7, 1, (), vec) and planning.aligned(axes_2, corners_at_8, 1, values, vec) and planning.aligned(axes_2, rivals_at, 1, (), vec)))
             halves = not target.gpu and planning.step(axes_2, rivals_at, 0) == 1 and (planning.step(axes_2, corners_at, 0) == 2 and planning.step(axes_2, corners_at_2, 0) == 2 and planning.step(axes_2, corners_at_3, 0) == 2 and planning.step(axes_2, corners_at_4, 0) == 2 and planning.step(axes_2, corners_at_5, 0) == 2 and planning.step(axes_2, corners_at_6, 0) == 2 and planning.step(axes_2, corners_at_7, 0) == 2 and planning.step(axes_2, corners_at_8, 0) == 2)
@@ -671,10 +691,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"nms_5_stencil_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_5_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, rivals_at, 1, (), vec)) and math.prod(extent) * 8 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"nms_5_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_5_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_nms_5_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_5_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -743,10 +764,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"nms_6_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_6_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"nms_6_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_6_map_{form_name}",
                     "map",
-                    {"BUILD_nms_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -806,10 +828,11 @@ def plan(call: Call) -> None:
                 fields = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), 1, 0, *values)
                 length = min(t * 64, Slots)
                 widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
-                vec = call.knob(f"nms_7_row_{form_name}", "VEC", (1 if planning.at(kept_corners.strides, 1) != 1 else widest if planning.mod(length, widest) == 0 and (planning.aligned(axes, kept_corners_at, 0, (), widest) and planning.aligned(axes, kept_corners_at_2, 0, (), widest) and planning.aligned(axes, kept_corners_at_3, 0, (), widest) and planning.aligned(axes, kept_corners_at_4, 0, (), widest)) else widest // 2 if length % 8 == 0 and (planning.aligned(axes, kept_corners_at, 0, (), 8) and planning.aligned(axes, kept_corners_at_2, 0, (), 8) and planning.aligned(axes, kept_corners_at_3, 0, (), 8) and planning.aligned(axes, kept_corners_at_4, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(kept_corners_at, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_2, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_3, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_4, kept_corners_at), 0, (), widest) and length > 1024 else 1) if target.gpu else 16 if length > 8 else 8)
+                vec = call.knob(f"nms_7_row_{form_name}", "VEC", (1 if planning.at(kept_corners.strides, 1) != 1 else widest if planning.mod(length, widest) == 0 and (planning.aligned(axes, kept_corners_at, 0, (), widest) and planning.aligned(axes, kept_corners_at_2, 0, (), widest) and planning.aligned(axes, kept_corners_at_3, 0, (), widest) and planning.aligned(axes, kept_corners_at_4, 0, (), widest)) else widest // 2 if length % 8 == 0 and (planning.aligned(axes, kept_corners_at, 0, (), 8) and planning.aligned(axes, kept_corners_at_2, 0, (), 8) and planning.aligned(axes, kept_corners_at_3, 0, (), 8) and planning.aligned(axes, kept_corners_at_4, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(kept_corners_at, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_2, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_3, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_4, kept_corners_at), 0, (), widest) and (length if planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
                 whole = planning.mod(length, vec) == 0 and (planning.aligned(axes, kept_corners_at, 0, (), vec) and planning.aligned(axes, kept_corners_at_2, 0, (), vec) and planning.aligned(axes, kept_corners_at_3, 0, (), vec) and planning.aligned(axes, kept_corners_at_4, 0, (), vec))
-                group = call.knob(f"nms_7_row_{form_name}", "GROUP", planning.power_of_two(min(256 if length <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"nms_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 4 if length <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                share = 4 if length <= 16 else 8 * vec
+                group = call.knob(f"nms_7_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256 if length <= 8192 else 512 if planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"nms_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = planning.at(kept_corners.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(kept_corners_at, kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(kept_corners_at_2, kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(kept_corners_at_3, kept_corners_at), 0, (), vec) and planning.aligned(axes, planning.sub(kept_corners_at_4, kept_corners_at), 0, (), vec)))))
                 step = call.knob(f"nms_7_row_{form_name}", "STEP", 1 if dense else 0)
@@ -832,10 +855,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"nms_7_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"nms_7_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_7_row_{form_name}",
                         "row",
-                        {"BUILD_nms_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_nms_7_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
@@ -863,10 +887,11 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"nms_7_column_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"nms_7_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_7_column_{form_name}",
                         "column",
-                        {"BUILD_nms_7_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_nms_7_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(score_threshold, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(threshold, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes_2), *fields)),
@@ -942,17 +967,19 @@ def plan(call: Call) -> None:
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                     ragged = call.knob(f"nms_8_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_8_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_8_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"nms_8_stencil_{form_name}", "LAYERS", 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, c_at, 3) else 1
+                    part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5) if planning.is_steady(axes_3, extent, c_at, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    rank = call.knob(f"nms_8_stencil_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_8_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_8_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_8_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
@@ -980,17 +1007,19 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                     ragged = call.knob(f"nms_8_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_8_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, totals_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_8_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"nms_8_stencil_masked_{form_name}", "LAYERS", 1)
                     wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, c_at, 3) else 1
+                    part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5) if planning.is_steady(axes_5, extent, c_at, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    rank = call.knob(f"nms_8_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_8_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
@@ -1057,7 +1086,7 @@ def plan(call: Call) -> None:
                 in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and ((part or planning.step(axes, kept_at, 0) == 1) and (part_2 or planning.step(axes, totals_at, 0) == 1) and (part_3 or planning.step(axes, corners_at, 0) == 1) and (part_4 or planning.step(axes, kept_corners_at, 0) == 1) and (part_5 or planning.step(axes, corners_at_2, 0) == 1) and (part_6 or planning.step(axes, kept_corners_at_2, 0) == 1) and (part_7 or planning.step(axes, corners_at_3, 0) == 1) and (part_8 or planning.step(axes, kept_corners_at_3, 0) == 1) and (part_9 or planning.step(axes, corners_at_4, 0) == 1) and (part_10 or planning.step(axes, kept_corners_at_4, 0) == 1)) and ((part or planning.aligned(axes, kept_at, 1, (), widest)) and (part_2 or planning.aligned(axes, totals_at, 1, (), widest)) and (part_3 or planning.aligned(axes, corners_at, 1, (planning.at(corners.strides, 1),), widest)) and (part_4 or planning.aligned(axes, kept_corners_at, 1, (), widest)) and (part_5 or planning.aligned(axes, corners_at_2, 1, (planning.at(corners.strides, 1),), widest)) and (part_6 or planning.aligned(axes, kept_corners_at_2, 1, (), widest)) and (part_7 or planning.aligned(axes, corners_at_3, 1, (planning.at(corners.strides, 1),), widest)) and (part_8 or planning.aligned(axes, kept_corners_at_3, 1, (), widest)) and (part_9 or planning.aligned(axes, corners_at_4, 1, (planning.at(corners.strides, 1),), widest)) and (part_10 or planning.aligned(axes, kept_corners_at_4, 1, (), widest)))
                 lane_axis = planning.steady_axis(axes, extent, steady)
                 across = call.knob(f"nms_9_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-                vec = call.knob(f"nms_9_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec = call.knob(f"nms_9_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
                 part_11 = planning.step(axes_2, kept_at, 0) == 1
                 part_12 = planning.step(axes_2, kept_corners_at, 0) == 1
@@ -1079,17 +1108,19 @@ def plan(call: Call) -> None:
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                     ragged = call.knob(f"nms_9_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_9_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_9_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"nms_9_stencil_{form_name}", "LAYERS", 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                    part_16 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_16) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    rank = call.knob(f"nms_9_stencil_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_9_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_9_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -1097,19 +1128,19 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                part_16 = planning.step(axes, totals_at_2, 0) == 0
-                in_words_2 = widest <= planning.at(axes, 0) and ((part or planning.step(axes, kept_at, 0) == 1) and (part_2 or planning.step(axes, totals_at, 0) == 1) and (part_16 or planning.step(axes, totals_at_2, 0) == 1) and (part_4 or planning.step(axes, kept_corners_at, 0) == 1) and (part_6 or planning.step(axes, kept_corners_at_2, 0) == 1) and (part_8 or planning.step(axes, kept_corners_at_3, 0) == 1) and (part_10 or planning.step(axes, kept_corners_at_4, 0) == 1)) and ((part or planning.aligned(axes, kept_at, 1, (), widest)) and (part_2 or planning.aligned(axes, totals_at, 1, (), widest)) and (part_16 or planning.aligned(axes, totals_at_2, 1, (planning.at(totals.strides, 1),), widest)) and (part_4 or planning.aligned(axes, kept_corners_at, 1, (), widest)) and (part_6 or planning.aligned(axes, kept_corners_at_2, 1, (), widest)) and (part_8 or planning.aligned(axes, kept_corners_at_3, 1, (), widest)) and (part_10 or planning.aligned(axes, kept_corners_at_4, 1, (), widest)))
+                part_17 = planning.step(axes, totals_at_2, 0) == 0
+                in_words_2 = widest <= planning.at(axes, 0) and ((part or planning.step(axes, kept_at, 0) == 1) and (part_2 or planning.step(axes, totals_at, 0) == 1) and (part_17 or planning.step(axes, totals_at_2, 0) == 1) and (part_4 or planning.step(axes, kept_corners_at, 0) == 1) and (part_6 or planning.step(axes, kept_corners_at_2, 0) == 1) and (part_8 or planning.step(axes, kept_corners_at_3, 0) == 1) and (part_10 or planning.step(axes, kept_corners_at_4, 0) == 1)) and ((part or planning.aligned(axes, kept_at, 1, (), widest)) and (part_2 or planning.aligned(axes, totals_at, 1, (), widest)) and (part_17 or planning.aligned(axes, totals_at_2, 1, (planning.at(totals.strides, 1),), widest)) and (part_4 or planning.aligned(axes, kept_corners_at, 1, (), widest)) and (part_6 or planning.aligned(axes, kept_corners_at_2, 1, (), widest)) and (part_8 or planning.aligned(axes, kept_corners_at_3, 1, (), widest)) and (part_10 or planning.aligned(axes, kept_corners_at_4, 1, (), widest)))
                 lane_axis_2 = planning.steady_axis(axes, extent, ())
                 across_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-                vec_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-                part_17 = planning.step(axes_4, kept_at, 0) == 1
-                part_18 = planning.step(axes_4, kept_corners_at, 0) == 1
-                part_19 = planning.step(axes_4, kept_corners_at_2, 0) == 1
-                part_20 = planning.step(axes_4, kept_corners_at_3, 0) == 1
-                part_21 = planning.step(axes_4, kept_corners_at_4, 0) == 1
-                dense_2 = part_17 and part_18 and part_19 and part_20 and part_21 and (part_17 and planning.step(axes_4, totals_at, 0) == 1 and planning.step(axes_4, totals_at_2, 0) == 1 and part_18 and part_19 and part_20 and part_21) and (not target.gpu or (planning.aligned(axes_4, kept_at, 1, (), vec_2) and planning.aligned(axes_4, totals_at, 1, (), vec_2) and planning.aligned(axes_4, totals_at_2, 1, (planning.at(totals.strides, 1),), vec_2) and planning.aligned(axes_4, kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_4, 1, (), vec_2)))
-                halves = not target.gpu and (part_17 and part_18 and part_19 and part_20 and part_21) and (planning.step(axes_4, kept_at, 0) == 2 and planning.step(axes_4, totals_at, 0) == 2 and planning.step(axes_4, totals_at_2, 0) == 2 and planning.step(axes_4, kept_corners_at, 0) == 2 and planning.step(axes_4, kept_corners_at_2, 0) == 2 and planning.step(axes_4, kept_corners_at_3, 0) == 2 and planning.step(axes_4, kept_corners_at_4, 0) == 2)
+                part_18 = planning.step(axes_4, kept_at, 0) == 1
+                part_19 = planning.step(axes_4, kept_corners_at, 0) == 1
+                part_20 = planning.step(axes_4, kept_corners_at_2, 0) == 1
+                part_21 = planning.step(axes_4, kept_corners_at_3, 0) == 1
+                part_22 = planning.step(axes_4, kept_corners_at_4, 0) == 1
+                dense_2 = part_18 and part_19 and part_20 and part_21 and part_22 and (part_18 and planning.step(axes_4, totals_at, 0) == 1 and planning.step(axes_4, totals_at_2, 0) == 1 and part_19 and part_20 and part_21 and part_22) and (not target.gpu or (planning.aligned(axes_4, kept_at, 1, (), vec_2) and planning.aligned(axes_4, totals_at, 1, (), vec_2) and planning.aligned(axes_4, totals_at_2, 1, (planning.at(totals.strides, 1),), vec_2) and planning.aligned(axes_4, kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_4, 1, (), vec_2)))
+                halves = not target.gpu and (part_18 and part_19 and part_20 and part_21 and part_22) and (planning.step(axes_4, kept_at, 0) == 2 and planning.step(axes_4, totals_at, 0) == 2 and planning.step(axes_4, totals_at_2, 0) == 2 and planning.step(axes_4, kept_corners_at, 0) == 2 and planning.step(axes_4, kept_corners_at_2, 0) == 2 and planning.step(axes_4, kept_corners_at_3, 0) == 2 and planning.step(axes_4, kept_corners_at_4, 0) == 2)
                 step_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
                 index_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -1123,17 +1154,19 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                     ragged = call.knob(f"nms_9_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"nms_9_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, kept_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_4, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_9_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"nms_9_stencil_masked_{form_name}", "LAYERS", 1)
                     wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                    part_16 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_16) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    rank = call.knob(f"nms_9_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_9_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -1188,8 +1221,7 @@ def plan(call: Call) -> None:
             vec = call.knob(f"nms_10_transpose_{form_name}", "VEC", (4 if part_2 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_2 else 1) if target.gpu else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, indices_at, 1, (), vec) and planning.aligned(axes_2, kept_at, 1, (), vec)))
             step = call.knob(f"nms_10_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 33280
-            tile = call.knob(f"nms_10_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            tile = call.knob(f"nms_10_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 34816 else 32)
             weaves = not target.gpu and planning.step(axes, indices_at, 0) == 1 and planning.step(axes_2, indices_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"nms_10_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"nms_10_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1200,7 +1232,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * 8 <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1209,10 +1243,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"nms_10_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_10_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 8 >= 64 and planning.aligned(axes, indices_at, 1, (), vec))) and math.prod(extent) * 8 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
+                rank = call.knob(f"nms_10_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_10_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
+                    {"BUILD_nms_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
@@ -1226,7 +1261,7 @@ def plan(call: Call) -> None:
             in_words = planning.at(axes, 0) >= 2 and planning.is_steady(axes, extent, kept_at, 0) and (part_3 or planning.step(axes, indices_at, 0) == 1) and (part_3 or planning.aligned(axes, indices_at, 1, (), 2))
             lane_axis = planning.steady_axis(axes, extent, kept_at)
             across = call.knob(f"nms_10_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"nms_10_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (4 if planning.at(axes, 0) % 4 == 0 else 2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"nms_10_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (4 if lane_axis == 0 and planning.at(axes, 0) % 4 == 0 else 2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense_2 = planning.step(axes_3, indices_at, 0) == 1 and (not target.gpu or planning.aligned(axes_3, indices_at, 1, (), vec_2))
             step_2 = call.knob(f"nms_10_map_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -1245,10 +1280,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"nms_10_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_10_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, indices_at, 1, (), vec_2)) and math.prod(extent) * 8 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                rank = call.knob(f"nms_10_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_10_map_{form_name}",
                     "map",
-                    {"BUILD_nms_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
@@ -1280,10 +1316,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"nms_10_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_10_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, indices_at, 1, (), vec_3)) and math.prod(extent) * 8 >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                rank = call.knob(f"nms_10_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_10_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_10_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_10_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_4, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, rows, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
@@ -1337,8 +1374,7 @@ def plan(call: Call) -> None:
             vec = call.knob(f"nms_11_transpose_{form_name}", "VEC", (4 if part and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part else 1) if target.gpu else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, count_at, 1, (), vec) and planning.aligned(axes_2, totals_at, 1, (), vec)))
             step = call.knob(f"nms_11_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 33280
-            tile = call.knob(f"nms_11_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            tile = call.knob(f"nms_11_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 34816 else 32)
             weaves = not target.gpu and planning.step(axes, count_at, 0) == 1 and planning.step(axes_2, count_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"nms_11_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"nms_11_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1348,7 +1384,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * 8 <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1357,10 +1395,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"nms_11_transpose_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_11_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
+                rank = call.knob(f"nms_11_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_nms_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
+                    {"BUILD_nms_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, (), forms), *planning.place_boxes(axes_2, (), my_interior), *fields)),
@@ -1389,17 +1428,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"nms_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_11_map_{form_name}", "STREAM", 0)
-                layers = call.knob(f"nms_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_2 == 0 else 1)
+                layers = call.knob(f"nms_11_map_{form_name}", "LAYERS", 2 if step_2 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"nms_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_11_map_{form_name}",
                     "map",
-                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),

@@ -8,6 +8,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
 //   -DOPT_mode                     is_constant | is_reflect | is_symmetric | is_edge | is_wrap
 // and with the options that the prelude lists.
 
@@ -170,16 +171,17 @@ INLINE T_t_v pad_transpose_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_4 = test;
-    T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_7 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_4)) {
         const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
-        chosen_5 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+        chosen_7 = chosen;
     }
     if (ANY(!test_4)) {
         const T_t value = CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        T_t_v chosen_4;
+        T_t_v chosen_6;
         if (OPT_mode == is_constant) {
-            chosen_4 = SPLAT(T_t_v, value);
+            chosen_6 = SPLAT(T_t_v, value);
         } else {
             const ix_v o_ordinal = AT_LANES(g->o_ordinal_at);
             i32_v min_of = SPLAT(i32_v, HIGHEST(i32));
@@ -187,18 +189,18 @@ INLINE T_t_v pad_transpose_at(
                 const ix_v difference = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, pick_table(g, axis))), SPLAT(ix_v, pick_P(g, axis))) - pick_before(g, axis);
                 const ix value_2 = pick_period(g, axis);
                 const ix_v mod_of = MOD(ix_v, difference, SPLAT(ix_v, value_2));
-                ix_v chosen_2;
+                ix_v chosen_3;
                 if (OPT_mode == is_reflect) {
-                    chosen_2 = MIN(ix_v, mod_of, value_2 - mod_of);
+                    chosen_3 = MIN(ix_v, mod_of, value_2 - mod_of);
                 } else {
-                    const ix_v chosen = OPT_mode == is_symmetric ? MIN(ix_v, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix_v, MIN(ix_v, difference, SPLAT(ix_v, pick_table_3(g, axis))), SPLAT(ix_v, pick_table_4(g, axis)));
-                    chosen_2 = chosen;
+                    const ix_v chosen_2 = OPT_mode == is_symmetric ? MIN(ix_v, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix_v, MIN(ix_v, difference, SPLAT(ix_v, pick_table_3(g, axis))), SPLAT(ix_v, pick_table_4(g, axis)));
+                    chosen_3 = chosen_2;
                 }
-                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_2) & MASK(ix_v, chosen_2 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
+                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_3) & MASK(ix_v, chosen_3 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
             }
             const truth_v test_2 = 0 < min_of;
             const truth_v test_3 = test_2;
-            T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
             if (ANY(test_3)) {
                 ix_v sum_of = SPLAT(ix_v, 0);
                 for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
@@ -221,14 +223,15 @@ INLINE T_t_v pad_transpose_at(
                     sum_of_4 = sum_of_4 + product;
                 }
                 const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4, test_2);
-                chosen_3 = MOVE(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                const T_t_v chosen_4 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
+                chosen_5 = chosen_4;
             }
-            if (ANY(!test_3)) chosen_3 = SELECT(T_t_v, test_3, chosen_3, SPLAT(T_t_v, value));
-            chosen_4 = chosen_3;
+            if (ANY(!test_3)) chosen_5 = SELECT(T_t_v, test_3, chosen_5, SPLAT(T_t_v, value));
+            chosen_6 = chosen_5;
         }
-        chosen_5 = SELECT(T_t_v, test_4, chosen_5, chosen_4);
+        chosen_7 = SELECT(T_t_v, test_4, chosen_7, chosen_6);
     }
-    return chosen_5;
+    return chosen_7;
 }
 #endif
 
@@ -325,16 +328,17 @@ INLINE void pad_map_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_3 = test;
-    T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_7 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_3)) {
         const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
-        chosen_5 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+        chosen_7 = chosen;
     }
     if (ANY(!test_3)) {
         const T_t value = CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        T_t_v chosen_4;
+        T_t_v chosen_6;
         if (OPT_mode == is_constant) {
-            chosen_4 = SPLAT(T_t_v, value);
+            chosen_6 = SPLAT(T_t_v, value);
         } else {
             const ix o_ordinal = AT(g->o_ordinal_at);
             i32 min_of = HIGHEST(i32);
@@ -342,14 +346,14 @@ INLINE void pad_map_at(
                 const ix difference = MOD(ix, FLOORDIV(ix, o_ordinal, pick_table(g, axis)), pick_P(g, axis)) - pick_before(g, axis);
                 const ix value_2 = pick_period(g, axis);
                 const ix mod_of = MOD(ix, difference, value_2);
-                ix chosen_2;
+                ix chosen_3;
                 if (OPT_mode == is_reflect) {
-                    chosen_2 = MIN(ix, mod_of, value_2 - mod_of);
+                    chosen_3 = MIN(ix, mod_of, value_2 - mod_of);
                 } else {
-                    const ix chosen = OPT_mode == is_symmetric ? MIN(ix, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix, MIN(ix, difference, pick_table_3(g, axis)), pick_table_4(g, axis));
-                    chosen_2 = chosen;
+                    const ix chosen_2 = OPT_mode == is_symmetric ? MIN(ix, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix, MIN(ix, difference, pick_table_3(g, axis)), pick_table_4(g, axis));
+                    chosen_3 = chosen_2;
                 }
-                min_of = MIN(i32, min_of, 0 <= chosen_2 && chosen_2 < pick_S(g, axis) ? 1 : 0);
+                min_of = MIN(i32, min_of, 0 <= chosen_3 && chosen_3 < pick_S(g, axis) ? 1 : 0);
             }
             const truth test_2 = 0 < min_of;
             if (test_2) {
@@ -373,15 +377,16 @@ INLINE void pad_map_at(
                     const ix product = MAX(ix, MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, pick_table(g, axis_5)), pick_P(g, axis_5)) - pick_before(g, axis_5), pick_table_3(g, axis_5)), pick_table_4(g, axis_5)) * pick_table_8(g, axis_5);
                     sum_of_4 = sum_of_4 + product;
                 }
-                const T_t_v x_read_2 = test_2 ? READ(T_t_v, x, AT(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4, STEP_OF(g->x_at_2)) : SPLAT(T_t_v, (T_t)0);
-                chosen_4 = MOVE(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4, STEP_OF(g->x_at_2), test_2);
+                const T_t_v chosen_4 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
+                chosen_6 = chosen_4;
             } else {
-                chosen_4 = SPLAT(T_t_v, value);
+                chosen_6 = SPLAT(T_t_v, value);
             }
         }
-        chosen_5 = SELECT(T_t_v, test_3, chosen_5, chosen_4);
+        chosen_7 = SELECT(T_t_v, test_3, chosen_7, chosen_6);
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
+    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_7);
 }
 #endif
 
@@ -439,16 +444,17 @@ INLINE void pad_map_masked_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_4 = test;
-    T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_7 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_4)) {
         const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
-        chosen_5 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+        chosen_7 = chosen;
     }
     if (ANY(!test_4)) {
         const T_t value = CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        T_t_v chosen_4;
+        T_t_v chosen_6;
         if (OPT_mode == is_constant) {
-            chosen_4 = SPLAT(T_t_v, value);
+            chosen_6 = SPLAT(T_t_v, value);
         } else {
             const ix_v o_ordinal = AT_LANES(g->o_ordinal_at);
             i32_v min_of = SPLAT(i32_v, HIGHEST(i32));
@@ -456,18 +462,18 @@ INLINE void pad_map_masked_at(
                 const ix_v difference = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, SPLAT(ix_v, pick_table(g, axis))), SPLAT(ix_v, pick_P(g, axis))) - pick_before(g, axis);
                 const ix value_2 = pick_period(g, axis);
                 const ix_v mod_of = MOD(ix_v, difference, SPLAT(ix_v, value_2));
-                ix_v chosen_2;
+                ix_v chosen_3;
                 if (OPT_mode == is_reflect) {
-                    chosen_2 = MIN(ix_v, mod_of, value_2 - mod_of);
+                    chosen_3 = MIN(ix_v, mod_of, value_2 - mod_of);
                 } else {
-                    const ix_v chosen = OPT_mode == is_symmetric ? MIN(ix_v, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix_v, MIN(ix_v, difference, SPLAT(ix_v, pick_table_3(g, axis))), SPLAT(ix_v, pick_table_4(g, axis)));
-                    chosen_2 = chosen;
+                    const ix_v chosen_2 = OPT_mode == is_symmetric ? MIN(ix_v, mod_of, pick_table_2(g, axis) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix_v, MIN(ix_v, difference, SPLAT(ix_v, pick_table_3(g, axis))), SPLAT(ix_v, pick_table_4(g, axis)));
+                    chosen_3 = chosen_2;
                 }
-                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_2) & MASK(ix_v, chosen_2 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
+                min_of = MIN(i32_v, min_of, MASK(ix_v, 0 <= chosen_3) & MASK(ix_v, chosen_3 < pick_S(g, axis)) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
             }
             const truth_v test_2 = 0 < min_of;
             const truth_v test_3 = test_2;
-            T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
             if (ANY(test_3)) {
                 ix_v sum_of = SPLAT(ix_v, 0);
                 for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
@@ -490,14 +496,15 @@ INLINE void pad_map_masked_at(
                     sum_of_4 = sum_of_4 + product;
                 }
                 const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4, test_2);
-                chosen_3 = MOVE(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                const T_t_v chosen_4 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
+                chosen_5 = chosen_4;
             }
-            if (ANY(!test_3)) chosen_3 = SELECT(T_t_v, test_3, chosen_3, SPLAT(T_t_v, value));
-            chosen_4 = chosen_3;
+            if (ANY(!test_3)) chosen_5 = SELECT(T_t_v, test_3, chosen_5, SPLAT(T_t_v, value));
+            chosen_6 = chosen_5;
         }
-        chosen_5 = SELECT(T_t_v, test_4, chosen_5, chosen_4);
+        chosen_7 = SELECT(T_t_v, test_4, chosen_7, chosen_6);
     }
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
+    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_7);
 }
 #endif
 
@@ -711,28 +718,29 @@ INLINE void pad_general_at(
         min_of = MIN(i32, min_of, 0 <= difference && difference < pick_S(g, axis) ? 1 : 0);
     }
     const truth test = 0 < min_of;
-    T_t chosen_5;
+    T_t chosen_7;
     if (test) {
         const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
-        chosen_5 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+        chosen_7 = chosen;
     } else {
         const T_t value = CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         if (OPT_mode == is_constant) {
-            chosen_5 = value;
+            chosen_7 = value;
         } else {
             i32 min_of_2 = HIGHEST(i32);
             for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
                 const ix difference_2 = MOD(ix, FLOORDIV(ix, o_ordinal, pick_table(g, axis_2)), pick_P(g, axis_2)) - pick_before(g, axis_2);
                 const ix value_2 = pick_period(g, axis_2);
                 const ix mod_of = MOD(ix, difference_2, value_2);
-                ix chosen_2;
+                ix chosen_3;
                 if (OPT_mode == is_reflect) {
-                    chosen_2 = MIN(ix, mod_of, value_2 - mod_of);
+                    chosen_3 = MIN(ix, mod_of, value_2 - mod_of);
                 } else {
-                    const ix chosen = OPT_mode == is_symmetric ? MIN(ix, mod_of, pick_table_2(g, axis_2) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix, MIN(ix, difference_2, pick_table_3(g, axis_2)), pick_table_4(g, axis_2));
-                    chosen_2 = chosen;
+                    const ix chosen_2 = OPT_mode == is_symmetric ? MIN(ix, mod_of, pick_table_2(g, axis_2) - mod_of) : OPT_mode == is_wrap ? mod_of : MAX(ix, MIN(ix, difference_2, pick_table_3(g, axis_2)), pick_table_4(g, axis_2));
+                    chosen_3 = chosen_2;
                 }
-                min_of_2 = MIN(i32, min_of_2, 0 <= chosen_2 && chosen_2 < pick_S(g, axis_2) ? 1 : 0);
+                min_of_2 = MIN(i32, min_of_2, 0 <= chosen_3 && chosen_3 < pick_S(g, axis_2) ? 1 : 0);
             }
             const truth test_2 = 0 < min_of_2;
             if (test_2) {
@@ -757,13 +765,14 @@ INLINE void pad_general_at(
                     sum_of_4 = sum_of_4 + product;
                 }
                 const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4) : (T_t)0;
-                chosen_5 = MOVE(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                const T_t chosen_4 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
+                chosen_7 = chosen_4;
             } else {
-                chosen_5 = value;
+                chosen_7 = value;
             }
         }
     }
-    SET(T_t, y, AT(g->y_at), chosen_5);
+    SET(T_t, y, AT(g->y_at), chosen_7);
 }
 #endif
 

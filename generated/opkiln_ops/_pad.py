@@ -107,12 +107,12 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, window_extent, x_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            widest = 4 if planning.BYTES[call.types["T"]] >= 4 else 8
             vec = call.knob(f"pad_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and planning.aligned(axes_2, x_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, x_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, x_at, 1, (), vec)))
             step = call.knob(f"pad_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
-            tile = call.knob(f"pad_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if planning.BYTES[call.types["T"]] < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"pad_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * planning.BYTES[call.types["T"]] <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"pad_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"pad_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -123,7 +123,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * planning.BYTES[call.types["T"]] <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -133,10 +135,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"pad_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
+                rank = call.knob(f"pad_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"pad_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_pad_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_pad_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
@@ -152,7 +155,7 @@ def plan(call: Call) -> None:
             in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_16 or planning.step(axes, x_at, 0) == 1) and (mode == "constant" or (part_17 or planning.step(axes, x_at_2, 0) == 1)) and (part_18 or planning.step(axes, y_at, 0) == 1)) and ((part_16 or planning.aligned(axes, x_at, 1, (), widest_2)) and (mode == "constant" or (part_17 or planning.aligned(axes, x_at_2, 1, (1, 1, 1, 1), widest_2))) and (part_18 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis = planning.steady_axis(axes, window_extent, steady)
             across = call.knob(f"pad_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"pad_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"pad_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, x_at, 0) == 1 and (mode == "constant" or planning.step(axes_3, x_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and (mode == "constant" or planning.aligned(axes_3, x_at_2, 1, (1, 1, 1, 1), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"pad_map_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -171,10 +174,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"pad_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"pad_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                rank = call.knob(f"pad_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"pad_map_{form_name}",
                     "map",
-                    {"BUILD_pad_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_pad_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
@@ -185,7 +189,7 @@ def plan(call: Call) -> None:
             in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_16 or planning.step(axes, x_at, 0) == 1) and (part_18 or planning.step(axes, y_at, 0) == 1)) and ((part_16 or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_18 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"pad_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"pad_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_2 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_3 = call.knob(f"pad_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_2 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_3 = planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (), vec_3) and planning.aligned(axes_4, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"pad_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
@@ -203,10 +207,11 @@ def plan(call: Call) -> None:
                 ragged = call.knob(f"pad_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"pad_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
+                rank = call.knob(f"pad_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"pad_map_masked_{form_name}",
                     "map",
-                    {"BUILD_pad_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_pad_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "OPT_mode": planning.option(mode), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_4, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_4, run, rows, (1, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
@@ -249,7 +254,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "pad_general",
                 "general",
-                {"BUILD_pad_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_mode": planning.option(mode), "INDEX": index_4, "GROUP": group},
+                {"BUILD_pad_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "OPT_mode": planning.option(mode), "INDEX": index_4, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point), (planning.WIDE[call.types["T"]], value),), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, window_extent, forms_2), *planning.place_boxes(axes_5, window_extent, ()), *fields_2)),

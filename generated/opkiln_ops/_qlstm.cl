@@ -22,6 +22,7 @@
 //   -DOPT_coupled                  0 | 1
 //   -DOPT_has_projection           0 | 1
 //   -DOPT_has_projection_bias      0 | 1
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 // ======== Stage 1: fed, by the contraction kernel ========
@@ -43,7 +44,7 @@ INLINE void qlstm_1_contraction_at(
     if (OPT_has_norm) {
         chosen_2 = SPLAT(i32_v, 0);
     } else if (OPT_has_bias) {
-        const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
+        const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         chosen_2 = bias_read;
     } else {
         chosen_2 = SPLAT(i32_v, 0);
@@ -528,7 +529,7 @@ INLINE void qlstm_1_column_at(
         if (OPT_has_norm) {
             chosen_2 = SPLAT(i32_v, 0);
         } else if (OPT_has_bias) {
-            const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
+            const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             chosen_2 = bias_read;
         } else {
             chosen_2 = SPLAT(i32_v, 0);
@@ -1741,10 +1742,10 @@ INLINE void qlstm_5_row_at(
                 i64_v weighted;
                 if (OPT_has_norm) {
                     const i32_v standard = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_8), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root)));
-                    const qi16_v norm_read = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read = READ_WHEN(qi16_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     i64_v chosen;
                     if (OPT_has_bias) {
-                        const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                         chosen = CAST(i64_v, bias_read);
                     } else {
                         chosen = SPLAT(i64_v, CAST(i64, 0));
@@ -1785,10 +1786,10 @@ INLINE void qlstm_5_row_at(
                 i64_v weighted_2;
                 if (OPT_has_norm) {
                     const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_3)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_2)));
-                    const qi16_v norm_read_2 = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read_2 = READ_WHEN(qi16_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     i64_v chosen_3;
                     if (OPT_has_bias) {
-                        const i32_v bias_read_2 = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read_2 = READ_WHEN(i32_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                         chosen_3 = CAST(i64_v, bias_read_2);
                     } else {
                         chosen_3 = SPLAT(i64_v, CAST(i64, 0));
@@ -1826,10 +1827,10 @@ INLINE void qlstm_5_row_at(
                 i64_v weighted_3;
                 if (OPT_has_norm) {
                     const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_2)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_3)));
-                    const qi16_v norm_read_3 = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read_3 = READ_WHEN(qi16_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     i64_v chosen_6;
                     if (OPT_has_bias) {
-                        const i32_v bias_read_3 = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read_3 = READ_WHEN(i32_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                         chosen_6 = CAST(i64_v, bias_read_3);
                     } else {
                         chosen_6 = SPLAT(i64_v, CAST(i64, 0));
@@ -1973,7 +1974,7 @@ INLINE void qlstm_5_column_at(
             i32_v product;
             if (test) {
                 const ix sum = g->host_11 + j;
-                const qi16_v peephole_read = OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_12)) ? READ(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_12)));
                 const qi16_v cell_read = READ(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -2008,7 +2009,7 @@ INLINE void qlstm_5_column_at(
             i32_v product_2;
             if (OPT_has_peephole) {
                 const qi16_v cell_read_2 = READ(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                const qi16_v peephole_read_2 = OPT_has_peephole && (interior || j < g->host_12) ? READ(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read_2 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_12));
                 product_2 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_2), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_2), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
                 product_2 = SPLAT(i32_v, 0);
@@ -2067,7 +2068,7 @@ INLINE void qlstm_5_column_at(
             const i32_v value_11 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_3;
             if (test) {
-                const qi16_v peephole_read_3 = OPT_has_peephole && ((interior || 0 <= sum_10) && test_2) ? READ(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read_3 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_10) && test_2));
                 product_3 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_3), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
             } else {
                 product_3 = SPLAT(i32_v, 0);
@@ -2079,10 +2080,10 @@ INLINE void qlstm_5_column_at(
                 i64_v weighted;
                 if (OPT_has_norm) {
                     const i32_v standard = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_8), SPLAT(i64_v, SCALAR(i64, g->H))), total), SPLAT(i64_v, (i64)1024)), root));
-                    const qi16_v norm_read = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read = READ_WHEN(qi16_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
                     i64_v chosen;
                     if (OPT_has_bias) {
-                        const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
                         chosen = CAST(i64_v, bias_read);
                     } else {
                         chosen = SPLAT(i64_v, CAST(i64, 0));
@@ -2111,7 +2112,7 @@ INLINE void qlstm_5_column_at(
             const truth test_3 = interior || j < g->host_12;
             i32_v product_5;
             if (OPT_has_peephole) {
-                const qi16_v peephole_read_4 = OPT_has_peephole && test_3 ? READ(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read_4 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_3);
                 product_5 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_4), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
             } else {
                 product_5 = SPLAT(i32_v, 0);
@@ -2123,10 +2124,10 @@ INLINE void qlstm_5_column_at(
                 i64_v weighted_2;
                 if (OPT_has_norm) {
                     const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), total_3), SPLAT(i64_v, (i64)1024)), root_2));
-                    const qi16_v norm_read_2 = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read_2 = READ_WHEN(qi16_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
                     i64_v chosen_3;
                     if (OPT_has_bias) {
-                        const i32_v bias_read_2 = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read_2 = READ_WHEN(i32_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2), OPT_has_bias);
                         chosen_3 = CAST(i64_v, bias_read_2);
                     } else {
                         chosen_3 = SPLAT(i64_v, CAST(i64, 0));
@@ -2164,10 +2165,10 @@ INLINE void qlstm_5_column_at(
                 i64_v weighted_3;
                 if (OPT_has_norm) {
                     const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), total_2), SPLAT(i64_v, (i64)1024)), root_3));
-                    const qi16_v norm_read_3 = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read_3 = READ_WHEN(qi16_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
                     i64_v chosen_6;
                     if (OPT_has_bias) {
-                        const i32_v bias_read_3 = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read_3 = READ_WHEN(i32_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3), OPT_has_bias);
                         chosen_6 = CAST(i64_v, bias_read_3);
                     } else {
                         chosen_6 = SPLAT(i64_v, CAST(i64, 0));
@@ -2607,7 +2608,7 @@ INLINE void qlstm_6_row_at(
             const i32_v own = WIDEN(i16_v, summed_read, 1.0f, 0);
             i32_v product;
             if (test) {
-                const qi16_v peephole_read = OPT_has_peephole ? READ(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 const qi16_v fresh_read = READ(qi16_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, fresh_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -2646,7 +2647,7 @@ INLINE void qlstm_6_row_at(
             const i32_v value_4 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, fresh_read_2), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_2;
             if (test) {
-                const qi16_v peephole_read_2 = OPT_has_peephole ? READ(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read_2 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 product_2 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_2), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_4);
             } else {
                 product_2 = SPLAT(i32_v, 0);
@@ -2658,10 +2659,10 @@ INLINE void qlstm_6_row_at(
                 i64_v weighted;
                 if (OPT_has_norm) {
                     const i32_v standard = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_4), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root)));
-                    const qi16_v norm_read = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read = READ_WHEN(qi16_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     i64_v chosen;
                     if (OPT_has_bias) {
-                        const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
                         chosen = CAST(i64_v, bias_read);
                     } else {
                         chosen = SPLAT(i64_v, CAST(i64, 0));
@@ -2754,7 +2755,7 @@ INLINE void qlstm_6_column_at(
             const i32_v own = WIDEN(i16_v, summed_read, 1.0f, 0);
             i32_v product;
             if (test) {
-                const qi16_v peephole_read = OPT_has_peephole ? READ(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 const qi16_v fresh_read = READ(qi16_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, fresh_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -2786,7 +2787,7 @@ INLINE void qlstm_6_column_at(
             const i32_v value_4 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, fresh_read_2), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_2;
             if (test) {
-                const qi16_v peephole_read_2 = OPT_has_peephole ? READ(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at)) : SPLAT(qi16_v, (qi16)0);
+                const qi16_v peephole_read_2 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 product_2 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_2), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_4);
             } else {
                 product_2 = SPLAT(i32_v, 0);
@@ -2798,10 +2799,10 @@ INLINE void qlstm_6_column_at(
                 i64_v weighted;
                 if (OPT_has_norm) {
                     const i32_v standard = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_4), SPLAT(i64_v, SCALAR(i64, g->H))), total), SPLAT(i64_v, (i64)1024)), root));
-                    const qi16_v norm_read = OPT_has_norm ? READ(qi16_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at)) : SPLAT(qi16_v, (qi16)0);
+                    const qi16_v norm_read = READ_WHEN(qi16_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
                     i64_v chosen;
                     if (OPT_has_bias) {
-                        const i32_v bias_read = OPT_has_bias ? READ(i32_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at)) : SPLAT(i32_v, 0);
+                        const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
                         chosen = CAST(i64_v, bias_read);
                     } else {
                         chosen = SPLAT(i64_v, CAST(i64, 0));
@@ -3031,7 +3032,7 @@ INLINE void qlstm_7_contraction_at(
 ) {
     i32_v chosen;
     if (OPT_has_projection_bias) {
-        const i32_v projection_bias_read = OPT_has_projection_bias ? READ(i32_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at)) : SPLAT(i32_v, 0);
+        const i32_v projection_bias_read = READ_WHEN(i32_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at), OPT_has_projection_bias);
         chosen = projection_bias_read;
     } else {
         chosen = SPLAT(i32_v, 0);
@@ -3408,7 +3409,7 @@ INLINE void qlstm_7_row_at(
     if (RUNS(0)) {
         EACH_VECTOR(k, g->H, {
             const i8_v hidden_read = READ(i8_v, hidden, AT(g->hidden_at) + k * STRIDE(g->hidden_per_k), STRIDE(g->hidden_per_k));
-            const qi8_v projection_read = OPT_has_projection ? READ(qi8_v, projection, AT(g->projection_at) + k * STRIDE(g->projection_per_k), STRIDE(g->projection_per_k)) : SPLAT(qi8_v, (qi8)0);
+            const qi8_v projection_read = READ_WHEN(qi8_v, projection, AT(g->projection_at) + k * STRIDE(g->projection_per_k), STRIDE(g->projection_per_k), OPT_has_projection);
             TAKE(RUNNING(i32_v), ADD, total_so_far, DUE_TERMS(i32_v, ADD, MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point))))), 0));
         })
     }
@@ -3472,7 +3473,7 @@ INLINE void qlstm_7_column_at(
     if (RUNS(0)) {
         EACH_STEP(k, g->H, {
             const i8_v hidden_read = READ(i8_v, hidden, AT(g->hidden_at) + k * g->hidden_per_k, STEP_OF(g->hidden_at));
-            const qi8_v projection_read = OPT_has_projection ? READ(qi8_v, projection, AT(g->projection_at) + k * g->projection_per_k, STEP_OF(g->projection_at)) : SPLAT(qi8_v, (qi8)0);
+            const qi8_v projection_read = READ_WHEN(qi8_v, projection, AT(g->projection_at) + k * g->projection_per_k, STEP_OF(g->projection_at), OPT_has_projection);
             if (due) total = ADD(i32_v, total, MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point))))));
         })
     }
@@ -3480,7 +3481,7 @@ INLINE void qlstm_7_column_at(
     if (RUNS(1) && LEADS) {
         i32_v chosen;
         if (OPT_has_projection_bias) {
-            const i32_v projection_bias_read = OPT_has_projection_bias ? READ(i32_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at)) : SPLAT(i32_v, 0);
+            const i32_v projection_bias_read = READ_WHEN(i32_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at), OPT_has_projection_bias);
             chosen = projection_bias_read;
         } else {
             chosen = SPLAT(i32_v, 0);
@@ -3795,7 +3796,8 @@ INLINE qi8_v qlstm_9_map_at(
     const Point p, const int live, const bool interior
 ) {
     const qi8_v states_read = READ(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at));
-    return MOVE(qi8_v, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const qi8_v chosen = OPT_rescales_1 ? CONVERT(qi8_v, f32_v, WIDEN(qi8_v, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : states_read;
+    return chosen;
 }
 #endif
 
@@ -3954,7 +3956,8 @@ INLINE void qlstm_9_general_at(
     const Point p
 ) {
     const qi8 states_read = ELEMENT(qi8, states, AT(g->states_at));
-    SET(qi8, y, AT(g->y_at), MOVE(qi8, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    const qi8 chosen = OPT_rescales_1 ? CONVERT(qi8, f32, WIDEN(qi8, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : states_read;
+    SET(qi8, y, AT(g->y_at), chosen);
 }
 #endif
 
@@ -3990,7 +3993,8 @@ INLINE qi8_v qlstm_10_map_at(
     const Point p, const int live, const bool interior
 ) {
     const qi8_v states_read = READ(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at));
-    return MOVE(qi8_v, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point), SCALAR(f32, g->h_scale), SCALAR(i32, g->h_zero_point));
+    const qi8_v chosen = OPT_rescales_1 ? CONVERT(qi8_v, f32_v, WIDEN(qi8_v, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point)), SCALAR(f32, g->h_scale), SCALAR(i32, g->h_zero_point)) : states_read;
+    return chosen;
 }
 #endif
 
@@ -4149,7 +4153,8 @@ INLINE void qlstm_10_general_at(
     const Point p
 ) {
     const qi8 states_read = ELEMENT(qi8, states, AT(g->states_at));
-    SET(qi8, h, AT(g->h_at), MOVE(qi8, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point), SCALAR(f32, g->h_scale), SCALAR(i32, g->h_zero_point)));
+    const qi8 chosen = OPT_rescales_1 ? CONVERT(qi8, f32, WIDEN(qi8, states_read, SCALAR(f32, g->h0_scale), SCALAR(i32, g->h0_zero_point)), SCALAR(f32, g->h_scale), SCALAR(i32, g->h_zero_point)) : states_read;
+    SET(qi8, h, AT(g->h_at), chosen);
 }
 #endif
 
@@ -4185,7 +4190,8 @@ INLINE qi16_v qlstm_11_map_at(
     const Point p, const int live, const bool interior
 ) {
     const qi16_v cell_read = READ(qi16_v, cell, AT(g->cell_at), STEP_OF(g->cell_at));
-    return MOVE(qi16_v, cell_read, SCALAR(f32, g->c0_scale), SCALAR(i32, g->c0_zero_point), SCALAR(f32, g->c_scale), SCALAR(i32, g->c_zero_point));
+    const qi16_v chosen = OPT_rescales_1 ? CONVERT(qi16_v, f32_v, WIDEN(qi16_v, cell_read, SCALAR(f32, g->c0_scale), SCALAR(i32, g->c0_zero_point)), SCALAR(f32, g->c_scale), SCALAR(i32, g->c_zero_point)) : cell_read;
+    return chosen;
 }
 #endif
 
@@ -4344,7 +4350,8 @@ INLINE void qlstm_11_general_at(
     const Point p
 ) {
     const qi16 cell_read = ELEMENT(qi16, cell, AT(g->cell_at));
-    SET(qi16, c, AT(g->c_at), MOVE(qi16, cell_read, SCALAR(f32, g->c0_scale), SCALAR(i32, g->c0_zero_point), SCALAR(f32, g->c_scale), SCALAR(i32, g->c_zero_point)));
+    const qi16 chosen = OPT_rescales_1 ? CONVERT(qi16, f32, WIDEN(qi16, cell_read, SCALAR(f32, g->c0_scale), SCALAR(i32, g->c0_zero_point)), SCALAR(f32, g->c_scale), SCALAR(i32, g->c_zero_point)) : cell_read;
+    SET(qi16, c, AT(g->c_at), chosen);
 }
 #endif
 

@@ -184,6 +184,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, (*fed_at, *bias_at)), *planning.place_forms(left_axes, extent_2, x_at), *planning.place_forms(right_axes, extent_2, w_at))
+                rank = call.knob(f"qlstm_1_contraction_{form_name}", "RANK", 1)
                 unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                 part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
                 shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
@@ -213,8 +214,9 @@ def plan(call: Call) -> None:
             fields_2 = (*planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
             vec_2 = call.knob(f"qlstm_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else 16 if I_ % 16 == 0 and (planning.aligned(axes, x_at_2, 0, (), 16) and planning.aligned(axes, w_at_2, 0, (), 16)) else 8 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), 16) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"qlstm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"qlstm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if I_ <= 16 else 8 * vec_2
+            group_2 = call.knob(f"qlstm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"qlstm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
             step_2 = call.knob(f"qlstm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -238,6 +240,7 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_1_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"qlstm_1_split_row_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_6 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_2)
                     shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
@@ -245,7 +248,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_qlstm_1_split_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_qlstm_1_split_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -255,8 +258,9 @@ def plan(call: Call) -> None:
 
             vec_3 = call.knob(f"qlstm_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else 16 if I_ % 16 == 0 and (planning.aligned(axes, x_at_2, 0, (), 16) and planning.aligned(axes, w_at_2, 0, (), 16)) else 8 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), 16) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
-            group_3 = call.knob(f"qlstm_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"qlstm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if I_ <= 16 else 8 * vec_3
+            group_3 = call.knob(f"qlstm_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), 128), 256 if I_ <= 8192 else 512), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"qlstm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
             step_3 = call.knob(f"qlstm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -277,6 +281,7 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"qlstm_1_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"qlstm_1_row_{form_name}", "RANK", 1)
                 unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                 part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_3)
                 shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
@@ -284,7 +289,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"qlstm_1_row_{form_name}",
                     "row",
-                    {"BUILD_qlstm_1_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_qlstm_1_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -316,6 +321,7 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.aligned(axes, fed_at_2, 1, (), vec_4)) and math.prod(extent) * 2 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"qlstm_1_split_column_{form_name}", "RANK", 1)
                     unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_4)
                     shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
@@ -323,7 +329,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_1_split_column_{form_name}",
                         "split",
-                        {"BUILD_qlstm_1_split_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_qlstm_1_split_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -349,6 +355,7 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"qlstm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, fed_at_2, 1, (), vec_5)) and math.prod(extent) * 2 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"qlstm_1_column_{form_name}", "RANK", 1)
                 unit_5 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                 part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_5)
                 shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
@@ -356,7 +363,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"qlstm_1_column_{form_name}",
                     "column",
-                    {"BUILD_qlstm_1_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_qlstm_1_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -404,11 +411,11 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, extent, h0_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, h0_at, 0) == 1 and planning.step(axes, states_at, 0) == 1
-            vec = call.knob(f"qlstm_2_transpose_{form_name}", "VEC", (16 if unit_steps and planning.aligned(axes, states_at, 1, (), 16) and planning.aligned(axes_2, h0_at, 1, (), 16) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, states_at, 1, (), 4) and planning.aligned(axes_2, h0_at, 1, (), 4) else 1) if target.gpu else 16)
+            vec = call.knob(f"qlstm_2_transpose_{form_name}", "VEC", (8 if unit_steps and planning.aligned(axes, states_at, 1, (), 8) and planning.aligned(axes_2, h0_at, 1, (), 8) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, states_at, 1, (), 4) and planning.aligned(axes_2, h0_at, 1, (), 4) else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, states_at, 1, (), vec) and planning.aligned(axes_2, h0_at, 1, (), vec)))
             step_2 = call.knob(f"qlstm_2_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 4160
-            tile = call.knob(f"qlstm_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"qlstm_2_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, states_at, 0) == 1 and planning.step(axes_2, states_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"qlstm_2_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"qlstm_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -418,7 +425,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -428,10 +437,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_2_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
                 stacked = 4 if target.gpu and vec >= 4 else 1
+                rank = call.knob(f"qlstm_2_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_2_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_qlstm_2_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -460,17 +470,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"qlstm_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_2_map_{form_name}", "STREAM", 0)
-                layers = call.knob(f"qlstm_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"qlstm_2_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"qlstm_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_2_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_2_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_2_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -516,8 +528,8 @@ def plan(call: Call) -> None:
             vec = call.knob(f"qlstm_3_transpose_{form_name}", "VEC", (8 if unit_steps and planning.aligned(axes, cell_at, 1, (), 8) and planning.aligned(axes_2, c0_at, 1, (), 8) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, cell_at, 1, (), 4) and planning.aligned(axes_2, c0_at, 1, (), 4) else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, cell_at, 1, (), vec) and planning.aligned(axes_2, c0_at, 1, (), vec)))
             step_2 = call.knob(f"qlstm_3_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 8320
-            tile = call.knob(f"qlstm_3_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"qlstm_3_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * 2 <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, cell_at, 0) == 1 and planning.step(axes_2, cell_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"qlstm_3_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"qlstm_3_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -527,7 +539,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * 2 <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -537,10 +551,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 2 >= 64 and planning.aligned(axes, cell_at, 1, (), vec))) and math.prod(extent) * 2 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = 2 if target.gpu and vec >= 4 else 1
+                rank = call.knob(f"qlstm_3_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_3_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_3_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_qlstm_3_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -569,17 +584,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"qlstm_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, cell_at, 1, (), vec_2)) and math.prod(extent) * 2 >= 12582912 else 0)
-                layers = call.knob(f"qlstm_3_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"qlstm_3_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"qlstm_3_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_3_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_3_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_3_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -675,6 +692,7 @@ def plan(call: Call) -> None:
                     down_3 = planning.ceildiv(rows, tile_rows)
                     across_3 = planning.ceildiv(columns, tile_columns)
                     placed = (*planning.place_forms(output_axes, extent_2, (*summed_at, *fed_at)), *planning.place_forms(left_axes, extent_2, states_at), *planning.place_forms(right_axes, extent_2, r_at))
+                    rank = call.knob(f"qlstm_4_contraction_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit)
                     shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
@@ -703,8 +721,9 @@ def plan(call: Call) -> None:
                 fields_2 = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0, *values)
                 vec_2 = call.knob(f"qlstm_4_row_{form_name}", "VEC", (1 if not (planning.at(states.strides, 2) == 1 and planning.at(r.strides, 1) == 1) else 16 if P % 16 == 0 and (planning.aligned(axes, states_at_2, 0, (), 16) and planning.aligned(axes, r_at_2, 0, (), 16)) else 8 if P % 8 == 0 and (planning.aligned(axes, states_at_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(states_at_2, states_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(r_at_2, states_at_2), 0, (), 16) and P > 1024 else 1) if target.gpu else 16 if P > 8 else 8)
                 whole = planning.mod(P, vec_2) == 0 and (planning.aligned(axes, states_at_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2))
-                group_2 = call.knob(f"qlstm_4_row_{form_name}", "GROUP", planning.power_of_two(min(256 if P <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"qlstm_4_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(P, 4 if P <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                share = 4 if P <= 16 else 8 * vec_2
+                group_2 = call.knob(f"qlstm_4_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(P, share) - 1), 128), 256 if P <= 8192 else 512), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"qlstm_4_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(P, share) - 1), group_2), group_2) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = planning.at(states.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(states_at_2, states_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(r_at_2, states_at_2), 0, (), vec_2)))))
                 step_2 = call.knob(f"qlstm_4_row_{form_name}", "STEP", 1 if dense else 0)
@@ -725,6 +744,7 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(P, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_4_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"qlstm_4_row_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_6 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_2)
                     shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
@@ -732,7 +752,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_4_row_{form_name}",
                         "row",
-                        {"BUILD_qlstm_4_row": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_qlstm_4_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -758,6 +778,7 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(P, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_4_column_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"qlstm_4_column_{form_name}", "RANK", 1)
                     unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_3)
                     shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
@@ -765,7 +786,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_4_column_{form_name}",
                         "column",
-                        {"BUILD_qlstm_4_column": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_qlstm_4_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -843,6 +864,7 @@ def plan(call: Call) -> None:
                 ):
                     held = 2 if H <= 2 else 4 if H <= 4 else 8 if H <= 8 else 12 if H <= 12 else 16
                     groups = planning.ceildiv(planning.tile_count(axes, 1, 1), 128)
+                    rank = call.knob(f"qlstm_5_short_rows_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
                     shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
@@ -855,7 +877,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_5_short_rows_{form_name}",
                         "short_rows",
-                        {"BUILD_qlstm_5_short_rows": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": 128, "STEP": step_2, "HELD": held, "STAGED": 1},
+                        {"BUILD_qlstm_5_short_rows": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": 128, "STEP": step_2, "HELD": held, "STAGED": 1},
                         groups=groups,
                         group_size=128,
                         geometry=planning.geometry(index, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
@@ -865,10 +887,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec = call.knob(f"qlstm_5_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_3 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, cell_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 4)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), 4)) and planning.aligned(axes, summed_at_3, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), 4) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), 4)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), 4)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), 4)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), 4)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), 4)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), 4) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                vec = call.knob(f"qlstm_5_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_3 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, cell_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 4)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), 4)) and planning.aligned(axes, summed_at_3, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
                 whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_3 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_4 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec))
-                group = call.knob(f"qlstm_5_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"qlstm_5_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                share = 4 if H <= 16 else 8 * vec
+                group = call.knob(f"qlstm_5_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"qlstm_5_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense_2 = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_3 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_4 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), vec) and (part_3 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), vec)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), vec)) and (part_4 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), vec)))))
                 step_3 = call.knob(f"qlstm_5_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -893,6 +916,7 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_5_row_{form_name}", "STREAM", 1 if not target.gpu and H >= 512 and math.prod(extent) * H * 2 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"qlstm_5_row_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
                     shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
@@ -905,7 +929,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_5_row_{form_name}",
                         "row",
-                        {"BUILD_qlstm_5_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_3, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
+                        {"BUILD_qlstm_5_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_3, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index_2, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
@@ -933,6 +957,7 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_5_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)) and math.prod(extent) * H * 2 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"qlstm_5_column_{form_name}", "RANK", 1)
                     unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_11 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
                     shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
@@ -945,7 +970,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_5_column_{form_name}",
                         "column",
-                        {"BUILD_qlstm_5_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_4, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_qlstm_5_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_4, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_3, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", planning.reduce("max", "i32", ((0 if f * H + k < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if f * H + k_ < G - planning.floordiv(G, 3 if coupled else 4) else 1) if peephole is not planning.ABSENT and f >= 0 else 0 for k_ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k__ else 1) if peephole is not planning.ABSENT else 0 for k__ in range(H)))), ("i32", planning.reduce("max", "i32", ((0 if G - planning.floordiv(G, 3 if coupled else 4) > k___ else 1) if peephole is not planning.ABSENT else 0 for k___ in range(H)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
@@ -1009,10 +1034,11 @@ def plan(call: Call) -> None:
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, part_3, part_3, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
                 fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), fresh.strides, fresh.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, 1, 0, *values)
                 part_4 = not (peephole is not planning.ABSENT and part_3 >= 0)
-                vec = call.knob(f"qlstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_4 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and planning.aligned(axes, hidden_at, 0, (), 4) and planning.aligned(axes, cell_at, 0, (), 4)) else 4 if planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), 4) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), 4)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), 4)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), 4) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), 4) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                vec = call.knob(f"qlstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_4 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and planning.aligned(axes, hidden_at, 0, (), 4) and planning.aligned(axes, cell_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
                 whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec))
-                group = call.knob(f"qlstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"qlstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+                share = 4 if H <= 16 else 8 * vec
+                group = call.knob(f"qlstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"qlstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), vec) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), vec) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), vec)))))
                 step_2 = call.knob(f"qlstm_6_row_{form_name}", "STEP", 1 if dense else 0)
@@ -1033,6 +1059,7 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_6_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                    rank = call.knob(f"qlstm_6_row_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
                     shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
@@ -1047,7 +1074,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_6_row_{form_name}",
                         "row",
-                        {"BUILD_qlstm_6_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
+                        {"BUILD_qlstm_6_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0},
                         groups=groups,
                         group_size=group,
                         geometry=planning.geometry(index, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -1073,6 +1100,7 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_6_column_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                    rank = call.knob(f"qlstm_6_column_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_6 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
                     shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
@@ -1087,7 +1115,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_6_column_{form_name}",
                         "column",
-                        {"BUILD_qlstm_6_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_qlstm_6_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_peephole": planning.option(peephole is not planning.ABSENT), "OPT_coupled": planning.option(coupled), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", peephole.zero_point), ("i32", c0.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(H, "i64")), ("i64", planning.convert(H * H, "i64")), ("i32", norm.zero_point), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(multiplier_3, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_3) // 2, "i64")), ("i64", planning.convert(shift_3, "i64")), ("i64", planning.convert(multiplier_4, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_4) // 2, "i64")), ("i64", planning.convert(shift_4, "i64")), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -1194,6 +1222,7 @@ def plan(call: Call) -> None:
                     down_3 = planning.ceildiv(rows, tile_rows)
                     across_3 = planning.ceildiv(columns, tile_columns)
                     placed = (*planning.place_forms(output_axes, extent_2, (*states_at, *projection_bias_at)), *planning.place_forms(left_axes, extent_2, hidden_at), *planning.place_forms(right_axes, extent_2, projection_at))
+                    rank = call.knob(f"qlstm_7_contraction_{form_name}", "RANK", 1)
                     ratio = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
                     shift = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
@@ -1223,8 +1252,9 @@ def plan(call: Call) -> None:
                 fields_2 = (*planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), *planning.reach((P,), projection_bias.strides, projection_bias.offset), 1, 0, *values_2)
                 vec_2 = call.knob(f"qlstm_7_row_{form_name}", "VEC", (1 if not (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) else 16 if H % 16 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 16) and planning.aligned(axes, projection_at_2, 0, (), 16)) else 8 if H % 8 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 8) and planning.aligned(axes, projection_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), 16) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
                 whole = planning.mod(H, vec_2) == 0 and (planning.aligned(axes, hidden_at_2, 0, (), vec_2) and planning.aligned(axes, projection_at_2, 0, (), vec_2))
-                group_2 = call.knob(f"qlstm_7_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"qlstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                share = 4 if H <= 16 else 8 * vec_2
+                group_2 = call.knob(f"qlstm_7_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 512), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"qlstm_7_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group_2), group_2) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), vec_2)))))
                 step_2 = call.knob(f"qlstm_7_row_{form_name}", "STEP", 1 if dense else 0)
@@ -1245,6 +1275,7 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_7_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"qlstm_7_row_{form_name}", "RANK", 1)
                     ratio_2 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
                     shift = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", ratio_2, planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio_2, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
@@ -1252,7 +1283,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_7_row_{form_name}",
                         "row",
-                        {"BUILD_qlstm_7_row": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_qlstm_7_row": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1278,6 +1309,7 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"qlstm_7_column_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"qlstm_7_column_{form_name}", "RANK", 1)
                     ratio_3 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
                     shift = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", ratio_3, planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio_3, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
@@ -1285,7 +1317,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"qlstm_7_column_{form_name}",
                         "column",
-                        {"BUILD_qlstm_7_column": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_qlstm_7_column": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -1335,11 +1367,11 @@ def plan(call: Call) -> None:
                 read_axis = planning.unit_axis(axes, extent, hidden_at)
                 axes_2 = planning.lead_with(axes, read_axis)
                 unit_steps = planning.step(axes_2, hidden_at, 0) == 1 and planning.step(axes, states_at, 0) == 1
-                vec = call.knob(f"qlstm_8_transpose_{form_name}", "VEC", (16 if unit_steps and planning.aligned(axes, states_at, 1, (), 16) and planning.aligned(axes_2, hidden_at, 1, (), 16) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, states_at, 1, (), 4) and planning.aligned(axes_2, hidden_at, 1, (), 4) else 1) if target.gpu else 16)
+                vec = call.knob(f"qlstm_8_transpose_{form_name}", "VEC", (8 if unit_steps and planning.aligned(axes, states_at, 1, (), 8) and planning.aligned(axes_2, hidden_at, 1, (), 8) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, states_at, 1, (), 4) and planning.aligned(axes_2, hidden_at, 1, (), 4) else 1) if target.gpu else 16)
                 dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, states_at, 1, (), vec) and planning.aligned(axes_2, hidden_at, 1, (), vec)))
                 step_2 = call.knob(f"qlstm_8_transpose_{form_name}", "STEP", 1 if dense else 0)
-                roomy = target.local_bytes // 2 >= 4160
-                tile = call.knob(f"qlstm_8_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+                side = 128 if vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+                tile = call.knob(f"qlstm_8_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side <= target.local_bytes * 3 // 4 else 32)
                 weaves = not target.gpu and planning.step(axes, states_at, 0) == 1 and planning.step(axes_2, states_at, 0) == planning.at(axes_2, 1)
                 woven = call.knob(f"qlstm_8_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
                 index = call.knob(f"qlstm_8_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1350,7 +1382,9 @@ def plan(call: Call) -> None:
                         (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                         (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                         (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                        (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                        (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                        (not target.gpu or (tile + 4) * tile <= target.local_bytes, "its tile does not fit in local memory"),
+                        (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                     ),
                     profitable=(
                         (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1360,10 +1394,11 @@ def plan(call: Call) -> None:
                     stream = call.knob(f"qlstm_8_transpose_{form_name}", "STREAM", 0)
                     run = 4096 if woven > 0 else tile
                     stacked = 4 if target.gpu and vec >= 4 else 1
+                    rank = call.knob(f"qlstm_8_transpose_{form_name}", "RANK", 1)
                     choice.launch(
                         f"qlstm_8_transpose_{form_name}",
                         "transpose",
-                        {"BUILD_qlstm_8_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                        {"BUILD_qlstm_8_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                         groups=planning.tile_count(axes_2, run, tile),
                         group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
@@ -1395,17 +1430,19 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                     ragged = call.knob(f"qlstm_8_map_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"qlstm_8_map_{form_name}", "STREAM", 0)
-                    layers = call.knob(f"qlstm_8_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                    layers = call.knob(f"qlstm_8_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 1
                     three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                     axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                    depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                    part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                    depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                     tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                    rank = call.knob(f"qlstm_8_map_{form_name}", "RANK", 1)
                     choice.launch(
                         f"qlstm_8_map_{form_name}",
                         "map",
-                        {"BUILD_qlstm_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_qlstm_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
@@ -1458,11 +1495,11 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, extent, states_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, states_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            vec = call.knob(f"qlstm_9_transpose_{form_name}", "VEC", (16 if unit_steps and planning.aligned(axes, y_at, 1, (), 16) and planning.aligned(axes_2, states_at, 1, (), 16) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, states_at, 1, (), 4) else 1) if target.gpu else 16)
+            vec = call.knob(f"qlstm_9_transpose_{form_name}", "VEC", (8 if unit_steps and planning.aligned(axes, y_at, 1, (), 8) and planning.aligned(axes_2, states_at, 1, (), 8) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and planning.aligned(axes_2, states_at, 1, (), 4) else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and planning.aligned(axes_2, states_at, 1, (), vec)))
             step_2 = call.knob(f"qlstm_9_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 4160
-            tile = call.knob(f"qlstm_9_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"qlstm_9_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"qlstm_9_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"qlstm_9_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1472,7 +1509,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1482,10 +1521,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_9_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
                 stacked = 4 if target.gpu and vec >= 4 else 1
+                rank = call.knob(f"qlstm_9_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_9_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_9_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_qlstm_9_transpose": 1, "OPT_rescales_1": planning.option(h0.scale != y.scale or h0.zero_point != y.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -1514,17 +1554,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"qlstm_9_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_9_map_{form_name}", "STREAM", 0)
-                layers = call.knob(f"qlstm_9_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"qlstm_9_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"qlstm_9_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_9_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_9_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_9_map": 1, "OPT_rescales_1": planning.option(h0.scale != y.scale or h0.zero_point != y.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -1538,7 +1580,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "qlstm_9_general",
                 "general",
-                {"BUILD_qlstm_9_general": 1, "INDEX": index_3, "GROUP": group},
+                {"BUILD_qlstm_9_general": 1, "OPT_rescales_1": planning.option(h0.scale != y.scale or h0.zero_point != y.zero_point), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -1563,11 +1605,11 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, extent, states_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, states_at, 0) == 1 and planning.step(axes, h_at, 0) == 1
-            vec = call.knob(f"qlstm_10_transpose_{form_name}", "VEC", (16 if unit_steps and planning.aligned(axes, h_at, 1, (), 16) and planning.aligned(axes_2, states_at, 1, (), 16) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, h_at, 1, (), 4) and planning.aligned(axes_2, states_at, 1, (), 4) else 1) if target.gpu else 16)
+            vec = call.knob(f"qlstm_10_transpose_{form_name}", "VEC", (8 if unit_steps and planning.aligned(axes, h_at, 1, (), 8) and planning.aligned(axes_2, states_at, 1, (), 8) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, h_at, 1, (), 4) and planning.aligned(axes_2, states_at, 1, (), 4) else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, h_at, 1, (), vec) and planning.aligned(axes_2, states_at, 1, (), vec)))
             step_2 = call.knob(f"qlstm_10_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 4160
-            tile = call.knob(f"qlstm_10_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"qlstm_10_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, h_at, 0) == 1 and planning.step(axes_2, h_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"qlstm_10_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"qlstm_10_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1577,7 +1619,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1587,10 +1631,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_10_transpose_{form_name}", "STREAM", 0)
                 run = 4096 if woven > 0 else tile
                 stacked = 4 if target.gpu and vec >= 4 else 1
+                rank = call.knob(f"qlstm_10_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_10_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_qlstm_10_transpose": 1, "OPT_rescales_1": planning.option(h0.scale != h.scale or h0.zero_point != h.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -1619,17 +1664,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"qlstm_10_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_10_map_{form_name}", "STREAM", 0)
-                layers = call.knob(f"qlstm_10_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"qlstm_10_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"qlstm_10_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_10_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_10_map": 1, "OPT_rescales_1": planning.option(h0.scale != h.scale or h0.zero_point != h.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -1643,7 +1690,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "qlstm_10_general",
                 "general",
-                {"BUILD_qlstm_10_general": 1, "INDEX": index_3, "GROUP": group},
+                {"BUILD_qlstm_10_general": 1, "OPT_rescales_1": planning.option(h0.scale != h.scale or h0.zero_point != h.zero_point), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -1671,8 +1718,8 @@ def plan(call: Call) -> None:
             vec = call.knob(f"qlstm_11_transpose_{form_name}", "VEC", (8 if unit_steps and planning.aligned(axes, c_at, 1, (), 8) and planning.aligned(axes_2, cell_at, 1, (), 8) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, c_at, 1, (), 4) and planning.aligned(axes_2, cell_at, 1, (), 4) else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, c_at, 1, (), vec) and planning.aligned(axes_2, cell_at, 1, (), vec)))
             step_2 = call.knob(f"qlstm_11_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = target.local_bytes // 2 >= 8320
-            tile = call.knob(f"qlstm_11_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"qlstm_11_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * 2 <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, c_at, 0) == 1 and planning.step(axes_2, c_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"qlstm_11_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"qlstm_11_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -1682,7 +1729,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * 2 <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -1692,10 +1741,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_11_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 2 >= 64 and planning.aligned(axes, c_at, 1, (), vec))) and math.prod(extent) * 2 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = 2 if target.gpu and vec >= 4 else 1
+                rank = call.knob(f"qlstm_11_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_11_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_qlstm_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_qlstm_11_transpose": 1, "OPT_rescales_1": planning.option(c0.scale != c.scale or c0.zero_point != c.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -1724,17 +1774,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"qlstm_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"qlstm_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, c_at, 1, (), vec_2)) and math.prod(extent) * 2 >= 12582912 else 0)
-                layers = call.knob(f"qlstm_11_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"qlstm_11_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"qlstm_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_11_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_11_map": 1, "OPT_rescales_1": planning.option(c0.scale != c.scale or c0.zero_point != c.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -1748,7 +1800,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "qlstm_11_general",
                 "general",
-                {"BUILD_qlstm_11_general": 1, "INDEX": index_3, "GROUP": group},
+                {"BUILD_qlstm_11_general": 1, "OPT_rescales_1": planning.option(c0.scale != c.scale or c0.zero_point != c.zero_point), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),

@@ -60,10 +60,11 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, N - 1))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"reduce_min_split_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and N > 1024 else 1) if target.gpu else 16 if N > 8 else 8)
+            vec = call.knob(f"reduce_min_split_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and (N if planning.BYTES[call.types["T"]] >= 4 else 1024) < N else 1) if target.gpu else 16 if N > 8 else 8)
             whole = planning.mod(N, vec) == 0 and planning.aligned(axes, x_at, 0, (), vec)
-            group = call.knob(f"reduce_min_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"reduce_min_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            share = 4 if N <= 16 else 8 * vec
+            group = call.knob(f"reduce_min_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"reduce_min_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), group), group) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(x.strides, len(A)) == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec))))
             step = call.knob(f"reduce_min_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -88,10 +89,11 @@ def plan(call: Call) -> None:
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(3):
                     if not ((phase == 0 and call.types["T"] not in ("qu8", "qi8", "qi16")) or (phase == 1 and call.types["T"] in ("qu8", "qi8", "qi16"))):
+                        rank = call.knob(f"reduce_min_split_row_{form_name}", "RANK", 1)
                         choice.launch(
                             f"reduce_min_split_row_{form_name}",
                             "split",
-                            {"BUILD_reduce_min_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                            {"BUILD_reduce_min_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group,
                             geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -99,10 +101,11 @@ def plan(call: Call) -> None:
                         )
                 return
 
-            vec_2 = call.knob(f"reduce_min_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and N > 1024 else 1) if target.gpu else 16 if N > 8 else 8)
+            vec_2 = call.knob(f"reduce_min_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and (N if planning.BYTES[call.types["T"]] >= 4 else 1024) < N else 1) if target.gpu else 16 if N > 8 else 8)
             whole_2 = planning.mod(N, vec_2) == 0 and planning.aligned(axes, x_at, 0, (), vec_2)
-            group_2 = call.knob(f"reduce_min_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"reduce_min_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share_2 = 4 if N <= 16 else 8 * vec_2
+            group_2 = call.knob(f"reduce_min_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), 128), 256 if N <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"reduce_min_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), group_2), group_2) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(x.strides, len(A)) == 1 and (not target.gpu or (whole_2 or (ragged_2 and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec_2))))
             step_2 = call.knob(f"reduce_min_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -123,10 +126,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"reduce_min_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                rank = call.knob(f"reduce_min_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"reduce_min_row_{form_name}",
                     "row",
-                    {"BUILD_reduce_min_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_reduce_min_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -159,10 +163,11 @@ def plan(call: Call) -> None:
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(3):
                     if not ((phase == 0 and call.types["T"] not in ("qu8", "qi8", "qi16")) or (phase == 1 and call.types["T"] in ("qu8", "qi8", "qi16"))):
+                        rank = call.knob(f"reduce_min_split_column_{form_name}", "RANK", 1)
                         choice.launch(
                             f"reduce_min_split_column_{form_name}",
                             "split",
-                            {"BUILD_reduce_min_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                            {"BUILD_reduce_min_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group_3,
                             geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -188,10 +193,11 @@ def plan(call: Call) -> None:
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
                 stream = call.knob(f"reduce_min_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
+                rank = call.knob(f"reduce_min_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"reduce_min_column_{form_name}",
                     "column",
-                    {"BUILD_reduce_min_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_reduce_min_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),

@@ -7,6 +7,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
@@ -14,6 +15,8 @@
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -29,9 +32,10 @@ INLINE T_t_v reshape_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
+    const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(interior ? 0 : g->host != 0 ? 0 : 1);
-    return MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    return chosen;
 }
 #endif
 
@@ -180,6 +184,8 @@ ENTRY(reshape_map)(const Geometry geometry, __global const T_t *restrict x, __gl
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -261,8 +267,9 @@ INLINE void reshape_general_at(
         sum_of_2 = sum_of_2 + MOD(ix, FLOORDIV(ix, sum_of, pick_table_2(g, axis_2)), pick_S(g, axis_2)) * pick_x_strides(g, axis_2);
     }
     const T_t x_read = g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : (T_t)0;
+    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(g->host_3 != 0 ? 0 : 1);
-    SET(T_t, y, AT(g->y_at), MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), chosen);
 }
 #endif
 

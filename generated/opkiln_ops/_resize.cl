@@ -11,6 +11,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
 //   -DOPT_sampling                 is_center | is_top_5f_left | is_corners
 // and with the options that the prelude lists.
 
@@ -21,6 +22,8 @@ enum { is_nearest, is_bilinear, is_area, is_center, is_top_5f_left, is_corners, 
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -52,9 +55,10 @@ INLINE void resize_1_map_at(
     const truth test_3 = interior || column < g->W;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = test && (test_2 && test_3) ? READ(T_t_v, x, AT(g->x_at) + row * g->x_per_row + column * g->x_per_column, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + row * g->x_per_row + column * g->x_per_column, STEP_OF(g->x_at), test && (test_2 && test_3));
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         REPORT(interior ? 0 : test && test_2 && test_3 ? 0 : 1);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
     }
 }
 #endif
@@ -128,8 +132,9 @@ INLINE void resize_1_map_masked_at(
     const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, column < g->W);
     EACH_LAYER {
         const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + row * g->x_per_row + column * g->x_per_column, test & (test_2 & test_3));
+        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         REPORT_LANES(interior ? SPLAT(i32_v, 0) : (test & test_2) & test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
     }
 }
 #endif
@@ -189,6 +194,8 @@ ENTRY(resize_1_map_masked)(const Geometry geometry, __global const T_t *restrict
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -218,8 +225,9 @@ INLINE void resize_1_general_at(
     const truth test_2 = 0 <= column;
     const truth test_3 = column < g->W;
     const T_t x_read = test && (test_2 && test_3) ? ELEMENT(T_t, x, AT(g->x_at) + row * g->x_per_row + column * g->x_per_column) : (T_t)0;
+    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(test && test_2 && test_3 ? 0 : 1);
-    SET(T_t, y, AT(g->y_at), MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), chosen);
 }
 #endif
 
@@ -309,17 +317,17 @@ INLINE void resize_2_map_at(
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = test_3 && test_6 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at), test_3 && test_6);
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
-        const T_t_v x_read_2 = test_3 && test_8 ? READ(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at), test_3 && test_8);
         const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t_v upper = test_2 ? chosen_6 : chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
         const truth test_10 = test_9 && bottom < g->H;
-        const T_t_v x_read_3 = test_10 && test_6 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at), test_10 && test_6);
         const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t_v chosen_7 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
-        const T_t_v x_read_4 = test_10 && test_8 ? READ(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at), test_10 && test_8);
         const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t_v lower = test_2 ? chosen_7 : chosen_7 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
         const T_t_v value = SATURATE(T_t_v, T_derived1_t_v, test ? upper : upper * ((T_derived1_t)1.0f - down) + lower * down, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
@@ -675,7 +683,7 @@ INLINE void resize_3_stencil_at(
             LADDER(T_derived1_t_v, sum_of_so_far);
             for (ix v2 = 0; v2 < max_of_2; v2++) {
                 const ix sum_2 = value_2 + v2;
-                const T_t_v x_read = test_2 && (0 <= sum_2 && sum_2 < g->W) ? READ(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2, STEP_OF(g->x_at), test_2 && (0 <= sum_2 && sum_2 < g->W));
                 const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
                 const T_derived1_t_v product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));

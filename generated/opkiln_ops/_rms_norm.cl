@@ -61,7 +61,7 @@ INLINE void rms_norm_row_at(
             }
             T_wide_t_v chosen;
             if (OPT_has_weight) {
-                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n), OPT_has_weight);
                 chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
                 chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
@@ -193,7 +193,7 @@ INLINE void rms_norm_column_at(
             }
             T_wide_t_v chosen;
             if (OPT_has_weight) {
-                const T_t_v weight_read = OPT_has_weight ? READ(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, STEP_OF(g->weight_at)) : SPLAT(T_t_v, (T_t)0);
+                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, STEP_OF(g->weight_at), OPT_has_weight);
                 chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
                 chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);

@@ -71,10 +71,11 @@ def plan(call: Call) -> None:
             ):
                 held = 2 if N <= 2 else 4 if N <= 4 else 8 if N <= 8 else 12 if N <= 12 else 16
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), 128)
+                rank = call.knob(f"rms_norm_short_rows_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rms_norm_short_rows_{form_name}",
                     "short_rows",
-                    {"BUILD_rms_norm_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index, "GROUP": 128, "STEP": step, "HELD": held, "STAGED": 1},
+                    {"BUILD_rms_norm_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": 128, "STEP": step, "HELD": held, "STAGED": 1},
                     groups=groups,
                     group_size=128,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -83,10 +84,11 @@ def plan(call: Call) -> None:
                 return
 
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"rms_norm_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(R)) == 1 and (weight is planning.ABSENT or planning.at(weight.strides, 0) == 1) and planning.at(y.strides, len(R)) == 1) else widest if planning.mod(N, widest) == 0 and (planning.aligned(axes, x_at, 0, (), widest) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), widest)) and planning.aligned(axes, y_at, 0, (), widest)) else widest // 2 if N % 8 == 0 and (planning.aligned(axes, x_at, 0, (), 8) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), 8)) and planning.aligned(axes, y_at, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest) and (weight is planning.ABSENT or planning.aligned(axes, planning.sub(weight_at, y_at), 0, (), widest)) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest) and N > 1024 else 1) if target.gpu else 16 if N > 8 else 8)
+            vec = call.knob(f"rms_norm_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(R)) == 1 and (weight is planning.ABSENT or planning.at(weight.strides, 0) == 1) and planning.at(y.strides, len(R)) == 1) else widest if planning.mod(N, widest) == 0 and (planning.aligned(axes, x_at, 0, (), widest) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), widest)) and planning.aligned(axes, y_at, 0, (), widest)) else widest // 2 if N % 8 == 0 and (planning.aligned(axes, x_at, 0, (), 8) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), 8)) and planning.aligned(axes, y_at, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest) and (weight is planning.ABSENT or planning.aligned(axes, planning.sub(weight_at, y_at), 0, (), widest)) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest) and (N if planning.BYTES[call.types["T"]] >= 4 else 1024) < N else 1) if target.gpu else 16 if N > 8 else 8)
             whole = planning.mod(N, vec) == 0 and (planning.aligned(axes, x_at, 0, (), vec) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), vec)) and planning.aligned(axes, y_at, 0, (), vec))
-            group = call.knob(f"rms_norm_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"rms_norm_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 4 if N <= 16 else 16 * vec) - 1), group), group) if target.gpu else 1)
+            share = 4 if N <= 16 else 8 * vec
+            group = call.knob(f"rms_norm_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"rms_norm_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), group), group) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense_2 = planning.at(y.strides, len(R)) == 1 and (planning.at(x.strides, len(R)) == 1 and (weight is planning.ABSENT or planning.at(weight.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at, y_at), 0, (), vec) and (weight is planning.ABSENT or planning.aligned(axes, planning.sub(weight_at, y_at), 0, (), vec)) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), vec)))))
             step_2 = call.knob(f"rms_norm_split_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -111,10 +113,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"rms_norm_split_row_{form_name}", "STREAM", 1 if not target.gpu and N >= 512 and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * N * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(2):
+                    rank = call.knob(f"rms_norm_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"rms_norm_split_row_{form_name}",
                         "split",
-                        {"BUILD_rms_norm_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_rms_norm_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * parts,
                         group_size=group,
                         geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -123,14 +126,15 @@ def plan(call: Call) -> None:
                 return
 
             widest_2 = min(widest, 8)
-            vec_2 = call.knob(f"rms_norm_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(R)) == 1 and (weight is planning.ABSENT or planning.at(weight.strides, 0) == 1) and planning.at(y.strides, len(R)) == 1) else widest_2 if planning.mod(N, widest_2) == 0 and (planning.aligned(axes, x_at, 0, (), widest_2) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), widest_2)) and planning.aligned(axes, y_at, 0, (), widest_2)) else widest_2 if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest_2) and (weight is planning.ABSENT or planning.aligned(axes, planning.sub(weight_at, y_at), 0, (), widest_2)) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest_2) and (51200 if planning.BYTES[call.types["T"]] >= 4 else 4096) < N else 1) if target.gpu else 16 if N > 8 else 8)
+            vec_2 = call.knob(f"rms_norm_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(R)) == 1 and (weight is planning.ABSENT or planning.at(weight.strides, 0) == 1) and planning.at(y.strides, len(R)) == 1) else widest_2 if planning.mod(N, widest_2) == 0 and (planning.aligned(axes, x_at, 0, (), widest_2) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), widest_2)) and planning.aligned(axes, y_at, 0, (), widest_2)) else widest_2 if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest_2) and (weight is planning.ABSENT or planning.aligned(axes, planning.sub(weight_at, y_at), 0, (), widest_2)) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest_2) and (8192 if planning.BYTES[call.types["T"]] >= 4 else 2048) < N else 1) if target.gpu else 16 if N > 8 else 8)
             whole_2 = planning.mod(N, vec_2) == 0 and (planning.aligned(axes, x_at, 0, (), vec_2) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 0, (), vec_2)) and planning.aligned(axes, y_at, 0, (), vec_2))
-            group_2 = call.knob(f"rms_norm_row_{form_name}", "GROUP", planning.power_of_two(min(256 if N <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"rms_norm_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 2 if N <= 16 else 16 if vec_2 == 1 else 32 if N <= 1024 else 4 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share_2 = 2 if N <= 16 else 32 if vec_2 > 1 and N <= 1024 else 16
+            group_2 = call.knob(f"rms_norm_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), 128), 256 if N <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"rms_norm_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), group_2), group_2) if target.gpu else 1)
             vectors = planning.ceildiv(N, team_2 * vec_2)
             power = planning.power_of_two(2 * vectors - 1)
             slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-            held = call.knob(f"rms_norm_row_{form_name}", "HELD", (50 if vec_2 == 1 and group_2 == 1024 and planning.BYTES[call.types["T"]] >= 4 and vectors > 32 and vectors <= 50 else slots if whole_2 and vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
+            held = call.knob(f"rms_norm_row_{form_name}", "HELD", (slots if whole_2 and vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
             ragged_2 = target.gpu and not whole_2 and held == 0
             dense_3 = planning.at(y.strides, len(R)) == 1 and (planning.at(x.strides, len(R)) == 1 and (weight is planning.ABSENT or planning.at(weight.strides, 0) == 1)) and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at, y_at), 0, (), vec_2) and (weight is planning.ABSENT or planning.aligned(axes, planning.sub(weight_at, y_at), 0, (), vec_2)) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), vec_2)))))
             step_3 = call.knob(f"rms_norm_row_{form_name}", "STEP", 1 if dense_3 else 0)
@@ -153,10 +157,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(N, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"rms_norm_row_{form_name}", "STREAM", 1 if not target.gpu and N >= 512 and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * N * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                rank = call.knob(f"rms_norm_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rms_norm_row_{form_name}",
                     "row",
-                    {"BUILD_rms_norm_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0},
+                    {"BUILD_rms_norm_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -189,10 +194,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"rms_norm_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * N * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"rms_norm_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"rms_norm_split_column_{form_name}",
                         "split",
-                        {"BUILD_rms_norm_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_3, "VEC": vec_3, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_rms_norm_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_3, "VEC": vec_3, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * parts,
                         group_size=group_3,
                         geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -224,10 +230,11 @@ def plan(call: Call) -> None:
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)
                 stream = call.knob(f"rms_norm_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * N * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
+                rank = call.knob(f"rms_norm_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rms_norm_column_{form_name}",
                     "column",
-                    {"BUILD_rms_norm_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_4, "VEC": vec_4, "STEP": step_5, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_rms_norm_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_weight": planning.option(weight is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_4, "VEC": vec_4, "STEP": step_5, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),

@@ -38,7 +38,7 @@ INLINE void rnn_1_contraction_at(
 ) {
     T_wide_t_v chosen;
     if (OPT_has_bias) {
-        const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
     } else {
         chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -520,7 +520,7 @@ INLINE void rnn_1_column_at(
     if (RUNS(1) && LEADS) {
         T_wide_t_v chosen;
         if (OPT_has_bias) {
-            const T_t_v bias_read = OPT_has_bias ? READ(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at)) : SPLAT(T_t_v, (T_t)0);
+            const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
         } else {
             chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -672,7 +672,7 @@ INLINE T_t_v rnn_2_map_at(
 ) {
     T_t_v chosen;
     if (OPT_has_h0) {
-        const T_t_v h0_read = OPT_has_h0 ? READ(T_t_v, h0, AT(g->h0_at), STEP_OF(g->h0_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v h0_read = READ_WHEN(T_t_v, h0, AT(g->h0_at), STEP_OF(g->h0_at), OPT_has_h0);
         chosen = h0_read;
     } else {
         chosen = SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0));

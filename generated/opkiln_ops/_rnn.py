@@ -129,6 +129,7 @@ def plan(call: Call) -> None:
                 down_3 = planning.ceildiv(rows, tile_rows)
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, (*fed_at, *bias_at)), *planning.place_forms(left_axes, extent_2, x_at), *planning.place_forms(right_axes, extent_2, w_at))
+                rank = call.knob(f"rnn_1_contraction_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rnn_1_contraction_{form_name}",
                     "contraction",
@@ -152,10 +153,11 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches, *values, 0, I_ - 1))
             fields_2 = (*planning.reach((H,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((H, I_), w.strides, w.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"rnn_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            vec_2 = call.knob(f"rnn_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (I_ if planning.BYTES[call.types["T"]] >= 4 else 1024) < I_ else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
-            group_2 = call.knob(f"rnn_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"rnn_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+            share = 4 if I_ <= 16 else 8 * vec_2
+            group_2 = call.knob(f"rnn_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"rnn_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
             step_2 = call.knob(f"rnn_1_split_row_{form_name}", "STEP", 1 if dense else 0)
@@ -179,10 +181,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"rnn_1_split_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
+                    rank = call.knob(f"rnn_1_split_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"rnn_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_rnn_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_rnn_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -190,10 +193,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"rnn_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
+            vec_3 = call.knob(f"rnn_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else widest if planning.mod(I_, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (I_ if planning.BYTES[call.types["T"]] >= 4 else 1024) < I_ else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole_2 = planning.mod(I_, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
-            group_3 = call.knob(f"rnn_1_row_{form_name}", "GROUP", planning.power_of_two(min(256 if I_ <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"rnn_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, 4 if I_ <= 16 else 16 * vec_3) - 1), group_3), group_3) if target.gpu else 1)
+            share_2 = 4 if I_ <= 16 else 8 * vec_3
+            group_3 = call.knob(f"rnn_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), 128), 256 if I_ <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"rnn_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(I_, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
             dense_2 = planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
             step_3 = call.knob(f"rnn_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -214,10 +218,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"rnn_1_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                rank = call.knob(f"rnn_1_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rnn_1_row_{form_name}",
                     "row",
-                    {"BUILD_rnn_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_rnn_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -249,10 +254,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"rnn_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and planning.aligned(axes, fed_at_2, 1, (), vec_4)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
+                    rank = call.knob(f"rnn_1_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"rnn_1_split_column_{form_name}",
                         "split",
-                        {"BUILD_rnn_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_rnn_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -278,10 +284,11 @@ def plan(call: Call) -> None:
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(I_, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"rnn_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and planning.aligned(axes, fed_at_2, 1, (), vec_5)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"rnn_1_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rnn_1_column_{form_name}",
                     "column",
-                    {"BUILD_rnn_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_rnn_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -325,12 +332,12 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, extent, h0_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = (h0 is planning.ABSENT or planning.step(axes_2, h0_at, 0) == 1) and planning.step(axes, state_pair_at, 0) == 1
-            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            widest = 4 if planning.BYTES[call.types["T"]] >= 4 else 8
             vec = call.knob(f"rnn_2_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, state_pair_at, 1, (), widest) and (h0 is planning.ABSENT or planning.aligned(axes_2, h0_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, state_pair_at, 1, (), 4) and (h0 is planning.ABSENT or planning.aligned(axes_2, h0_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, state_pair_at, 1, (), vec) and (h0 is planning.ABSENT or planning.aligned(axes_2, h0_at, 1, (), vec))))
             step_2 = call.knob(f"rnn_2_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
-            tile = call.knob(f"rnn_2_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if planning.BYTES[call.types["T"]] < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"rnn_2_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * planning.BYTES[call.types["T"]] <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, state_pair_at, 0) == 1 and planning.step(axes_2, state_pair_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"rnn_2_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"rnn_2_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -340,7 +347,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * planning.BYTES[call.types["T"]] <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -350,10 +359,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"rnn_2_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, state_pair_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
+                rank = call.knob(f"rnn_2_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rnn_2_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_rnn_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_rnn_2_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -383,17 +393,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"rnn_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"rnn_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, state_pair_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"rnn_2_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"rnn_2_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_3 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_3) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_3
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"rnn_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rnn_2_map_{form_name}",
                     "map",
-                    {"BUILD_rnn_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_rnn_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_has_h0": planning.option(h0 is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
@@ -490,6 +502,7 @@ def plan(call: Call) -> None:
                     down_3 = planning.ceildiv(rows, tile_rows)
                     across_3 = planning.ceildiv(columns, tile_columns)
                     placed = (*planning.place_forms(output_axes, extent_2, (*state_pair_at, *fed_at, *y_at)), *planning.place_forms(left_axes, extent_2, state_pair_at_2), *planning.place_forms(right_axes, extent_2, r_at))
+                    rank = call.knob(f"rnn_3_contraction_{form_name}", "RANK", 1)
                     choice.launch(
                         f"rnn_3_contraction_{form_name}",
                         "contraction",
@@ -514,10 +527,11 @@ def plan(call: Call) -> None:
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms_2, *reaches, *values, 0, H - 1))
                 fields_2 = (*planning.reach((L, B, H), fed.strides, fed.offset), *planning.reach((H, H), r.strides, r.offset), 1, 0, 1, 0, *values)
                 widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-                vec_2 = call.knob(f"rnn_3_row_{form_name}", "VEC", (1 if not (planning.at(state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else widest // 2 if H % 8 == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(state_pair_at_2_2, state_pair_at_2_2), 0, (), widest) and planning.aligned(axes, planning.sub(r_at_2, state_pair_at_2_2), 0, (), widest) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
+                vec_2 = call.knob(f"rnn_3_row_{form_name}", "VEC", (1 if not (planning.at(state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1) else widest if planning.mod(H, widest) == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), widest) and planning.aligned(axes, r_at_2, 0, (), widest)) else widest // 2 if H % 8 == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(state_pair_at_2_2, state_pair_at_2_2), 0, (), widest) and planning.aligned(axes, planning.sub(r_at_2, state_pair_at_2_2), 0, (), widest) and (H if planning.BYTES[call.types["T"]] >= 4 else 1024) < H else 1) if target.gpu else 16 if H > 8 else 8)
                 whole = planning.mod(H, vec_2) == 0 and (planning.aligned(axes, state_pair_at_2_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2))
-                group_2 = call.knob(f"rnn_3_row_{form_name}", "GROUP", planning.power_of_two(min(256 if H <= 8192 else 1024, target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"rnn_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 4 if H <= 16 else 16 * vec_2) - 1), group_2), group_2) if target.gpu else 1)
+                share = 4 if H <= 16 else 8 * vec_2
+                group_2 = call.knob(f"rnn_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"rnn_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group_2), group_2) if target.gpu else 1)
                 ragged = target.gpu and not whole
                 dense = planning.at(state_pair.strides, 2) == 1 and planning.at(r.strides, 1) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(state_pair_at_2_2, state_pair_at_2_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(r_at_2, state_pair_at_2_2), 0, (), vec_2)))))
                 step_2 = call.knob(f"rnn_3_row_{form_name}", "STEP", 1 if dense else 0)
@@ -538,10 +552,11 @@ def plan(call: Call) -> None:
                     run = 1 if target.gpu else max(min(planning.floordiv(16384, max(H, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"rnn_3_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"rnn_3_row_{form_name}", "RANK", 1)
                     choice.launch(
                         f"rnn_3_row_{form_name}",
                         "row",
-                        {"BUILD_rnn_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        {"BUILD_rnn_3_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
                         geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -567,10 +582,11 @@ def plan(call: Call) -> None:
                     run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(H, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"rnn_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[planning.WIDE[call.types["T"]]], planning.BYTES[call.types["T"]]) >= 4 and (planning.aligned(axes, state_pair_at_3, 1, (), vec_3) and planning.aligned(axes, y_at_2, 1, (), vec_3))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"rnn_3_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"rnn_3_column_{form_name}",
                         "column",
-                        {"BUILD_rnn_3_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes[4:8]) == 1 else 8, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        {"BUILD_rnn_3_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
                         geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
@@ -612,12 +628,12 @@ def plan(call: Call) -> None:
             read_axis = planning.unit_axis(axes, extent, state_pair_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, state_pair_at, 0) == 1 and planning.step(axes, h_at, 0) == 1
-            widest = max(planning.floordiv(16, planning.BYTES[call.types["T"]]), 4)
+            widest = 4 if planning.BYTES[call.types["T"]] >= 4 else 8
             vec = call.knob(f"rnn_4_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, h_at, 1, (), widest) and planning.aligned(axes_2, state_pair_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, h_at, 1, (), 4) and planning.aligned(axes_2, state_pair_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[call.types["T"]] <= 4 else 8)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, h_at, 1, (), vec) and planning.aligned(axes_2, state_pair_at, 1, (), vec)))
             step_2 = call.knob(f"rnn_4_transpose_{form_name}", "STEP", 1 if dense else 0)
-            roomy = 4160 * planning.BYTES[call.types["T"]] <= target.local_bytes // 2
-            tile = call.knob(f"rnn_4_transpose_{form_name}", "TILE", 32 if target.gpu and (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) <= 32 or not roomy) else 64)
+            side = 128 if planning.BYTES[call.types["T"]] < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
+            tile = call.knob(f"rnn_4_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * planning.BYTES[call.types["T"]] <= target.local_bytes * 3 // 4 else 32)
             weaves = not target.gpu and planning.step(axes, h_at, 0) == 1 and planning.step(axes_2, h_at, 0) == planning.at(axes_2, 1)
             woven = call.knob(f"rnn_4_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
             index = call.knob(f"rnn_4_transpose_{form_name}", "INDEX", 32) if narrow else 64
@@ -627,7 +643,9 @@ def plan(call: Call) -> None:
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
                     (step_2 == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or (target.largest_group >= 256 and (tile == 32 or roomy)), "the device's work-groups are too small"),
+                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
+                    (not target.gpu or (tile + 4) * tile * planning.BYTES[call.types["T"]] <= target.local_bytes, "its tile does not fit in local memory"),
+                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
                 ),
                 profitable=(
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
@@ -637,10 +655,11 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"rnn_4_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[call.types["T"]] >= 64 and planning.aligned(axes, h_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
                 stacked = planning.floordiv(4, planning.BYTES[call.types["T"]]) if target.gpu and vec >= 4 and planning.BYTES[call.types["T"]] < 4 else 1
+                rank = call.knob(f"rnn_4_transpose_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rnn_4_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_rnn_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_2[4:8]) == 1 else 8, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
+                    {"BUILD_rnn_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step_2, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
@@ -670,17 +689,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"rnn_4_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"rnn_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, h_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"rnn_4_map_{form_name}", "LAYERS", 1 if not target.gpu else 2 if step_3 == 0 else 1)
+                layers = call.knob(f"rnn_4_map_{form_name}", "LAYERS", 2 if step_3 == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                part_3 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_3) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_3
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                rank = call.knob(f"rnn_4_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"rnn_4_map_{form_name}",
                     "map",
-                    {"BUILD_rnn_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_4[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_rnn_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),

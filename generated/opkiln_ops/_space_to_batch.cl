@@ -11,6 +11,7 @@
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DOPT_block_0                  an integer
 //   -DOPT_block_1                  an integer
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 enum { is_NCHW, is_NHWC };
@@ -51,9 +52,10 @@ INLINE void space_to_batch_map_at(
     const truth test_3 = 0 <= column && column < g->W;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = 0 <= chosen && test && test_2 && test_3 ? READ(T_t_v, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-        const T_t_v chosen_2 = test && test_2 && test_3 ? MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, STEP_OF(g->x_at), 0 <= chosen && test && test_2 && test_3);
+        const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+        const T_t_v chosen_3 = test && test_2 && test_3 ? chosen_2 : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
     }
 }
 #endif
@@ -125,13 +127,14 @@ INLINE void space_to_batch_map_masked_at(
     const truth_v test_3 = MASK(ix_v, 0 <= column) & MASK(ix_v, column < g->W);
     EACH_LAYER {
         const truth_v test_4 = (test & test_2) & test_3;
-        T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_4)) {
             const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, ((MASK(ix_v, 0 <= chosen) & test) & test_2) & test_3);
-            chosen_2 = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+            chosen_3 = chosen_2;
         }
-        if (ANY(!test_4)) chosen_2 = SELECT(T_t_v, test_4, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
+        if (ANY(!test_4)) chosen_3 = SELECT(T_t_v, test_4, chosen_3, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
     }
 }
 #endif
@@ -219,14 +222,15 @@ INLINE void space_to_batch_general_at(
     const ix mod_of = MOD(ix, value, (ix)OPT_block_1);
     const ix column = j * (ix)OPT_block_1 + mod_of - g->pad_1;
     const truth test_3 = 0 <= column && column < g->W;
-    T_t chosen_2;
+    T_t chosen_3;
     if (test && test_2 && test_3) {
         const T_t x_read = 0 <= chosen && test && test_2 && test_3 ? ELEMENT(T_t, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3) : (T_t)0;
-        chosen_2 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t chosen_2 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+        chosen_3 = chosen_2;
     } else {
-        chosen_2 = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        chosen_3 = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     }
-    SET(T_t, y, AT(g->y_at), chosen_2);
+    SET(T_t, y, AT(g->y_at), chosen_3);
 }
 #endif
 

@@ -83,7 +83,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_7 or planning.step(axes, x_at, 0) == 1) and (part_8 or planning.step(axes, y_at, 0) == 1)) and ((part_7 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, 0), part, part_2), widest)) and (part_8 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, steady)
             across = call.knob(f"space_to_batch_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"space_to_batch_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"space_to_batch_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, y_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, 0), part, part_2), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"space_to_batch_map_{form_name}", "STEP", 1 if dense else 0)
@@ -100,17 +100,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"space_to_batch_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"space_to_batch_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"space_to_batch_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"space_to_batch_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, window_extent, steady, 3) else 1
+                part_9 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_9) if planning.is_steady(axes_3, window_extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"space_to_batch_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"space_to_batch_map_{form_name}",
                     "map",
-                    {"BUILD_space_to_batch_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_space_to_batch_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
@@ -121,7 +123,7 @@ def plan(call: Call) -> None:
             in_words_2 = widest <= planning.at(axes, 0) and (part_8 or planning.step(axes, y_at, 0) == 1) and (part_8 or planning.aligned(axes, y_at, 1, (), widest))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_2 = planning.step(axes_4, y_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, y_at, 1, (), vec_2))
             step_2 = call.knob(f"space_to_batch_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -137,17 +139,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"space_to_batch_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"space_to_batch_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"space_to_batch_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"space_to_batch_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, window_extent, steady, 3) else 1
+                part_9 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_9) if planning.is_steady(axes_5, window_extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"space_to_batch_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"space_to_batch_map_masked_{form_name}",
                     "map",
-                    {"BUILD_space_to_batch_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_space_to_batch_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, ()), *fields)),
@@ -161,7 +165,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "space_to_batch_general",
                 "general",
-                {"BUILD_space_to_batch_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "INDEX": index_3, "GROUP": group},
+                {"BUILD_space_to_batch_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_block_0": planning.at(block, 0), "OPT_block_1": planning.at(block, 1), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),

@@ -10,6 +10,7 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DOPT_largest                  0 | 1
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 // ======== Stage 1: keys, places, by the fast kernels ========
@@ -34,7 +35,7 @@ INLINE void top_k_1_map_at(
     const ix n = AT(g->n_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
         REPORT(interior ? 0 : g->host != 0 ? 0 : 1);
         WRITE(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), x_read);
         WRITE(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), SPLAT(i32_v, CAST(i32, n)));
@@ -98,7 +99,7 @@ INLINE void top_k_1_map_masked_at(
 ) {
     const ix_v n = AT_LANES(g->n_at);
     EACH_LAYER {
-        const T_t_v x_read = g->host != 0 ? READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
         REPORT(interior ? 0 : g->host != 0 ? 0 : 1);
         WRITE(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), x_read);
         WRITE(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), CAST(i32_v, n));
@@ -362,7 +363,7 @@ INLINE void top_k_2_stencil_at(
     const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : (T_t)0;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v places_read = test_10 ? READ(i32_v, places, AT(g->places_at_2) + value_6 * g->places_per_step, STEP_OF(g->places_at_2)) : SPLAT(i32_v, 0);
+        const i32_v places_read = READ_WHEN(i32_v, places, AT(g->places_at_2) + value_6 * g->places_per_step, STEP_OF(g->places_at_2), test_10);
         WRITE(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), SPLAT(T_t_v, test_9 ? keys_read_5 : CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))));
         WRITE(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), test_9 ? places_read : SPLAT(i32_v, 0));
     }
@@ -708,6 +709,8 @@ __kernel void top_k_2_general(const Geometry geometry, __global T_t *restrict ke
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, values_scale, values_zero_point;
@@ -794,9 +797,10 @@ INLINE void top_k_3_map_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const truth_v test_5 = (SPLAT(truth_v, g->host != 0 && test) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, test_2 && test_3);
         const T_t_v keys_read = READ_IF(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), test_5);
+        const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->values_scale), SCALAR(i32, g->values_zero_point)) : keys_read;
         const i32_v places_read = READ_IF(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), test_5);
         REPORT(chosen);
-        WRITE(T_t_v, my_values, AT(g->values_at), STEP_OF(g->values_at), MOVE(T_t_v, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->values_scale), SCALAR(i32, g->values_zero_point)));
+        WRITE(T_t_v, my_values, AT(g->values_at), STEP_OF(g->values_at), chosen_2);
         WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), CAST(i64_v, places_read));
     }
 }
@@ -881,9 +885,10 @@ INLINE void top_k_3_map_masked_at(
     EACH_LAYER {
         const truth_v test_5 = ((SPLAT(truth_v, g->host != 0) & test) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & (test_2 & test_3);
         const T_t_v keys_read = READ_IF(T_t_v, keys, AT(g->keys_at), STEP_OF(g->keys_at), test_5);
+        const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->values_scale), SCALAR(i32, g->values_zero_point)) : keys_read;
         const i32_v places_read = READ_IF(i32_v, places, AT(g->places_at), STEP_OF(g->places_at), test_5);
         REPORT_LANES(chosen);
-        WRITE(T_t_v, my_values, AT(g->values_at), STEP_OF(g->values_at), MOVE(T_t_v, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->values_scale), SCALAR(i32, g->values_zero_point)));
+        WRITE(T_t_v, my_values, AT(g->values_at), STEP_OF(g->values_at), chosen_2);
         WRITE(i64_v, indices, AT(g->indices_at), STEP_OF(g->indices_at), CAST(i64_v, places_read));
     }
 }
@@ -944,6 +949,8 @@ ENTRY(top_k_3_map_masked)(const Geometry geometry, __global const T_t *restrict 
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, values_scale, values_zero_point;
@@ -1021,10 +1028,11 @@ INLINE void top_k_3_general_at(
     const truth test_3 = sum_of_2 < g->size_of_B;
     const truth test_4 = g->host != 0 && test && n < g->N && (test_2 && test_3);
     const T_t keys_read = test_4 ? ELEMENT(T_t, keys, AT(g->keys_at)) : (T_t)0;
+    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->values_scale), SCALAR(i32, g->values_zero_point)) : keys_read;
     const i32 places_read = test_4 ? ELEMENT(i32, places, AT(g->places_at)) : 0;
     const truth test_5 = test && test_2 && test_3;
     REPORT(MAX(i32, test_5 ? 0 : 1, test_5 ? 0 : 2));
-    SET(T_t, my_values, AT(g->values_at), MOVE(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->values_scale), SCALAR(i32, g->values_zero_point)));
+    SET(T_t, my_values, AT(g->values_at), chosen);
     SET(i64, indices, AT(g->indices_at), CAST(i64, places_read));
 }
 #endif

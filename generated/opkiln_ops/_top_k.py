@@ -73,7 +73,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, n_at, 0) and ((part_2 or planning.step(axes, x_at, 0) == 1) and (part_3 or planning.step(axes, keys_at, 0) == 1) and (part_4 or planning.step(axes, places_at, 0) == 1)) and ((part_2 or planning.aligned(axes, x_at, 1, (), widest)) and (part_3 or planning.aligned(axes, keys_at, 1, (), widest)) and (part_4 or planning.aligned(axes, places_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, n_at)
             across = call.knob(f"top_k_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"top_k_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"top_k_1_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, keys_at, 0) == 1 and planning.step(axes_2, places_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (), vec) and planning.aligned(axes_2, keys_at, 1, (), vec) and planning.aligned(axes_2, places_at, 1, (), vec)))
             step = call.knob(f"top_k_1_map_{form_name}", "STEP", 1 if dense else 0)
@@ -92,17 +92,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"top_k_1_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"top_k_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, keys_at, 1, (), vec) and planning.aligned(axes_2, places_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"top_k_1_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"top_k_1_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, n_at, 3) else 1
+                part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5) if planning.is_steady(axes_3, extent, n_at, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"top_k_1_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"top_k_1_map_{form_name}",
                     "map",
-                    {"BUILD_top_k_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_top_k_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
@@ -133,17 +135,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"top_k_1_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"top_k_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, keys_at, 1, (), vec_2) and planning.aligned(axes_4, places_at, 1, (), vec_2))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"top_k_1_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"top_k_1_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, n_at, 3) else 1
+                part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5) if planning.is_steady(axes_5, extent, n_at, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"top_k_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"top_k_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_top_k_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_top_k_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
@@ -173,11 +177,11 @@ def plan(call: Call) -> None:
             if len(x.strides[len(A) + 1:len(B) + (len(A) + 1)]) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", x.strides[len(A) + 1:len(B) + (len(A) + 1)]))
             values_3 = (*planning.padded(planning.row_major(A), 8), *planning.padded(A, 8), *planning.padded(x.strides[:len(A)], 8), *planning.padded(planning.row_major(B), 8), *planning.padded(B, 8), *planning.padded(x.strides[len(A) + 1:len(B) + (len(A) + 1)], 8), len(A), len(B), math.prod(A) > 0 and math.prod(B) > 0)
-            part_5 = (0, len(A) - 1)
-            part_6 = planning.span_mul(planning.span_mod(planning.span_div(planning.reach(extent, (0, 1, 0, 0), 0), planning.span((0, *planning.row_major(A)))), planning.span((0, *A))), planning.span((0, *x.strides[:len(A)])))
-            part_7 = (0, len(B) - 1)
-            part_8 = planning.span_mul(planning.span_mod(planning.span_div(planning.reach(extent, (0, 0, 0, 1), 0), planning.span((0, *planning.row_major(B)))), planning.span((0, *B))), planning.span((0, *x.strides[len(A) + 1:len(B) + (len(A) + 1)])))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_3, *part_5, *part_6, *part_7, *part_8, *planning.span_mul(part_6, planning.span_add(part_5, (-1, 1))), *planning.span_mul(part_8, planning.span_add(part_7, (-1, 1))), *planning.reach(extent, (0, 0, 1, 0), 0)))
+            part_6 = (0, len(A) - 1)
+            part_7 = planning.span_mul(planning.span_mod(planning.span_div(planning.reach(extent, (0, 1, 0, 0), 0), planning.span((0, *planning.row_major(A)))), planning.span((0, *A))), planning.span((0, *x.strides[:len(A)])))
+            part_8 = (0, len(B) - 1)
+            part_9 = planning.span_mul(planning.span_mod(planning.span_div(planning.reach(extent, (0, 0, 0, 1), 0), planning.span((0, *planning.row_major(B)))), planning.span((0, *B))), planning.span((0, *x.strides[len(A) + 1:len(B) + (len(A) + 1)])))
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_3, *part_6, *part_7, *part_8, *part_9, *planning.span_mul(part_7, planning.span_add(part_6, (-1, 1))), *planning.span_mul(part_9, planning.span_add(part_8, (-1, 1))), *planning.reach(extent, (0, 0, 1, 0), 0)))
             fields_2 = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, 1, 0, *values_3)
             index_3 = call.knob("top_k_1_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -231,7 +235,7 @@ def plan(call: Call) -> None:
                 in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and ((part_4 or planning.step(axes, places_at_2, 0) == 1) and (part_5 or planning.step(axes, keys_at, 0) == 1) and (part_6 or planning.step(axes, places_at, 0) == 1)) and ((part_4 or planning.aligned(axes, places_at_2, 1, (planning.at(places.strides, 2),), widest)) and (part_5 or planning.aligned(axes, keys_at, 1, (), widest)) and (part_6 or planning.aligned(axes, places_at, 1, (), widest)))
                 lane_axis = planning.steady_axis(axes, extent, steady)
                 across = call.knob(f"top_k_2_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-                vec = call.knob(f"top_k_2_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec = call.knob(f"top_k_2_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
                 dense = planning.step(axes_2, keys_at, 0) == 1 and planning.step(axes_2, places_at, 0) == 1 and planning.step(axes_2, places_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, places_at_2, 1, (planning.at(places.strides, 2),), vec) and planning.aligned(axes_2, keys_at, 1, (), vec) and planning.aligned(axes_2, places_at, 1, (), vec)))
                 step = call.knob(f"top_k_2_stencil_{form_name}", "STEP", 1 if dense else 0)
@@ -248,18 +252,20 @@ def plan(call: Call) -> None:
                     run_2 = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                     ragged = call.knob(f"top_k_2_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"top_k_2_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, keys_at, 1, (), vec) and planning.aligned(axes_2, places_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                    layers = call.knob(f"top_k_2_stencil_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"top_k_2_stencil_{form_name}", "LAYERS", 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                    part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7) if planning.is_steady(axes_3, extent, steady, 3) else 1
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    rank = call.knob(f"top_k_2_stencil_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", N, t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, t)), k)
                     choice.launch(
                         f"top_k_2_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_top_k_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_largest": planning.option(largest), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_top_k_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_largest": planning.option(largest), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -271,7 +277,7 @@ def plan(call: Call) -> None:
                 in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_5 or planning.step(axes, keys_at, 0) == 1) and (part_6 or planning.step(axes, places_at, 0) == 1)) and ((part_5 or planning.aligned(axes, keys_at, 1, (), widest_2)) and (part_6 or planning.aligned(axes, places_at, 1, (), widest_2)))
                 lane_axis_2 = planning.steady_axis(axes, extent, ())
                 across_2 = call.knob(f"top_k_2_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-                vec_2 = call.knob(f"top_k_2_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 4) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"top_k_2_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
                 dense_2 = planning.step(axes_4, keys_at, 0) == 1 and planning.step(axes_4, places_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, keys_at, 1, (), vec_2) and planning.aligned(axes_4, places_at, 1, (), vec_2)))
                 halves = not target.gpu and (planning.step(axes_4, keys_at, 0) == 1 and planning.step(axes_4, places_at, 0) == 1)
@@ -288,18 +294,20 @@ def plan(call: Call) -> None:
                     run_2 = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                     ragged = call.knob(f"top_k_2_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"top_k_2_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, keys_at, 1, (), vec_2) and planning.aligned(axes_4, places_at, 1, (), vec_2))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                    layers = call.knob(f"top_k_2_stencil_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                    layers = call.knob(f"top_k_2_stencil_masked_{form_name}", "LAYERS", 1)
                     wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                    part_7 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7) if planning.is_steady(axes_5, extent, steady, 3) else 1
                     tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    rank = call.knob(f"top_k_2_stencil_masked_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", N, t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, t)), k)
                     choice.launch(
                         f"top_k_2_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_top_k_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_largest": planning.option(largest), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_top_k_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_largest": planning.option(largest), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
@@ -376,7 +384,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and ((part_9 or planning.step(axes, keys_at, 0) == 1) and (part_10 or planning.step(axes, places_at, 0) == 1) and (part_11 or planning.step(axes, values_at, 0) == 1) and (part_12 or planning.step(axes, indices_at, 0) == 1)) and ((part_9 or planning.aligned(axes, keys_at, 1, (), widest)) and (part_10 or planning.aligned(axes, places_at, 1, (), widest)) and (part_11 or planning.aligned(axes, values_at, 1, (), widest)) and (part_12 or planning.aligned(axes, indices_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across = call.knob(f"top_k_3_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"top_k_3_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"top_k_3_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, values_at, 0) == 1 and planning.step(axes_2, indices_at, 0) == 1 and (planning.step(axes_2, keys_at, 0) == 1 and planning.step(axes_2, places_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, keys_at, 1, (), vec) and planning.aligned(axes_2, places_at, 1, (), vec) and planning.aligned(axes_2, values_at, 1, (), vec) and planning.aligned(axes_2, indices_at, 1, (), vec)))
             step = call.knob(f"top_k_3_map_{form_name}", "STEP", 1 if dense else 0)
@@ -394,17 +402,19 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"top_k_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"top_k_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, values_at, 1, (), vec) and planning.aligned(axes_2, indices_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"top_k_3_map_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"top_k_3_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else 2 if planning.at(axes_3, 3) % 2 == 0 else 1) if planning.is_steady(axes_3, extent, steady, 3) else 1
+                part_13 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_13) if planning.is_steady(axes_3, extent, steady, 3) else 1
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"top_k_3_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"top_k_3_map_{form_name}",
                     "map",
-                    {"BUILD_top_k_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_3[4:8]) == 1 else 8, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_top_k_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != values.scale or x.zero_point != values.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", values.scale), ("i32", values.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes), *fields)),
@@ -417,7 +427,7 @@ def plan(call: Call) -> None:
             in_words_2 = widest <= planning.at(axes, 0) and ((part_9 or planning.step(axes, keys_at, 0) == 1) and (part_10 or planning.step(axes, places_at, 0) == 1) and (part_11 or planning.step(axes, values_at, 0) == 1) and (part_12 or planning.step(axes, indices_at, 0) == 1)) and ((part_9 or planning.aligned(axes, keys_at, 1, (), widest)) and (part_10 or planning.aligned(axes, places_at, 1, (), widest)) and (part_11 or planning.aligned(axes, values_at, 1, (), widest)) and (part_12 or planning.aligned(axes, indices_at, 1, (), widest)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"top_k_3_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"top_k_3_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"top_k_3_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_2 = planning.step(axes_4, values_at, 0) == 1 and planning.step(axes_4, indices_at, 0) == 1 and (planning.step(axes_4, keys_at, 0) == 1 and planning.step(axes_4, places_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_4, keys_at, 1, (), vec_2) and planning.aligned(axes_4, places_at, 1, (), vec_2) and planning.aligned(axes_4, values_at, 1, (), vec_2) and planning.aligned(axes_4, indices_at, 1, (), vec_2)))
             step_2 = call.knob(f"top_k_3_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -434,17 +444,19 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"top_k_3_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"top_k_3_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, values_at, 1, (), vec_2) and planning.aligned(axes_4, indices_at, 1, (), vec_2))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"top_k_3_map_masked_{form_name}", "LAYERS", 1 if not target.gpu else 2)
+                layers = call.knob(f"top_k_3_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else 1) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else 2 if planning.at(axes_5, 3) % 2 == 0 else 1) if planning.is_steady(axes_5, extent, steady, 3) else 1
+                part_13 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_13) if planning.is_steady(axes_5, extent, steady, 3) else 1
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                rank = call.knob(f"top_k_3_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"top_k_3_map_masked_{form_name}",
                     "map",
-                    {"BUILD_top_k_3_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 4 if math.prod(axes_5[4:8]) == 1 else 8, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_top_k_3_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != values.scale or x.zero_point != values.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", values.scale), ("i32", values.zero_point),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, boxes), *fields)),
@@ -474,7 +486,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "top_k_3_general",
                 "general",
-                {"BUILD_top_k_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
+                {"BUILD_top_k_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != values.scale or x.zero_point != values.zero_point)), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", values.scale), ("i32", values.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms_2), *planning.place_boxes(axes_6, extent, ()), *fields_2)),

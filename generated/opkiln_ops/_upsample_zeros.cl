@@ -10,6 +10,7 @@
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DOPT_stride_0                 an integer
 //   -DOPT_stride_1                 an integer
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 enum { is_NCHW, is_NHWC };
@@ -48,9 +49,9 @@ INLINE void upsample_zeros_map_at(
             const ix floordiv_of = FLOORDIV(ix, row, (ix)OPT_stride_0);
             const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
             const truth test = 0 <= floordiv_of && floordiv_of < g->H && (0 <= floordiv_of_2 && floordiv_of_2 < g->W);
-            const T_t_v x_read = test ? READ(T_t_v, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, STEP_OF(g->x_at)) : SPLAT(T_t_v, (T_t)0);
-            const T_t_v chosen = test ? MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : SPLAT(T_t_v, value);
-            chosen_2 = chosen;
+            const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, STEP_OF(g->x_at), test);
+            const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+            chosen_2 = test ? chosen : SPLAT(T_t_v, value);
         } else {
             chosen_2 = SPLAT(T_t_v, value);
         }
@@ -120,22 +121,23 @@ INLINE void upsample_zeros_map_masked_at(
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     EACH_LAYER {
         const truth_v test_3 = hit;
-        T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_3)) {
             const ix_v floordiv_of = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
             const ix_v floordiv_of_2 = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
             const truth_v test = (MASK(ix_v, 0 <= floordiv_of) & MASK(ix_v, floordiv_of < g->H)) & (MASK(ix_v, 0 <= floordiv_of_2) & MASK(ix_v, floordiv_of_2 < g->W));
             const truth_v test_2 = test;
-            T_t_v chosen = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
             if (ANY(test_2)) {
                 const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, test);
-                chosen = MOVE(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+                const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+                chosen_2 = chosen;
             }
-            if (ANY(!test_2)) chosen = SELECT(T_t_v, test_2, chosen, SPLAT(T_t_v, value));
-            chosen_2 = chosen;
+            if (ANY(!test_2)) chosen_2 = SELECT(T_t_v, test_2, chosen_2, SPLAT(T_t_v, value));
+            chosen_3 = chosen_2;
         }
-        if (ANY(!test_3)) chosen_2 = SELECT(T_t_v, test_3, chosen_2, SPLAT(T_t_v, value));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
+        if (ANY(!test_3)) chosen_3 = SELECT(T_t_v, test_3, chosen_3, SPLAT(T_t_v, value));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_3);
     }
 }
 #endif
@@ -216,21 +218,22 @@ INLINE void upsample_zeros_general_at(
     const ix column = j - g->pad_1;
     const truth hit = MOD(ix, row, (ix)OPT_stride_0) == 0 && MOD(ix, column, (ix)OPT_stride_1) == 0;
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    T_t chosen_2;
+    T_t chosen_3;
     if (hit) {
         const ix floordiv_of = FLOORDIV(ix, row, (ix)OPT_stride_0);
         const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
         const truth test = 0 <= floordiv_of && floordiv_of < g->H && (0 <= floordiv_of_2 && floordiv_of_2 < g->W);
         if (test) {
             const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2) : (T_t)0;
-            chosen_2 = MOVE(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
+            chosen_3 = chosen;
         } else {
-            chosen_2 = value;
+            chosen_3 = value;
         }
     } else {
-        chosen_2 = value;
+        chosen_3 = value;
     }
-    SET(T_t, y, AT(g->y_at), chosen_2);
+    SET(T_t, y, AT(g->y_at), chosen_3);
 }
 #endif
 

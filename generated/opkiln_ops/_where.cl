@@ -8,6 +8,8 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_C                       bool | u8
 //   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
+//   -DOPT_rescales_2               0 | 1
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
@@ -17,6 +19,8 @@
 #define C_t_v LANES(C_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 #define C_wide_t WIDE(TYPE_C)
 #define C_wide_t_v LANES(C_wide_t)
 
@@ -34,9 +38,10 @@ INLINE T_t_v where_map_at(
 ) {
     const C_t_v cond_read = READ(C_t_v, cond, AT(g->cond_at), STEP_OF(g->cond_at));
     const T_t_v a_read = READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at));
+    const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : a_read;
     const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
-    const T_t_v chosen = SELECT(T_t_v, CONVERT(truth_v, C_wide_t_v, WIDEN(C_t_v, cond_read, 1.0f, 0), 1.0f, 0), MOVE(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)), MOVE(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-    return chosen;
+    const T_t_v chosen_2 = OPT_rescales_2 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : b_read;
+    return SELECT(T_t_v, CONVERT(truth_v, C_wide_t_v, WIDEN(C_t_v, cond_read, 1.0f, 0), 1.0f, 0), chosen, chosen_2);
 }
 #endif
 
@@ -186,6 +191,8 @@ ENTRY(where_map)(const Geometry geometry, __global const C_t *restrict cond, __g
 #define T_t_v LANES(T_t)
 #define C_wide_t WIDE(TYPE_C)
 #define C_wide_t_v LANES(C_wide_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot a_scale, a_zero_point, y_scale, y_zero_point, b_scale, b_zero_point;
@@ -200,15 +207,17 @@ INLINE void where_general_at(
     const Point p
 ) {
     const C_t cond_read = ELEMENT(C_t, cond, AT(g->cond_at));
-    T_t chosen;
+    T_t chosen_3;
     if (CONVERT(truth, C_wide_t, WIDEN(C_t, cond_read, 1.0f, 0), 1.0f, 0)) {
         const T_t a_read = ELEMENT(T_t, a, AT(g->a_at));
-        chosen = MOVE(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : a_read;
+        chosen_3 = chosen;
     } else {
         const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
-        chosen = MOVE(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t chosen_2 = OPT_rescales_2 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : b_read;
+        chosen_3 = chosen_2;
     }
-    SET(T_t, y, AT(g->y_at), chosen);
+    SET(T_t, y, AT(g->y_at), chosen_3);
 }
 #endif
 

@@ -22,7 +22,7 @@
 // RANK   how many merged axes there are at most
 // INDEX  how many bits index arithmetic has
 // GROUP  how many work-items a group has
-// NVIDIA an NVIDIA device's compute capability, as 90 for 9.0; whoever builds may leave it out
+// NVIDIA an NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64
 #ifndef VEC
 #define VEC 1
 #endif
@@ -89,12 +89,24 @@
 #define PTX 0
 #endif
 
+// Hides where a 32-bit value came from, so that the compiler does not take its computation apart.
+#if PTX
+#define SEAL(word) asm("" : "+r"(word))
+#else
+#define SEAL(word)
+#endif
+
 #define CAT_(a, b) a##b
 #define CAT(a, b) CAT_(a, b)
 #define INLINE static inline __attribute__((always_inline))
 #if GPU
 #define RARE INLINE
+#if NVIDIA && RAGGED && TEAM > 1
+// Given a group's size, the compiler saves registers by waiting for one read at a time. A long row needs many in flight.
+#define ENTRY(name) __kernel void name##_gpu
+#else
 #define ENTRY(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_gpu
+#endif
 #else
 // For a slow path that would only bloat its callers.
 #define RARE static __attribute__((noinline))
@@ -769,12 +781,23 @@ INLINE f32_v from_f16_v(u16_v v) {
     UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = from_f16(given.lane[lane]);
     return made.all;
 }
+#if NVIDIA >= 80 && VEC > 1
+// Two at a time is several times as fast.
+INLINE u16_v to_f16_v(f32_v v) {
+    const BY_LANE(f32) given = {v};
+    union { u16_v all; u32 pair[VEC / 2]; } made;
+    UNROLL for (int n = 0; n < VEC / 2; n++)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(made.pair[n]) : "f"(given.lane[2 * n + 1]), "f"(given.lane[2 * n]));
+    return made.all;
+}
+#else
 INLINE u16_v to_f16_v(f32_v v) {
     const BY_LANE(f32) given = {v};
     BY_LANE(u16) made;
     UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = to_f16(given.lane[lane]);
     return made.all;
 }
+#endif
 #elif X86 && VEC != 2
 // The instructions take 4 or 8 lanes, and round as their last operand says: 0 is to the nearest.
 INLINE f32 from_f16(u16 bits) { return __builtin_ia32_vcvtph2ps((short8)as_short(bits))[0]; }
@@ -860,16 +883,14 @@ INLINE f32 dequantize(i32 code, f32 scale, i32 zero_point) {
 INLINE i32 quantize_f32(f32 v, f32 scale, i32 zero_point, i32 low, i32 high) {
     const f32 least = low - zero_point, most = high - zero_point;
 #if GPU
-    // A product with the reciprocal, corrected by its remainder, rounds as the quotient does, at a moderate scale.
+    // At a moderate scale, a product with the reciprocal, corrected by its remainder, rounds as the quotient does.
     const f32 moderation = scale < 0x1p-60f ? 0x1p90f : scale > 0x1p60f ? 0x1p-90f : 1.0f;
-    if (moderation != 1.0f) v *= moderation, scale *= moderation;
-    const f32 reciprocal = 1 / scale;
-    const f32 clamped = min_f32(max_f32(v, least * scale), most * scale), guess = clamped * reciprocal;
-    const f32 steps = fma(fma(guess, (f32)-scale, clamped), (f32)reciprocal, guess);
+    const f32 step = scale * moderation, reciprocal = 1 / step;
+    const f32 clamped = min_f32(max_f32(v * moderation, least * step), most * step), guess = clamped * reciprocal;
+    return nearest(fma(fma(guess, (f32)-step, clamped), (f32)reciprocal, guess)) + zero_point;
 #else
-    const f32 steps = within(v / scale, least, most);
+    return nearest(within(v / scale, least, most)) + zero_point;
 #endif
-    return nearest(steps) + zero_point;
 }
 INLINE f32_v dequantize_v(i32_v code, f32 scale, i32 zero_point) {
     if (X86) return CAST(f32_v, code - zero_point) * scale;
@@ -888,16 +909,29 @@ INLINE i32_v quantize_f32_v(f32_v v, f32 scale, i32 zero_point, i32 low, i32 hig
     }
 #endif
 #if GPU
-    // A product with the reciprocal, corrected by its remainder, rounds as the quotient does, at a moderate scale.
+    // At a moderate scale, a product with the reciprocal, corrected by its remainder, rounds as the quotient does.
     const f32 moderation = scale < 0x1p-60f ? 0x1p90f : scale > 0x1p60f ? 0x1p-90f : 1.0f;
-    if (moderation != 1.0f) v *= moderation, scale *= moderation;
-    const f32 reciprocal = 1 / scale;
-    const f32_v clamped = min_f32_v(max_f32_v(v, least * scale), most * scale), guess = clamped * reciprocal;
-    const f32_v steps = fma(fma(guess, (f32_v)-scale, clamped), (f32_v)reciprocal, guess);
+    const f32 step = scale * moderation, reciprocal = 1 / step;
+    const f32_v clamped = min_f32_v(max_f32_v(v * moderation, least * step), most * step), guess = clamped * reciprocal;
+    return nearest_v(fma(fma(guess, (f32_v)-step, clamped), (f32_v)reciprocal, guess)) + zero_point;
 #else
-    const f32_v steps = within_v(v / scale, least, most);
+    return nearest_v(within_v(v / scale, least, most)) + zero_point;
 #endif
-    return nearest_v(steps) + zero_point;
+}
+
+// Each byte as the lowest of a word whose others are those of `high`. A signed one is moved up by 128.
+INLINE i32_v bytes_in(i32 high, u8_v bytes, bool is_signed) {
+#if PTX && VEC >= 4
+    const union { u8_v all; u32 word[VEC / 4]; } given = {bytes};
+    BY_LANE(i32) made;
+    UNROLL for (int lane = 0; lane < VEC; lane++) {
+        const u32 word = given.word[lane / 4] ^ (is_signed ? 0x80808080u : 0);
+        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(made.lane[lane]) : "r"(word), "r"(high), "r"(0x7650 + lane % 4));
+    }
+    return made.all;
+#else
+    return (CAST(i32_v, bytes) ^ 128 * is_signed) | high;
+#endif
 }
 
 #define DEFINE_QUANTIZE(f) \
@@ -950,11 +984,17 @@ DEFINE_ODD(f64_v, f32_v)
 #define WIDEN_TRUTH WIDEN_FLOAT
 #define WIDEN_INTEGER(t, v, scale, zero_point) CAST(WIDE(t), v)
 #define WIDEN_SHORT_FLOAT(t, v, scale, zero_point) CAT(from_, t)(v)
-#define WIDEN_QUANTIZED(t, v, scale, zero_point) CAT(DEQUANTIZE_, WIDTH(t))(CODE(t, v), scale, zero_point)
-#define DEQUANTIZE_ONE dequantize
-#define DEQUANTIZE_MANY dequantize_v
+#define WIDEN_QUANTIZED(t, v, scale, zero_point) CAT(DEQUANTIZE_, WIDTH(t))(t, v, scale, zero_point)
+#define DEQUANTIZE_ONE(t, v, scale, zero_point) dequantize(CODE(t, v), scale, zero_point)
+#define DEQUANTIZE_MANY(t, v, scale, zero_point) \
+    (IN_BYTES(t) ? (AS(f32_v, BYTES_IN(t, ROUNDER_BITS, v)) - (ROUNDER + ((zero_point) + 128 * IS(t, qi8)))) * (scale) \
+                 : dequantize_v(CAST(i32_v, v), scale, zero_point))
+#define IN_BYTES(t) (PTX && (IS(t, qu8) || IS(t, qi8)))
+#define BYTES_IN(t, high, v) bytes_in(high, CAST(u8_v, v), IS(t, qi8))
 #define WIDEN_BOOL(t, v, scale, zero_point) (CAST(WIDE(t), v) != 0)
-#define CODE(t, v) CAST(LIKE(t, i32), v)
+#define CODE(t, v) CAT(CODE_, WIDTH(t))(t, v)
+#define CODE_ONE(t, v) ((i32)(v))
+#define CODE_MANY(t, v) (IN_BYTES(t) ? BYTES_IN(t, 0, v) - 128 * IS(t, qi8) : CAST(i32_v, v))
 #define FROM_CODE(t, v) CLAMP_TO(t, LIKE(t, i32), v)
 
 // CONVERT and SATURATE(to, from, v, scale, zero_point): a wide `from` as any type.
@@ -986,13 +1026,6 @@ DEFINE_ODD(f64_v, f32_v)
     CAST(to, MIN(from, MAX(from, v, (from)((SCALAR_OF(from))COMMON_LOW(to, from))), (from)((SCALAR_OF(from))COMMON_HIGH(to, from))))
 #define COMMON_LOW(a, b) ((long)LOWEST(a) > (long)LOWEST(b) ? (long)LOWEST(a) : (long)LOWEST(b))
 #define COMMON_HIGH(a, b) ((ulong)HIGHEST(a) < (ulong)HIGHEST(b) ? (ulong)HIGHEST(a) : (ulong)HIGHEST(b))
-
-// A value that is only moved keeps its bits, unless it is a code whose meaning changes.
-#define MOVE(t, v, scale, zero_point, new_scale, new_zero_point) \
-    (IS_QUANTIZED(t) && ((scale) != (new_scale) || (zero_point) != (new_zero_point)) \
-         ? CONVERT(t, WIDE(t), WIDEN(t, v, scale, zero_point), new_scale, new_zero_point) \
-         : (v))
-#define IS_QUANTIZED(t) (IS(t, qu8) || IS(t, qi8) || IS(t, qi16))
 
 // ---- Where a work-item is ----
 //
@@ -1077,6 +1110,9 @@ INLINE ix form_at(const Form *form, const Point p) {
     if (RANK > 2) value += p.at[2] * form->step[2];
     if (RANK > 1) value += p.at[1] * form->step[1];
     if (RANK > 0) value += p.at[0] * form->step[0];
+#if INDEX == 32 && RANK > 1
+    SEAL(value);
+#endif
     return value;
 }
 
@@ -1117,7 +1153,8 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 #define SET(t, buffer, at, value) ((__global UNSIGNED_OF(t) *)buffer)[at] = AS(UNSIGNED_OF(t), (t)(value))
 #define RAISE_TO(buffer, at, value) atomic_max(buffer + (at), value)
 
-// Lanes that are `step` apart; READ_IF and GATHER give zero bits where `mask` is false.
+// Lanes that are `step` apart; READ_IF and GATHER give zero bits where `mask` is false, and READ_WHEN unless `test`.
+#define READ_WHEN(t, buffer, at, step, test) AS(t, CAT(read_when_, BITS(t))(RAW(t, buffer), at, step, test, live, g->buffer##_reach))
 #define READ(t, buffer, at, step) AS(t, CAT(read_, BITS(t))(RAW(t, buffer), at, step, live, g->buffer##_reach))
 #define READ_IF(t, buffer, at, step, mask) \
     AS(t, CAT(read_if_, BITS(t))(RAW(t, buffer), at, step, (mask) & LIVE_LANES, g->buffer##_reach))
@@ -1169,22 +1206,29 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 typedef struct __attribute__((packed, may_alias)) { uint8 all; } Window;
 #endif
 
-// A GPU moves an aligned vector fastest as whole words.
 #if VEC == 1
 #define load_8(from) (*(from))
 #define store_8(value, to) (*(to) = (value))
-#elif GPU
+#elif GPU && VEC * 8 >= 32
+// A GPU moves an aligned vector fastest as whole words. Unless they are sealed, it moves four elements at a time.
 #if VEC == 4
 #define WORDS_8 uint
 #elif VEC == 8
 #define WORDS_8 uint2
 #elif VEC == 16
 #define WORDS_8 uint4
-#else
-#define WORDS_8 C_TYPE(u8_v)
 #endif
-#define load_8(from) AS(u8_v, *(__global const WORDS_8 *)(from))
-#define store_8(value, to) (*(__global WORDS_8 *)(to) = CAT(as_, WORDS_8)(value))
+INLINE WORDS_8 sealed_8(WORDS_8 words) {
+    union { WORDS_8 all; u32 word[sizeof(words) / 4]; } parts = {words};
+    UNROLL for (int n = 0; n < sizeof(words) / 4; n++) SEAL(parts.word[n]);
+    return parts.all;
+}
+#define load_8(from) load_when_8(true, from)
+#define load_when_8(test, from) AS(u8_v, sealed_8(test ? *(__global const WORDS_8 *)(from) : (WORDS_8)0))
+#define store_8(value, to) (*(__global WORDS_8 *)(to) = sealed_8(CAT(as_, WORDS_8)(value)))
+#elif GPU
+#define load_8(from) (*(__global const u8_v *)(from))
+#define store_8(value, to) (*(__global u8_v *)(to) = (value))
 #elif defined(__clang__)
 // A CPU driver's vload and vstore may go lane by lane.
 typedef struct __attribute__((packed, may_alias)) { u8_v all; } Unaligned8;
@@ -1243,6 +1287,13 @@ INLINE u8_v read_8(__global const u8 *buffer, ix at, ix step, int live, const Re
     return live == VEC ? read_whole_8(buffer, at, step) : read_if_8(buffer, at, step, LIVE_LANES, reach);
 }
 
+INLINE u8_v read_when_8(__global const u8 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+#ifdef load_when_8
+    if (STEP == 1 && live == VEC) return load_when_8(test, buffer + at);
+#endif
+    return test ? read_8(buffer, at, step, live, reach) : (u8_v)0;
+}
+
 RARE void write_lanes_8(__global u8 *buffer, ix at, ix step, int live, u8_v value) {
     const BY_LANE(u8) values = {value};
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
@@ -1275,11 +1326,11 @@ INLINE void write_8(__global u8 *buffer, ix at, ix step, int live, u8_v value) {
     else write_lanes_8(buffer, at, step, live, value);
 }
 
-// A GPU moves an aligned vector fastest as whole words.
 #if VEC == 1
 #define load_16(from) (*(from))
 #define store_16(value, to) (*(to) = (value))
-#elif GPU
+#elif GPU && VEC * 16 >= 32
+// A GPU moves an aligned vector fastest as whole words. Unless they are sealed, it moves four elements at a time.
 #if VEC == 2
 #define WORDS_16 uint
 #elif VEC == 4
@@ -1288,11 +1339,18 @@ INLINE void write_8(__global u8 *buffer, ix at, ix step, int live, u8_v value) {
 #define WORDS_16 uint4
 #elif VEC == 16
 #define WORDS_16 uint8
-#else
-#define WORDS_16 C_TYPE(u16_v)
 #endif
-#define load_16(from) AS(u16_v, *(__global const WORDS_16 *)(from))
-#define store_16(value, to) (*(__global WORDS_16 *)(to) = CAT(as_, WORDS_16)(value))
+INLINE WORDS_16 sealed_16(WORDS_16 words) {
+    union { WORDS_16 all; u32 word[sizeof(words) / 4]; } parts = {words};
+    UNROLL for (int n = 0; n < sizeof(words) / 4; n++) SEAL(parts.word[n]);
+    return parts.all;
+}
+#define load_16(from) load_when_16(true, from)
+#define load_when_16(test, from) AS(u16_v, sealed_16(test ? *(__global const WORDS_16 *)(from) : (WORDS_16)0))
+#define store_16(value, to) (*(__global WORDS_16 *)(to) = sealed_16(CAT(as_, WORDS_16)(value)))
+#elif GPU
+#define load_16(from) (*(__global const u16_v *)(from))
+#define store_16(value, to) (*(__global u16_v *)(to) = (value))
 #elif defined(__clang__)
 // A CPU driver's vload and vstore may go lane by lane.
 typedef struct __attribute__((packed, may_alias)) { u16_v all; } Unaligned16;
@@ -1351,6 +1409,13 @@ INLINE u16_v read_16(__global const u16 *buffer, ix at, ix step, int live, const
     return live == VEC ? read_whole_16(buffer, at, step) : read_if_16(buffer, at, step, LIVE_LANES, reach);
 }
 
+INLINE u16_v read_when_16(__global const u16 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+#ifdef load_when_16
+    if (STEP == 1 && live == VEC) return load_when_16(test, buffer + at);
+#endif
+    return test ? read_16(buffer, at, step, live, reach) : (u16_v)0;
+}
+
 RARE void write_lanes_16(__global u16 *buffer, ix at, ix step, int live, u16_v value) {
     const BY_LANE(u16) values = {value};
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
@@ -1383,14 +1448,12 @@ INLINE void write_16(__global u16 *buffer, ix at, ix step, int live, u16_v value
     else write_lanes_16(buffer, at, step, live, value);
 }
 
-// A GPU moves an aligned vector fastest as whole words.
 #if VEC == 1
 #define load_32(from) (*(from))
 #define store_32(value, to) (*(to) = (value))
 #elif GPU
-#define WORDS_32 C_TYPE(u32_v)
-#define load_32(from) AS(u32_v, *(__global const WORDS_32 *)(from))
-#define store_32(value, to) (*(__global WORDS_32 *)(to) = CAT(as_, WORDS_32)(value))
+#define load_32(from) (*(__global const u32_v *)(from))
+#define store_32(value, to) (*(__global u32_v *)(to) = (value))
 #elif defined(__clang__)
 // A CPU driver's vload and vstore may go lane by lane.
 typedef struct __attribute__((packed, may_alias)) { u32_v all; } Unaligned32;
@@ -1458,6 +1521,13 @@ INLINE u32_v read_32(__global const u32 *buffer, ix at, ix step, int live, const
     return live == VEC ? read_whole_32(buffer, at, step) : read_if_32(buffer, at, step, LIVE_LANES, reach);
 }
 
+INLINE u32_v read_when_32(__global const u32 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+#ifdef load_when_32
+    if (STEP == 1 && live == VEC) return load_when_32(test, buffer + at);
+#endif
+    return test ? read_32(buffer, at, step, live, reach) : (u32_v)0;
+}
+
 RARE void write_lanes_32(__global u32 *buffer, ix at, ix step, int live, u32_v value) {
     const BY_LANE(u32) values = {value};
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
@@ -1490,14 +1560,12 @@ INLINE void write_32(__global u32 *buffer, ix at, ix step, int live, u32_v value
     else write_lanes_32(buffer, at, step, live, value);
 }
 
-// A GPU moves an aligned vector fastest as whole words.
 #if VEC == 1
 #define load_64(from) (*(from))
 #define store_64(value, to) (*(to) = (value))
 #elif GPU
-#define WORDS_64 C_TYPE(u64_v)
-#define load_64(from) AS(u64_v, *(__global const WORDS_64 *)(from))
-#define store_64(value, to) (*(__global WORDS_64 *)(to) = CAT(as_, WORDS_64)(value))
+#define load_64(from) (*(__global const u64_v *)(from))
+#define store_64(value, to) (*(__global u64_v *)(to) = (value))
 #elif defined(__clang__)
 // A CPU driver's vload and vstore may go lane by lane.
 typedef struct __attribute__((packed, may_alias)) { u64_v all; } Unaligned64;
@@ -1554,6 +1622,13 @@ INLINE u64_v read_if_64(__global const u64 *buffer, ix at, ix step, truth_v mask
 
 INLINE u64_v read_64(__global const u64 *buffer, ix at, ix step, int live, const Reach reach) {
     return live == VEC ? read_whole_64(buffer, at, step) : read_if_64(buffer, at, step, LIVE_LANES, reach);
+}
+
+INLINE u64_v read_when_64(__global const u64 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+#ifdef load_when_64
+    if (STEP == 1 && live == VEC) return load_when_64(test, buffer + at);
+#endif
+    return test ? read_64(buffer, at, step, live, reach) : (u64_v)0;
 }
 
 RARE void write_lanes_64(__global u64 *buffer, ix at, ix step, int live, u64_v value) {
@@ -1822,7 +1897,7 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
 
 // ACROSS_TEAM leaves the reduction of the members' values with each of them.
 #if TEAM == 1
-#define ACROSS_TEAM(t, OP, value)
+#define ACROSS_TEAM(t, OP, value, number)
 #elif PTX
 INLINE u32 exchange_32(u32 own, int distance) {
     u32 other;
@@ -1834,21 +1909,23 @@ INLINE u64 exchange_64(u64 own, int distance) { return upsample(exchange_32(own 
 #define ACROSS_WARP(t, OP, value, count) \
     UNROLL for (int distance_ = 1; distance_ < 32; distance_ *= 2) \
         if (distance_ < (count)) value = OP(t, value, AS(t, CAT(exchange_, BITS(t))(AS(UNSIGNED_OF(t), value), distance_)));
-#define ACROSS_NEIGHBOURS(t, OP, value) \
-    ACROSS_WARP(t, OP, value, team.size) \
-    if (team.size > 32) { \
-        __local t *const slots_ = (__local t *)team.scratch + team.first; \
-        barrier(CLK_LOCAL_MEM_FENCE); \
+// Each of the first 32 values has a place of its own in the scratch, so that nobody waits for it to be free.
+#define ACROSS_NEIGHBOURS(t, OP, value, number) \
+    ACROSS_WARP(t, OP, value, TEAM) \
+    if (TEAM > 32) { \
+        __local t *const slots_ = (__local t *)(team.scratch + team.first + (number) % 32 * (TEAM / 32)); \
+        if (number >= 32) barrier(CLK_LOCAL_MEM_FENCE); \
         if (team.member % 32 == 0) slots_[team.member / 32] = value; \
         barrier(CLK_LOCAL_MEM_FENCE); \
-        value = slots_[team.member & (team.size / 32 - 1)]; \
-        ACROSS_WARP(t, OP, value, team.size / 32) \
+        value = slots_[team.member & (TEAM / 32 - 1)]; \
+        ACROSS_WARP(t, OP, value, TEAM / 32) \
     }
-#define ACROSS_TEAM(t, OP, value) CAT(ACROSS_TEAM_, WIDTH(t))(t, OP, value)
-#define ACROSS_TEAM_ONE(t, OP, value) if (team.neighbours) { ACROSS_NEIGHBOURS(t, OP, value) } else THROUGH_SCRATCH(t, OP, value)
-#define ACROSS_TEAM_MANY THROUGH_SCRATCH
+#define ACROSS_TEAM(t, OP, value, number) CAT(ACROSS_TEAM_, WIDTH(t))(t, OP, value, number)
+#define ACROSS_TEAM_ONE(t, OP, value, number) \
+    if (team.neighbours) { ACROSS_NEIGHBOURS(t, OP, value, number) } else THROUGH_SCRATCH(t, OP, value)
+#define ACROSS_TEAM_MANY(t, OP, value, number) THROUGH_SCRATCH(t, OP, value)
 #else
-#define ACROSS_TEAM THROUGH_SCRATCH
+#define ACROSS_TEAM(t, OP, value, number) THROUGH_SCRATCH(t, OP, value)
 #endif
 
 // The first 16 members gather the others' values, and then all read those 16.
@@ -1887,7 +1964,7 @@ INLINE u64 exchange_64(u64 own, int distance) { return upsample(exchange_32(own 
 #define COMBINE(t, OP, value, pass, number) \
     do { \
         EACH_PART(pass, { value = OP(t, value, PARTIAL(t, number, part_)); }) \
-        ACROSS_TEAM(t, OP, value) \
+        ACROSS_TEAM(t, OP, value, number) \
         LEAVE(t, pass, number, value); \
     } while (0)
 #define COMBINE_BEST(t, OP, best, where, pass, number) \
@@ -1897,9 +1974,9 @@ INLINE u64 exchange_64(u64 own, int distance) { return upsample(exchange_32(own 
             CONSIDER(t, OP, best, where, PARTIAL(t, number, part_), found_, MASK(INDEX_LIKE(t), found_ >= 0)); \
         }) \
         const t own_ = best; \
-        ACROSS_TEAM(t, OP, best) \
+        ACROSS_TEAM(t, OP, best, number) \
         where = CLAIM(t, own_, where, best); \
-        ACROSS_TEAM(INDEX_LIKE(t), MIN, where) \
+        ACROSS_TEAM(INDEX_LIKE(t), MIN, where, number + 1) \
         SETTLE(t, where); \
         LEAVE(t, pass, number, best); \
         LEAVE(INDEX_LIKE(t), pass, number + 1, where); \

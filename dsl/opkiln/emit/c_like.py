@@ -22,7 +22,6 @@ from opkiln.kernel.statements import (
     Variable,
     varies,
 )
-from opkiln.lowering.nodes import Move
 
 ATOM, UNARY, CHOICE = 15, 14, 3
 INFIX = {
@@ -120,8 +119,6 @@ class CLikePrinter(ABC):
                     return self._call("CAST", self._type(node), value)
                 types = self._type(node), self._type(value)
                 return self._call("SATURATE" if saturate else "CONVERT", *types, value, *(quantization or _UNQUANTIZED))
-            case Move(value=value, before=before, after=after):
-                return self._call("MOVE", self._type(node), value, *before, *after)
             case Apply(operation="code", operands=(value,)):
                 return self._call("CODE", self._type(value), value)
             case Apply(operation="from_code", operands=(value,)):

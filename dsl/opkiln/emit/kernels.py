@@ -202,5 +202,5 @@ def _routine(dialect: Dialect, types: TypeNames, routine: Routine, kernels: list
             FactorText(each.side, types(each.type), dict(each.forms), lines(each.body.statements))
             for each in routine.factors
         ],
-        looked_up=ReadText(types(read.type), geometry.buffers[read.tensor], geometry.forms[read.form]) if read else None,
+        looked_up=read and ReadText(types(read.type), geometry.buffers[read.tensor], geometry.forms[read.form]),
     )

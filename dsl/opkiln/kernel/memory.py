@@ -49,14 +49,14 @@ class Memory:
             return self._read_listed(access, mask)
         at, step = self._address(access)
         if not self._lanes.vary(access):
-            found: Expr = Helper(type_, "ELEMENT", (TypeOperand(type_), buffer, at))
-        elif step is None:
-            return Helper(type_, "GATHER", (TypeOperand(type_, True), buffer, splat(at), splat(mask)), True)
-        elif varies(mask):
-            return Helper(type_, "READ_IF", (TypeOperand(type_, True), buffer, at, step, mask), True)
-        else:
-            found = Helper(type_, "READ", (TypeOperand(type_, True), buffer, at, step), True)
-        return found if mask is TRUE else Apply(type_, "select", (mask, found, Const(type_, 0)))
+            found = Helper(type_, "ELEMENT", (TypeOperand(type_), buffer, at))
+            return found if mask is TRUE else Apply(type_, "select", (mask, found, Const(type_, 0)))
+        typed = TypeOperand(type_, True)
+        if step is None:
+            return Helper(type_, "GATHER", (typed, buffer, splat(at), splat(mask)), True)
+        if mask is TRUE:
+            return Helper(type_, "READ", (typed, buffer, at, step), True)
+        return Helper(type_, "READ_IF" if varies(mask) else "READ_WHEN", (typed, buffer, at, step, mask), True)
 
     def _read_listed(self, access: Access, mask: Expr) -> Expr:
         typed, form = TypeOperand(access.type, True), word(self._geometry.forms[access.form])

@@ -34,7 +34,7 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Block
-from opkiln.ir.types import I32, I64, INT, TRUTH
+from opkiln.ir.types import CLASSES, I32, I64, INT, TRUTH
 from opkiln.lowering import vectors
 from opkiln.lowering.affine import Linear
 from opkiln.lowering.faults import NO_FAULT, Faults
@@ -48,7 +48,7 @@ from opkiln.lowering.nodes import (
     Limit,
     Lookup,
     Lowered,
-    Move,
+    Option,
     Position,
     Quotient,
     Watch,
@@ -105,6 +105,7 @@ class BlockLowering:
         self._checks: set[Expr] = set()
         self._limits: dict[Limit, None] = {}
         self._guards: dict[Guard, None] = {}
+        self._rescalings: dict[Expr, int] = {}
         self._broadcast: set[Form] = set()
 
     def run(self, sweep: Index | None, values: Mapping[Expr, Expr]) -> Lowered:
@@ -167,9 +168,7 @@ class BlockLowering:
             case Load(tensor=tensor, subscript=subscript, proved=proved):
                 return self._access(tensor, subscript, proved)
             case Convert(value=Widen(value=stored, quantization=before)) if stored.type == node.type:
-                if before == node.quantization:
-                    return self.lower(stored)
-                return Move(node.type, self.lower(stored), self._each(before), self._each(node.quantization))
+                return self._moved(node, stored, before)
             case Reduce():
                 return self._reduction(node)
             case Fold() | Watch():
@@ -177,6 +176,16 @@ class BlockLowering:
             case Apply():
                 return self._operation(node)
         return node.rebuilt(self.lower)
+
+    def _moved(self, narrowing: Convert, stored: Expr, before: tuple[Expr, ...]) -> Expr:
+        """A stored value keeps its bits, unless it is a code whose meaning changes. That is a build option."""
+        if before == narrowing.quantization:
+            return self.lower(stored)
+        differs = build.any_of(apply("ne", *pair) for pair in zip(before, narrowing.quantization, strict=True))
+        changes = apply("and", build.type_test(stored.type, CLASSES["quantized"]), differs)
+        number = self._rescalings.setdefault(changes, len(self._rescalings) + 1)
+        rescales = Option(TRUTH, f"rescales_{number}", Host(changes))
+        return build.select(rescales, narrowing.rebuilt(self.lower), self.lower(stored))
 
     def _each(self, nodes: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(map(self.lower, nodes))

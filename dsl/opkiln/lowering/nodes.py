@@ -121,14 +121,6 @@ class Access(Expr):
         return (self.position,)
 
 
-class Move(Expr):
-    """A stored value, requantized only if its scale or zero point changes."""
-
-    value: Expr
-    before: tuple[Expr, ...]
-    after: tuple[Expr, ...]
-
-
 class Watch(Expr):
     """The largest value, from 0, that `watched` takes in the course of a fold."""
 

@@ -14,6 +14,4 @@ def schedule(stage: Stage) -> None:
     with stage.attempt(kernel, [], []):
         host.let("group", "power_of_two(min(128, largest_group)) if gpu else 1")
         host.let("run", "1 if gpu else min(axes[0], 1024, ceildiv(size(extent), 4 * compute_units))")
-        stage.launch(
-            kernel, "ceildiv(tile_count(axes, run, 1), group)", "group", {}, "tiles(axes, run, 1, (1, 0, 0))"
-        )
+        stage.launch(kernel, "ceildiv(tile_count(axes, run, 1), group)", "group", {}, "tiles(axes, run, 1, (1, 0, 0))")

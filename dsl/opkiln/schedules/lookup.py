@@ -27,7 +27,8 @@ def attempt(stage: Stage, lanes: Lanes) -> None:
         return
     (read,) = stage.fast.reads
     kernel = Kernel(stage.name("lookup"), "lookup", "Looks each element up in a table of all results.", routine, _KNOBS)
-    stage.knob(kernel.name, "VEC", "max(16 // item, 4) if gpu else 1", item=strides.widest_item())
+    stage.knob(kernel.name, "VEC", "max(16 // item, 4)", item=strides.widest_item())
+    host.let("vec", "vec if gpu else 1")
     legal = [
         host.guard("item == 1", "its input has more than 8 bits", item=item_size(read.type)),
         host.guard(f"not gpu or largest_group >= {_ENTRIES}", "the device's work-groups are too small"),

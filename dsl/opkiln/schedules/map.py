@@ -4,15 +4,17 @@ A stencil is a map with small loops inside. Either tests bounds only outside the
 
 The lanes run along the output's innermost axis. But where a GPU cannot move them as aligned words, they run *across*
 it, along an outer axis: neighbouring work-items then touch neighbouring elements, and if the subscripts do not change
-along that axis, the lanes still share the work on them. A CPU shares that work among several vectors instead.
+along that axis, the lanes still share the work on them. Several vectors, in *layers* along such an
+axis, share that work too.
 """
 
 from __future__ import annotations
 
 from opkiln.ir import build
 from opkiln.ir.build import ONE
-from opkiln.ir.expressions import TRUE, Fold, Reduce, walk
+from opkiln.ir.expressions import FALSE, TRUE, Fold, Reduce, walk
 from opkiln.kernel.lanes import Lanes, along_outer_axis
+from opkiln.lowering.static import is_slow
 from opkiln.schedules import caches, lookup, transpose
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, RAGGED, Strides, ragged_knob
@@ -54,11 +56,16 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine, steady:
     is_layered = routine.returns or bool(steady and routine.body.steady)
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1, 2)[: largest_step + 1], **caches.STREAM},
-        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1), **RAGGED, **({"LAYERS": _GPU_DEPTHS} if is_layered else {})},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1), **RAGGED},
     }
+    if is_layered:
+        knobs["gpu"]["LAYERS"] = _GPU_DEPTHS
     sharing = ", whose lanes share their subscripts" * bool(routine.lanes.steady)
     kernel = Kernel(stage.name(suffix), schedule, f"Vectors along one axis{sharing}.", routine, knobs)
     usual_axes = host("axes")
+    # A division or a function among the shared work makes sharing worth more.
+    shared = [node for node in walk(*stage.fast.lowered.roots) if steady and not steady.vary(node)]
+    host.bind(shares_much=TRUE if any(map(is_slow, shared)) else FALSE)
     _choose_lanes(stage, kernel, strides)
     legal = [*stage.assumptions(), strides.steady(), strides.step_knob(kernel.name, largest_step)]
     with stage.attempt(kernel, legal, []):
@@ -84,13 +91,18 @@ def _choose_depth(stage: Stage, kernel: Kernel, steady: Strides | None) -> None:
     The outermost of fewer axes becomes axis 3. `tiled` has one point for each such group.
     """
     host = stage.host
-    stage.knob(kernel.name, "LAYERS", "1 if not gpu else 2 if shares or step == 0 else 1", shares=host(str(bool(steady))))
+    if steady:
+        stage.knob(kernel.name, "LAYERS", f"4 if shares_much else {1 if kernel.schedule == 'stencil' else 2}")
+    else:
+        # A broadcast read leaves a work-item few bytes to move.
+        stage.knob(kernel.name, "LAYERS", "2 if step == 0 else 1")
     host.let("wanted", f"(layers if across == 0 else 1) if gpu else {_MOST_DEPTH if steady else 1}")
     host.let("three", "axes if axes[2] > 1 or not gpu else lead_with(lead_with(axes, 2), 1)")
     host.let("axes", "axes if wanted == 1 or axes[3] > 1 else lead_with(lead_with(lead_with(three, 3), 2), 2)")
     deep = host("is_steady(axes, extent, steady, 3)", steady=steady.steady_forms()) if steady else TRUE
     divisors = "".join(f"{n} if axes[3] % {n} == 0 else " for n in range(_MOST_DEPTH, 1, -1))
-    depth = f"(wanted if axes[3] % wanted == 0 else 1) if gpu or wanted == 1 else {divisors}1"
+    on_gpu = "wanted if axes[3] % wanted == 0 else 2 if axes[3] % 2 == 0 else 1"
+    depth = f"({on_gpu}) if gpu or wanted == 1 else {divisors}1"
     host.let("depth", f"({depth}) if deep else 1", deep=deep)
     host.let("tiled", "(slice(axes, 0, 3), axes[3] // depth, slice(axes, 4, 24))")
 
@@ -113,16 +125,15 @@ def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides) -> None:
     stage.knob(kernel.name, "ACROSS", "1 if gpu and lane_axis > 0 and not in_words else 0")
     if kernel.schedule == "stencil":
         # Its taps are all in flight at once, and wider ones would run out of registers.
-        along = "min(widest, 4)"
+        along = "min(widest, 8)"
     elif kernel.routine.lanes.steady:
-        # The more a vector's lanes share, the wider it pays to be.
-        along = "min(2 * widest, 16) if axes[0] % (2 * widest) == 0 else widest"
+        # Without layers to share its work on subscripts, a vector had better be wide.
+        along = "min(2 * widest, 16) if lane_axis == 0 and axes[0] % (2 * widest) == 0 else widest"
     else:
         # A costly function on short elements leaves little time for anything else, such as finding them.
         along = "16 if widest == 8 and costly and axes[0] % 16 == 0 else widest"
         host.bind(costly=stage.fast.is_costly)
-    on_gpu = (
-        f"(8 if axes[lane_axis] >= 8 else 4) if across == 1 else ({along}) if in_words else 4 if axes[0] > 2 else 1"
-    )
+    across = "16 if shares_much and axes[lane_axis] >= 64 else 8 if axes[lane_axis] >= 8 else 4"
+    on_gpu = f"({across}) if across == 1 else ({along}) if in_words else 4 if axes[0] > 2 else 1"
     stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if axes[0] > 8 else 4")
     host.let("axes", "lead_with(axes, lane_axis) if across == 1 else axes")

@@ -11,9 +11,6 @@ from opkiln.schedules import caches, short_rows, teams
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
 
-# As many as leave a work-item of the largest group, which has 64 registers, enough to work with.
-_MOST_SCALARS = 50
-
 
 def schedule(stage: Stage, split: teams.Split | None) -> None:
     lowered = stage.fast.lowered
@@ -32,7 +29,7 @@ def schedule(stage: Stage, split: teams.Split | None) -> None:
 def _attempt(stage: Stage, routine: Routine, split: teams.Split | None) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
     holds = bool(routine.body.held) and not split
-    held = teams.held_knobs(routine, (_MOST_SCALARS,)) if holds else {"gpu": {}, "cpu": {}}
+    held = teams.held_knobs(routine) if holds else {"gpu": {}, "cpu": {}}
     knobs = {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"], **caches.STREAM},
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, **held["gpu"]},
@@ -68,8 +65,8 @@ def _choose_width(stage: Stage, kernel: Kernel, strides: Strides, holds: bool) -
     host, accesses = stage.host, [*strides.reads, *strides.writes]
     host.let("item", strides.widest_item())
     host.let("widest", "min(16 // max(item, 1), 8)" if holds else "16 // max(item, 1)")
-    # A row that cannot be held, or need not be, is worth its ragged ends.
-    shortest = f"(1024 * {_MOST_SCALARS} if item >= 4 else 4096)" if holds else "1024"
+    # Ragged ends pay where a row is too long for the caches to hide single reads, or its elements are short.
+    shortest = "(8192 if item >= 4 else 2048)" if holds else "(length if item >= 4 else 1024)"
     on_gpu = (
         "1 if not unit else widest if fills else widest // 2 if fills_half and widest > 8 else "
         f"widest if alike and length > {shortest} else 1"
@@ -87,20 +84,22 @@ def _choose_width(stage: Stage, kernel: Kernel, strides: Strides, holds: bool) -
 def _choose_teams(stage: Stage, kernel: Kernel, holds: bool) -> list[Guard]:
     """Names `group`, `team` and `held`."""
     host = stage.host
-    most = "256" if kernel.schedule == "split" else "256 if length <= 8192 else 1024"
-    stage.knob(kernel.name, "GROUP", f"power_of_two(min({most}, largest_group)) if gpu else 1")
-    legal = [host.guard("group <= largest_group", "the device's work-groups are too small")]
     # How many elements of its row a work-item should take at most: more if it need not hold them.
+    holding = "2 if length <= 16 else 32 if vec > 1 and length <= 1024 else 16"
+    host.let("share", holding if holds else "4 if length <= 16 else 8 * vec")
+    # Teams that meet at barriers are best left alone in their groups.
+    most = "256" if kernel.schedule == "split" else "256 if length <= 8192 else 512 if item < 4 else 1024"
+    size = f"min(max(power_of_two(2 * ceildiv(length, share) - 1), 128), {most}, largest_group)"
+    stage.knob(kernel.name, "GROUP", f"power_of_two({size}) if gpu else 1")
+    legal = [
+        host.guard("group <= largest_group", "the device's work-groups are too small"),
+        teams.size_knob(stage, kernel, "share", "group"),
+    ]
     if not holds:
         host.bind(held=build.ZERO)
-        return [*legal, teams.size_knob(stage, kernel, "4 if length <= 16 else 16 * vec", "group")]
-    share = "2 if length <= 16 else 16 if vec == 1 else 32 if length <= 1024 else 4 * vec"
-    legal.append(teams.size_knob(stage, kernel, share, "group"))
-    # A row that the cache can keep is read again rather than held one element at a time. A longer one is not.
-    outgrows_cache = f"vec == 1 and group == 1024 and item >= 4 and 32 < vectors and vectors <= {_MOST_SCALARS}"
+        return legal
     fits = "whole and vectors * vec <= (16 if vec == 1 else 32 if group > 256 else 64)"
-    on_gpu = f"{_MOST_SCALARS} if {outgrows_cache} else slots if {fits} else 0"
-    return [*legal, teams.held_knob(stage, kernel, "ceildiv(length, team * vec)", on_gpu)]
+    return [*legal, teams.held_knob(stage, kernel, "ceildiv(length, team * vec)", f"slots if {fits} else 0")]
 
 
 def _choose_ends(stage: Stage, kernel: Kernel, strides: Strides) -> list[Guard]:

@@ -46,6 +46,8 @@ from opkiln_runtime.abi import WORKSPACE
 
 # The words of the forms and boxes, for a kernel that runs over `axes`.
 _PLACED = "place_forms(axes, extent, forms), place_boxes(axes, extent, boxes)"
+# By form, the knobs that every kernel has. Each is as small as the call allows, unless it is pinned higher.
+_PROVED = {"any": {"INDEX": (32, 64)}, "cpu": {"INDEX": (32, 64)}, "gpu": {"INDEX": (32, 64), "RANK": (1, 4)}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,7 +312,7 @@ class Stage:
             [guard for guard in guards if guard.condition is not TRUE] for guards in (legal, profitable)
         )
         reasons = "; ".join(dict.fromkeys(guard.otherwise for guard in (*legal, *profitable)))
-        knobs = self.abilities.narrowed({form: {**each, "INDEX": (32, 64)} for form, each in kernel.knobs.items()})
+        knobs = self.abilities.narrowed({form: {**each, **_PROVED[form]} for form, each in kernel.knobs.items()})
         guard = f"unless {reasons}" if reasons else kernel.guard
         self.kernels.append(Kernel(kernel.name, kernel.schedule, kernel.purpose, kernel.routine, knobs, guard))
         with self.host.scope(partial(Attempt, kernel.name, tuple(legal), tuple(profitable))):
@@ -324,7 +326,11 @@ class Stage:
         geometry, lowered = lowering.geometry, lowering.lowered
         team, parts = host(options.get("TEAM", "1")), host("parts" if "SPLIT" in options else "1")
         require_within(self.abilities, host, lowered, team, parts)
-        settings = {"GPU": "gpu", "RANK": "4 if size(slice(axes, 4, 8)) == 1 else 8"} if kernel.forms else {}
+        settings = {}
+        if kernel.forms:
+            self.knob(kernel.name, "RANK", "1")
+            fewest = "8 if size(slice(axes, 4, 8)) > 1 else rank if gpu and size(slice(axes, 1, 4)) == 1 else 4"
+            settings = {"GPU": "gpu", "RANK": fewest}
         settings |= {"INDEX": "index", "GROUP": group_size, **options}
         chosen = [
             (f"BUILD_{kernel.name}", ONE),

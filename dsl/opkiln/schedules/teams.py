@@ -128,9 +128,9 @@ def _only_if(host: Builder, condition: Expr) -> AbstractContextManager[None]:
     return nullcontext() if condition is TRUE else host.scope(partial(If, condition))
 
 
-def held_knobs(routine: Routine, more: tuple[int, ...] = ()) -> dict[str, dict[str, tuple[int, ...]]]:
-    """The values of HELD in each form, with `more` on a GPU."""
-    return {"gpu": {"HELD": (0, *_GPU_HELD, *more)}, "cpu": {"HELD": (0, caches.held_vectors(routine))}}
+def held_knobs(routine: Routine) -> dict[str, dict[str, tuple[int, ...]]]:
+    """The values of HELD in each form."""
+    return {"gpu": {"HELD": (0, *_GPU_HELD)}, "cpu": {"HELD": (0, caches.held_vectors(routine))}}
 
 
 def held_knob(stage: Stage, kernel: Kernel, vectors: str, on_gpu: str) -> Guard:

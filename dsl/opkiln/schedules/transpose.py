@@ -11,7 +11,7 @@ from opkiln.schedules.vectors import RAGGED, Strides, ragged_knob
 
 _KNOBS = {
     "cpu": {"VEC": (4, 8, 16), "STEP": (0, 1), "WOVEN": (0, 2, 3, 4), **caches.STREAM},
-    "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64), **RAGGED},
+    "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64, 128), **RAGGED},
 }
 
 
@@ -29,7 +29,7 @@ def attempt(stage: Stage, routine: Routine) -> None:
     host.let("axes", "lead_with(axes, read_axis)")
     host.let("unit_steps", "ones and write_step == 1", ones=strides.every(strides.reads, "step == 1"))
     host.let("item", strides.widest_item())
-    host.let("widest", "max(16 // item, 4)")
+    host.let("widest", "4 if item >= 4 else 8")
 
     def in_words(width: str) -> Expr:
         write = stage.form(stage.fast, strides.writes[0].form)
@@ -41,8 +41,10 @@ def attempt(stage: Stage, routine: Routine) -> None:
     stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if item <= 4 else 8", **choices)
     host.let("dense", "unit_steps and (not gpu or in_words)", in_words=in_words("vec"))
     stage.knob(kernel.name, "STEP", "1 if dense else 0")
-    host.let("roomy", "64 * 65 * item <= local_bytes // 2")
-    stage.knob(kernel.name, "TILE", "32 if gpu and (min(axes[0], axes[1]) <= 32 or not roomy) else 64")
+    # The longer a tile's rows are in bytes, the better they use the memory's pages.
+    host.let("side", "128 if item < 4 and vec > 1 and min(axes[0], axes[1]) >= 128 else 64")
+    roomy = "(side + 4) * side * item <= local_bytes * 3 // 4"
+    stage.knob(kernel.name, "TILE", f"64 if not gpu else side if min(axes[0], axes[1]) > 32 and {roomy} else 32")
     write = stage.form(stage.fast, strides.writes[0].form)
     host.let("weaves", "not gpu and write_step == 1 and step(axes, write, 0) == axes[1]", write=write)
     stage.knob(kernel.name, "WOVEN", "axes[1] if weaves and axes[1] <= 4 else 0")
@@ -51,9 +53,9 @@ def attempt(stage: Stage, routine: Routine) -> None:
         host.guard("read_axis > 0", "its reads and its write are contiguous along the same axis"),
         host.guard("woven == 0 or (weaves and woven == axes[1])", "the output does not interleave WOVEN rows"),
         host.guard("step == 0 or dense", "the strides do not have the pinned STEP"),
-        host.guard(
-            "not gpu or (largest_group >= 256 and (tile == 32 or roomy))", "the device's work-groups are too small"
-        ),
+        host.guard("not gpu or largest_group >= 256", "the device's work-groups are too small"),
+        host.guard("not gpu or (tile + 4) * tile * item <= local_bytes", "its tile does not fit in local memory"),
+        host.guard("not gpu or tile <= 64 * vec", "the pinned VEC is too narrow for the tile"),
     ]
     profitable = [
         host.guard(

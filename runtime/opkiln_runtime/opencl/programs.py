@@ -63,6 +63,8 @@ class Programs:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         if "cl_nv_device_attribute_query" in device.extensions:
             self._options.append(f"-DNVIDIA={device.compute_capability_major_nv}{device.compute_capability_minor_nv}")
+            # This holds only for kernels that name no group size, and lets any size run.
+            self._options.append("-cl-nv-maxrregcount=64")
         self._preamble = ""
         if drivers.kind(device) == "simulator":
             # Oclgrind ignores -w, and cannot run what LLVM makes of an inlined function with `restrict`.
