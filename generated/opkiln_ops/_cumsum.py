@@ -431,7 +431,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, carries_at, 0) == 1) and (part_6 or planning.step(axes, totals_2_at, 0) == 1) and (part_7 or planning.step(axes, carries_2_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_at, 1, (planning.at(carries.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A))), widest)) and (part_7 or planning.aligned(axes, carries_2_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_5_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"cumsum_5_stencil_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"cumsum_5_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, carries_2_at, 0) == 1 and (planning.step(axes_2, carries_at, 0) == 1 and planning.step(axes_2, totals_2_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, carries_at, 1, (planning.at(carries.strides, len(A)),), vec) and planning.aligned(axes_2, totals_2_at, 1, (planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A))), vec) and planning.aligned(axes_2, carries_2_at, 1, (), vec)))
             step = call.knob(f"cumsum_5_stencil_{form_name}", "STEP", 1 if dense else 0)
@@ -448,7 +448,7 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"cumsum_5_stencil_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"cumsum_5_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, carries_2_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
-                layers = call.knob(f"cumsum_5_stencil_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"cumsum_5_stencil_{form_name}", "LAYERS", 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -511,7 +511,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, carries_2_at, 0) == 1) and (part_6 or planning.step(axes, totals_at, 0) == 1) and (part_7 or planning.step(axes, carries_3_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_2_at, 1, (planning.at(carries_2.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A))), widest)) and (part_7 or planning.aligned(axes, carries_3_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_6_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"cumsum_6_stencil_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"cumsum_6_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, carries_3_at, 0) == 1 and (planning.step(axes_2, carries_2_at, 0) == 1 and planning.step(axes_2, totals_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, carries_2_at, 1, (planning.at(carries_2.strides, len(A)),), vec) and planning.aligned(axes_2, totals_at, 1, (planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A))), vec) and planning.aligned(axes_2, carries_3_at, 1, (), vec)))
             step = call.knob(f"cumsum_6_stencil_{form_name}", "STEP", 1 if dense else 0)
@@ -528,7 +528,7 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"cumsum_6_stencil_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"cumsum_6_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, carries_3_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
-                layers = call.knob(f"cumsum_6_stencil_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"cumsum_6_stencil_{form_name}", "LAYERS", 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -590,7 +590,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, n_at, 0) and ((part_5 or planning.step(axes, carries_3_at, 0) == 1) and (part_6 or planning.step(axes, x_at, 0) == 1) and (part_7 or planning.step(axes, y_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_3_at, 1, (planning.at(carries_3.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest)) and (part_7 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, n_at)
             across = call.knob(f"cumsum_7_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"cumsum_7_stencil_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"cumsum_7_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, y_at, 0) == 1 and (planning.step(axes_2, carries_3_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, carries_3_at, 1, (planning.at(carries_3.strides, len(A)),), vec) and planning.aligned(axes_2, x_at, 1, (-planning.at(x.strides, len(A)),), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"cumsum_7_stencil_{form_name}", "STEP", 1 if dense else 0)
@@ -607,7 +607,7 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"cumsum_7_stencil_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"cumsum_7_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
-                layers = call.knob(f"cumsum_7_stencil_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"cumsum_7_stencil_{form_name}", "LAYERS", 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -631,7 +631,7 @@ def plan(call: Call) -> None:
             in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_6 or planning.step(axes, x_at, 0) == 1) and (part_7 or planning.step(axes, y_at, 0) == 1)) and ((part_6 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest_2)) and (part_7 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_2 = planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (-planning.at(x.strides, len(A)),), vec_2) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
             halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 2
@@ -648,7 +648,7 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"cumsum_7_stencil_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"cumsum_7_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and planning.BYTES[call.types["U"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["U"]] >= 12582912 else 0)
-                layers = call.knob(f"cumsum_7_stencil_masked_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"cumsum_7_stencil_masked_{form_name}", "LAYERS", 1)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)

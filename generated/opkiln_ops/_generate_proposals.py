@@ -1317,7 +1317,7 @@ def plan(call: Call) -> None:
             in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and (part_5 or planning.step(axes, nms_corners_at, 0) == 1) and (part_5 or planning.aligned(axes, nms_corners_at, 1, (), widest_2))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across = call.knob(f"generate_proposals_9_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"generate_proposals_9_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"generate_proposals_9_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense_2 = planning.step(axes_3, nms_corners_at, 0) == 1 and (not target.gpu or planning.aligned(axes_3, nms_corners_at, 1, (), vec_2))
             step_2 = call.knob(f"generate_proposals_9_map_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -1335,7 +1335,7 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"generate_proposals_9_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_9_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, nms_corners_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"generate_proposals_9_map_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"generate_proposals_9_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -1362,7 +1362,7 @@ def plan(call: Call) -> None:
             in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_7 or planning.step(axes, top_k_places_2_at, 0) == 1) and (part_5 or planning.step(axes, nms_corners_at, 0) == 1)) and ((part_7 or planning.aligned(axes, top_k_places_2_at, 1, (), widest_3)) and (part_5 or planning.aligned(axes, nms_corners_at, 1, (), widest_3)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"generate_proposals_9_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"generate_proposals_9_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_3 = call.knob(f"generate_proposals_9_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_3 = planning.step(axes_5, nms_corners_at, 0) == 1 and planning.step(axes_5, top_k_places_2_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_5, top_k_places_2_at, 1, (), vec_3) and planning.aligned(axes_5, nms_corners_at, 1, (), vec_3)))
             step_3 = call.knob(f"generate_proposals_9_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
@@ -1379,7 +1379,7 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
                 ragged = call.knob(f"generate_proposals_9_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"generate_proposals_9_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, nms_corners_at, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"generate_proposals_9_map_masked_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"generate_proposals_9_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)

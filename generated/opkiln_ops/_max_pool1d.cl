@@ -12,6 +12,7 @@
 //   -DOPT_kernel_0                 an integer
 //   -DOPT_stride_0                 an integer
 //   -DOPT_dilation_0               an integer
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 enum { is_NCHW, is_NHWC };
@@ -45,7 +46,7 @@ enum { is_NCHW, is_NHWC };
 #define T_derived3_t_v LANES(T_derived3_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot y_scale, y_zero_point, x_scale, x_zero_point;
     Nest nest;
     Form y_at, j_at, x_at;
     Box my_interior;
@@ -62,7 +63,7 @@ INLINE void max_pool1d_stencil_at(
     const ix left = j * (ix)OPT_stride_0 - g->pad_0;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_wide_t_v chosen_4;
+        T_t_v chosen_5;
         if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
             UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
@@ -71,31 +72,33 @@ INLINE void max_pool1d_stencil_at(
                 const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
                 max_code = MAX(i32_v, max_code, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
             }
-            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+            const T_t_v value = FROM_CODE(T_t_v, max_code);
+            const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_5 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
         } else {
-            T_wide_t chosen_3;
+            T_wide_t chosen_4;
             if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-                T_derived2_t chosen_2;
+                T_derived2_t chosen_3;
                 if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                    chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
                 } else {
-                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                    chosen_2 = chosen;
+                    const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_3 = chosen_2;
                 }
-                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
             } else {
-                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
             }
             T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
             UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                 const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
                 const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
                 const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-                max_of = MAX(T_wide_t_v, max_of, test_2 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_3));
+                max_of = MAX(T_wide_t_v, max_of, test_2 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_4));
             }
-            chosen_4 = max_of;
+            chosen_5 = CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
     }
 }
 #endif
@@ -157,7 +160,7 @@ INLINE void max_pool1d_stencil_masked_at(
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * (ix)OPT_stride_0 - g->pad_0;
     EACH_LAYER {
-        T_wide_t_v chosen_4;
+        T_t_v chosen_5;
         if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
             UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
@@ -166,31 +169,33 @@ INLINE void max_pool1d_stencil_masked_at(
                 const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
                 max_code = MAX(i32_v, max_code, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, (i32)(-2147483648L)));
             }
-            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+            const T_t_v value = FROM_CODE(T_t_v, max_code);
+            const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_5 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
         } else {
-            T_wide_t chosen_3;
+            T_wide_t chosen_4;
             if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-                T_derived2_t chosen_2;
+                T_derived2_t chosen_3;
                 if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                    chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
                 } else {
-                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                    chosen_2 = chosen;
+                    const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_3 = chosen_2;
                 }
-                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
             } else {
-                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
             }
             T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
             UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                 const ix_v sum_2 = left + v2 * (ix)OPT_dilation_0;
                 const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W));
                 const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-                max_of = MAX(T_wide_t_v, max_of, SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+                max_of = MAX(T_wide_t_v, max_of, SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_4)));
             }
-            chosen_4 = max_of;
+            chosen_5 = CONVERT(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
     }
 }
 #endif
@@ -274,7 +279,7 @@ ENTRY(max_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #define T_derived3_t_v LANES(T_derived3_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot y_scale, y_zero_point, x_scale, x_zero_point;
     Nest nest;
     Form y_at, j_at, x_at;
     Reach x_reach, y_reach;
@@ -288,7 +293,7 @@ INLINE void max_pool1d_general_at(
 ) {
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_0 - g->pad_0;
-    T_wide_t chosen_6;
+    T_t chosen_8;
     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
         i32 max_code = LOWEST(i32);
         UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
@@ -303,37 +308,43 @@ INLINE void max_pool1d_general_at(
             }
             max_code = MAX(i32, max_code, chosen);
         }
-        chosen_6 = max_code == (i32)(-2147483648L) ? CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    } else {
-        T_wide_t chosen_4;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-            T_derived2_t chosen_3;
-            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-            } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                chosen_3 = chosen_2;
-            }
-            chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
+        if (max_code == (i32)(-2147483648L)) {
+            chosen_8 = CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         } else {
-            chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            const T_t value = FROM_CODE(T_t, max_code);
+            const T_t chosen_2 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_8 = chosen_2;
+        }
+    } else {
+        T_wide_t chosen_6;
+        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            T_derived2_t chosen_5;
+            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                chosen_5 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+            } else {
+                const T_derived2_t chosen_4 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                chosen_5 = chosen_4;
+            }
+            chosen_6 = CONVERT(T_wide_t, T_derived2_t, chosen_5, 1.0f, 0);
+        } else {
+            chosen_6 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
         }
         T_wide_t max_of = LOWEST(T_wide_t);
         UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
             const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
             const truth test_2 = 0 <= sum_2 && sum_2 < g->W;
-            T_wide_t chosen_5;
+            T_wide_t chosen_7;
             if (test_2) {
                 const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + v2 * g->my_x_per_v0) : (T_t)0;
-                chosen_5 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                chosen_7 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             } else {
-                chosen_5 = chosen_4;
+                chosen_7 = chosen_6;
             }
-            max_of = MAX(T_wide_t, max_of, chosen_5);
+            max_of = MAX(T_wide_t, max_of, chosen_7);
         }
-        chosen_6 = max_of;
+        chosen_8 = CONVERT(T_t, T_wide_t, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), chosen_8);
 }
 #endif
 

@@ -131,10 +131,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"max_pool1d_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_max_pool1d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_kernel_0": planning.at(kernel, 0), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_max_pool1d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_kernel_0": planning.at(kernel, 0), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -174,10 +174,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"max_pool1d_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_max_pool1d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_kernel_0": planning.at(kernel, 0), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_max_pool1d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_kernel_0": planning.at(kernel, 0), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -189,10 +189,10 @@ def plan(call: Call) -> None:
             choice.launch(
                 "max_pool1d_general",
                 "general",
-                {"BUILD_max_pool1d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_kernel_0": planning.at(kernel, 0), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "INDEX": index_3, "GROUP": group},
+                {"BUILD_max_pool1d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_kernel_0": planning.at(kernel, 0), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("x", "y"),
             )
 

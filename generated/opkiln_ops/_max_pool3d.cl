@@ -18,6 +18,7 @@
 //   -DOPT_dilation_1               an integer
 //   -DOPT_stride_2                 an integer
 //   -DOPT_dilation_2               an integer
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 enum { is_NCHW, is_NHWC };
@@ -51,7 +52,7 @@ enum { is_NCHW, is_NHWC };
 #define T_derived3_t_v LANES(T_derived3_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot y_scale, y_zero_point, x_scale, x_zero_point;
     Nest nest;
     Form y_at, h_at, i_at, j_at, x_at;
     Box my_interior;
@@ -72,7 +73,7 @@ INLINE void max_pool3d_stencil_at(
     const ix left = j * (ix)OPT_stride_2 - g->pad_2;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        T_wide_t_v chosen_4;
+        T_t_v chosen_5;
         if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
             UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
@@ -93,20 +94,22 @@ INLINE void max_pool3d_stencil_at(
                 }
                 max_code = MAX(i32_v, max_code, max_of);
             }
-            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+            const T_t_v value = FROM_CODE(T_t_v, max_code);
+            const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_5 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
         } else {
-            T_wide_t chosen_3;
+            T_wide_t chosen_4;
             if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-                T_derived2_t chosen_2;
+                T_derived2_t chosen_3;
                 if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                    chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
                 } else {
-                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                    chosen_2 = chosen;
+                    const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_3 = chosen_2;
                 }
-                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
             } else {
-                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
             }
             T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
             UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
@@ -121,15 +124,15 @@ INLINE void max_pool3d_stencil_at(
                         const ix sum_6 = left + v2 * (ix)OPT_dilation_2;
                         const truth test_6 = test_5 && ((interior || 0 <= sum_6) && (interior || sum_6 < g->W));
                         const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
-                        max_of_5 = MAX(T_wide_t_v, max_of_5, test_6 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_3));
+                        max_of_5 = MAX(T_wide_t_v, max_of_5, test_6 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, chosen_4));
                     }
                     max_of_4 = MAX(T_wide_t_v, max_of_4, max_of_5);
                 }
                 max_of_3 = MAX(T_wide_t_v, max_of_3, max_of_4);
             }
-            chosen_4 = max_of_3;
+            chosen_5 = CONVERT(T_t_v, T_wide_t_v, max_of_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
     }
 }
 #endif
@@ -195,7 +198,7 @@ INLINE void max_pool3d_stencil_masked_at(
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * (ix)OPT_stride_2 - g->pad_2;
     EACH_LAYER {
-        T_wide_t_v chosen_4;
+        T_t_v chosen_5;
         if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
             UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
@@ -216,20 +219,22 @@ INLINE void max_pool3d_stencil_masked_at(
                 }
                 max_code = MAX(i32_v, max_code, max_of);
             }
-            chosen_4 = SELECT(T_wide_t_v, max_code == (i32)(-2147483648L), SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+            const T_t_v value = FROM_CODE(T_t_v, max_code);
+            const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_5 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
         } else {
-            T_wide_t chosen_3;
+            T_wide_t chosen_4;
             if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-                T_derived2_t chosen_2;
+                T_derived2_t chosen_3;
                 if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                    chosen_2 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+                    chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
                 } else {
-                    const T_derived2_t chosen = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                    chosen_2 = chosen;
+                    const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    chosen_3 = chosen_2;
                 }
-                chosen_3 = CONVERT(T_wide_t, T_derived2_t, chosen_2, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
             } else {
-                chosen_3 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+                chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
             }
             T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
             UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
@@ -244,15 +249,15 @@ INLINE void max_pool3d_stencil_masked_at(
                         const ix_v sum_6 = left + v2 * (ix)OPT_dilation_2;
                         const truth_v test_6 = test_5 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_6)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_6 < g->W)));
                         const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
-                        max_of_5 = MAX(T_wide_t_v, max_of_5, SELECT(T_wide_t_v, test_6, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_3)));
+                        max_of_5 = MAX(T_wide_t_v, max_of_5, SELECT(T_wide_t_v, test_6, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, chosen_4)));
                     }
                     max_of_4 = MAX(T_wide_t_v, max_of_4, max_of_5);
                 }
                 max_of_3 = MAX(T_wide_t_v, max_of_3, max_of_4);
             }
-            chosen_4 = max_of_3;
+            chosen_5 = CONVERT(T_t_v, T_wide_t_v, max_of_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_5);
     }
 }
 #endif
@@ -336,7 +341,7 @@ ENTRY(max_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #define T_derived3_t_v LANES(T_derived3_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot y_scale, y_zero_point, x_scale, x_zero_point;
     Nest nest;
     Form y_at, h_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
@@ -354,7 +359,7 @@ INLINE void max_pool3d_general_at(
     const ix top = i * (ix)OPT_stride_1 - g->pad_1;
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_2 - g->pad_2;
-    T_wide_t chosen_6;
+    T_t chosen_8;
     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
         i32 max_code = LOWEST(i32);
         UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
@@ -381,20 +386,26 @@ INLINE void max_pool3d_general_at(
             }
             max_code = MAX(i32, max_code, max_of);
         }
-        chosen_6 = max_code == (i32)(-2147483648L) ? CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, max_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    } else {
-        T_wide_t chosen_4;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
-            T_derived2_t chosen_3;
-            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
-                chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
-            } else {
-                const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
-                chosen_3 = chosen_2;
-            }
-            chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
+        if (max_code == (i32)(-2147483648L)) {
+            chosen_8 = CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         } else {
-            chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
+            const T_t value = FROM_CODE(T_t, max_code);
+            const T_t chosen_2 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_8 = chosen_2;
+        }
+    } else {
+        T_wide_t chosen_6;
+        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            T_derived2_t chosen_5;
+            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                chosen_5 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
+            } else {
+                const T_derived2_t chosen_4 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                chosen_5 = chosen_4;
+            }
+            chosen_6 = CONVERT(T_wide_t, T_derived2_t, chosen_5, 1.0f, 0);
+        } else {
+            chosen_6 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
         }
         T_wide_t max_of_3 = LOWEST(T_wide_t);
         UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
@@ -408,22 +419,22 @@ INLINE void max_pool3d_general_at(
                 UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
                     const ix sum_6 = left + v2 * (ix)OPT_dilation_2;
                     const truth test_6 = test_5 && (0 <= sum_6 && sum_6 < g->W);
-                    T_wide_t chosen_5;
+                    T_wide_t chosen_7;
                     if (test_6) {
                         const T_t x_read_2 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0) : (T_t)0;
-                        chosen_5 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                        chosen_7 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                     } else {
-                        chosen_5 = chosen_4;
+                        chosen_7 = chosen_6;
                     }
-                    max_of_5 = MAX(T_wide_t, max_of_5, chosen_5);
+                    max_of_5 = MAX(T_wide_t, max_of_5, chosen_7);
                 }
                 max_of_4 = MAX(T_wide_t, max_of_4, max_of_5);
             }
             max_of_3 = MAX(T_wide_t, max_of_3, max_of_4);
         }
-        chosen_6 = max_of_3;
+        chosen_8 = CONVERT(T_t, T_wide_t, max_of_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), chosen_8);
 }
 #endif
 

@@ -7,6 +7,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DOPT_rescales_1               0 | 1
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
@@ -18,7 +19,7 @@
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot y_scale, y_zero_point, x_scale, x_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
@@ -53,8 +54,19 @@ INLINE void reduce_min_row_at(
     T_wide_t min_of = ACROSS_LANES(RUNNING(T_wide_t_v), MIN, min_of_so_far);
     if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t, MIN, min_of, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_wide_t chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (min_code == 2147483647 ? CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, min_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))) : min_of;
-        SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        T_t chosen_3;
+        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (min_code == 2147483647) {
+                chosen_3 = SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            } else {
+                const T_t value = FROM_CODE(T_t, min_code);
+                const T_t chosen = OPT_rescales_1 ? SATURATE(T_t, T_wide_t, WIDEN(T_t, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+                chosen_3 = chosen;
+            }
+        } else {
+            chosen_3 = SATURATE(T_t, T_wide_t, min_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        }
+        SET(T_t, y, AT(g->y_at), chosen_3);
     }
 }
 #endif
@@ -149,8 +161,15 @@ INLINE void reduce_min_column_at(
     }
     if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t_v, MIN, min_of, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_wide_t_v chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? SELECT(T_wide_t_v, min_code == 2147483647, SPLAT(T_wide_t_v, CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0)), WIDEN(T_t_v, FROM_CODE(T_t_v, min_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))) : min_of;
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        T_t_v chosen_2;
+        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            const T_t_v value = FROM_CODE(T_t_v, min_code);
+            const T_t_v chosen = OPT_rescales_1 ? SATURATE(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_2 = SELECT(T_t_v, min_code == 2147483647, SPLAT(T_t_v, SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
+        } else {
+            chosen_2 = SATURATE(T_t_v, T_wide_t_v, min_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
     }
 }
 #endif
@@ -231,7 +250,7 @@ ENTRY(reduce_min_column)(const Geometry geometry, __global const T_t *restrict x
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot y_scale, y_zero_point, x_scale, x_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
@@ -243,23 +262,29 @@ INLINE void reduce_min_general_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p
 ) {
-    T_wide_t chosen;
+    T_t chosen_3;
     if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
         i32 min_code = HIGHEST(i32);
         for (ix k = 0; k < g->N; k++) {
             const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
             min_code = MIN(i32, min_code, CODE(T_t, x_read));
         }
-        chosen = min_code == 2147483647 ? CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0) : WIDEN(T_t, FROM_CODE(T_t, min_code), SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        if (min_code == 2147483647) {
+            chosen_3 = SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        } else {
+            const T_t value = FROM_CODE(T_t, min_code);
+            const T_t chosen = OPT_rescales_1 ? SATURATE(T_t, T_wide_t, WIDEN(T_t, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
+            chosen_3 = chosen;
+        }
     } else {
         T_wide_t min_of = HIGHEST(T_wide_t);
         for (ix k2 = 0; k2 < g->N; k2++) {
             const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
             min_of = MIN(T_wide_t, min_of, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
         }
-        chosen = min_of;
+        chosen_3 = SATURATE(T_t, T_wide_t, min_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     }
-    SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), chosen_3);
 }
 #endif
 

@@ -93,10 +93,10 @@ def plan(call: Call) -> None:
                         choice.launch(
                             f"reduce_min_split_row_{form_name}",
                             "split",
-                            {"BUILD_reduce_min_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                            {"BUILD_reduce_min_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group,
-                            geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                            geometry=planning.geometry(index, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                             buffers=("x", "y", "$workspace"),
                         )
                 return
@@ -130,10 +130,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"reduce_min_row_{form_name}",
                     "row",
-                    {"BUILD_reduce_min_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_reduce_min_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -167,10 +167,10 @@ def plan(call: Call) -> None:
                         choice.launch(
                             f"reduce_min_split_column_{form_name}",
                             "split",
-                            {"BUILD_reduce_min_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                            {"BUILD_reduce_min_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group_3,
-                            geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                            geometry=planning.geometry(index_3, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                             buffers=("x", "y", "$workspace"),
                         )
                 return
@@ -197,10 +197,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"reduce_min_column_{form_name}",
                     "column",
-                    {"BUILD_reduce_min_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_reduce_min_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_4, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -212,10 +212,10 @@ def plan(call: Call) -> None:
             choice.launch(
                 "reduce_min_general",
                 "general",
-                {"BUILD_reduce_min_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_5, "GROUP": group_5},
+                {"BUILD_reduce_min_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_5, (("f32", y.scale), ("i32", y.zero_point), ("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("x", "y"),
             )
 

@@ -384,7 +384,7 @@ def plan(call: Call) -> None:
             in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and ((part_9 or planning.step(axes, keys_at, 0) == 1) and (part_10 or planning.step(axes, places_at, 0) == 1) and (part_11 or planning.step(axes, values_at, 0) == 1) and (part_12 or planning.step(axes, indices_at, 0) == 1)) and ((part_9 or planning.aligned(axes, keys_at, 1, (), widest)) and (part_10 or planning.aligned(axes, places_at, 1, (), widest)) and (part_11 or planning.aligned(axes, values_at, 1, (), widest)) and (part_12 or planning.aligned(axes, indices_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across = call.knob(f"top_k_3_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"top_k_3_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"top_k_3_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, values_at, 0) == 1 and planning.step(axes_2, indices_at, 0) == 1 and (planning.step(axes_2, keys_at, 0) == 1 and planning.step(axes_2, places_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, keys_at, 1, (), vec) and planning.aligned(axes_2, places_at, 1, (), vec) and planning.aligned(axes_2, values_at, 1, (), vec) and planning.aligned(axes_2, indices_at, 1, (), vec)))
             step = call.knob(f"top_k_3_map_{form_name}", "STEP", 1 if dense else 0)
@@ -402,7 +402,7 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"top_k_3_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"top_k_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, values_at, 1, (), vec) and planning.aligned(axes_2, indices_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"top_k_3_map_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"top_k_3_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -427,7 +427,7 @@ def plan(call: Call) -> None:
             in_words_2 = widest <= planning.at(axes, 0) and ((part_9 or planning.step(axes, keys_at, 0) == 1) and (part_10 or planning.step(axes, places_at, 0) == 1) and (part_11 or planning.step(axes, values_at, 0) == 1) and (part_12 or planning.step(axes, indices_at, 0) == 1)) and ((part_9 or planning.aligned(axes, keys_at, 1, (), widest)) and (part_10 or planning.aligned(axes, places_at, 1, (), widest)) and (part_11 or planning.aligned(axes, values_at, 1, (), widest)) and (part_12 or planning.aligned(axes, indices_at, 1, (), widest)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"top_k_3_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"top_k_3_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"top_k_3_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_2 = planning.step(axes_4, values_at, 0) == 1 and planning.step(axes_4, indices_at, 0) == 1 and (planning.step(axes_4, keys_at, 0) == 1 and planning.step(axes_4, places_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_4, keys_at, 1, (), vec_2) and planning.aligned(axes_4, places_at, 1, (), vec_2) and planning.aligned(axes_4, values_at, 1, (), vec_2) and planning.aligned(axes_4, indices_at, 1, (), vec_2)))
             step_2 = call.knob(f"top_k_3_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
@@ -444,7 +444,7 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"top_k_3_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"top_k_3_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, values_at, 1, (), vec_2) and planning.aligned(axes_4, indices_at, 1, (), vec_2))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"top_k_3_map_masked_{form_name}", "LAYERS", 4)
+                layers = call.knob(f"top_k_3_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)

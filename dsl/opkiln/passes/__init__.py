@@ -68,8 +68,8 @@ PIPELINE = (
     group_indices,
     alternate_buffers,
     remove_hazards,
-    expose_moves,
     compare_codes,
+    expose_moves,
     drop_dead_stores,
     drop_dead_definitions,
 )

@@ -65,7 +65,7 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine, steady:
     usual_axes = host("axes")
     # A division or a function among the shared work makes sharing worth more.
     shared = [node for node in walk(*stage.fast.lowered.roots) if steady and not steady.vary(node)]
-    host.bind(shares_much=TRUE if any(map(is_slow, shared)) else FALSE)
+    host.bind(shares_much=TRUE if any(is_slow(node) and node.type.ever("float") for node in shared) else FALSE)
     _choose_lanes(stage, kernel, strides)
     legal = [*stage.assumptions(), strides.steady(), strides.step_knob(kernel.name, largest_step)]
     with stage.attempt(kernel, legal, []):
