@@ -94,7 +94,7 @@ INLINE T_t_v add_map_at(
     const T_wide_t_v b_value = WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
     const T_wide_t_v sum = ADD(T_wide_t_v, a_value, b_value);
     T_wide_t_v chosen_19;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_wide_t_v chosen = OPT_overflow == is_saturate ? WIDEN(T_derived2_t_v, SATURATE(T_derived2_t_v, T_wide_t_v, ADD_SAT(T_wide_t_v, a_value, b_value), 1.0f, 0), 1.0f, 0) : WIDEN(T_derived3_t_v, CONVERT(T_derived3_t_v, T_wide_t_v, sum, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_19 = MAX(T_wide_t_v, chosen, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -373,7 +373,7 @@ INLINE void add_general_at(
     const T_wide_t b_value = WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
     const T_wide_t sum = ADD(T_wide_t, a_value, b_value);
     T_wide_t chosen_19;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_wide_t chosen = OPT_overflow == is_saturate ? WIDEN(T_derived2_t, SATURATE(T_derived2_t, T_wide_t, ADD_SAT(T_wide_t, a_value, b_value), 1.0f, 0), 1.0f, 0) : WIDEN(T_derived3_t, CONVERT(T_derived3_t, T_wide_t, sum, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_19 = MAX(T_wide_t, chosen, (T_wide_t)0);

@@ -26,7 +26,7 @@ enum { is_NCHW, is_NHWC };
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived1_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
 #define T_derived1_t i64
@@ -85,7 +85,7 @@ INLINE void avg_pool1d_stencil_at(
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
         T_derived1_t_v chosen_4;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived1_t value = CONVERT(T_derived1_t, ix, count, 1.0f, 0);
             T_derived3_t_v base;
             if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -96,7 +96,7 @@ INLINE void avg_pool1d_stencil_at(
                     const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
                     const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                     const T_wide_t_v chosen_2 = test_2 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
-                    CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
+                    CLIMB(T_wide_t_v, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
                 }
                 T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
                 base = CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0);
@@ -113,7 +113,7 @@ INLINE void avg_pool1d_stencil_at(
             const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
             const T_derived5_t value_4 = CAST(T_derived5_t, count);
             T_derived5_t_v chosen_3;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
             } else {
@@ -195,7 +195,7 @@ INLINE void avg_pool1d_stencil_masked_at(
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
         T_derived1_t_v chosen_4;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived1_t_v value = CONVERT(T_derived1_t_v, ix_v, count, 1.0f, 0);
             T_derived3_t_v base;
             if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -206,7 +206,7 @@ INLINE void avg_pool1d_stencil_masked_at(
                     const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W));
                     const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                     const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
-                    CLIMB(T_wide_t_v, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, value_2) : chosen_2);
+                    CLIMB(T_wide_t_v, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, chosen_2, value_2) : chosen_2);
                 }
                 T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
                 base = CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0);
@@ -223,7 +223,7 @@ INLINE void avg_pool1d_stencil_masked_at(
             const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
             const T_derived5_t_v value_4 = CAST(T_derived5_t_v, count);
             T_derived5_t_v chosen_3;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
             } else {
@@ -295,7 +295,7 @@ ENTRY(avg_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived1_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
 #define T_derived1_t i64
@@ -356,7 +356,7 @@ INLINE void avg_pool1d_general_at(
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
     T_derived1_t chosen_4;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_derived1_t value = CONVERT(T_derived1_t, ix, count, 1.0f, 0);
         T_derived3_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -372,7 +372,7 @@ INLINE void avg_pool1d_general_at(
                 } else {
                     chosen_2 = (T_wide_t)0;
                 }
-                CLIMB(T_wide_t, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t, chosen_2, value_2) : chosen_2);
+                CLIMB(T_wide_t, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, chosen_2, value_2) : chosen_2);
             }
             T_wide_t shares = TOTAL(T_wide_t, shares_so_far);
             base = CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0);
@@ -389,7 +389,7 @@ INLINE void avg_pool1d_general_at(
         const T_derived5_t value_3 = CAST(T_derived5_t, total);
         const T_derived5_t value_4 = CAST(T_derived5_t, count);
         T_derived5_t chosen_3;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const T_derived5_t steps = ROUND(T_derived5_t, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
             chosen_3 = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
         } else {

@@ -30,7 +30,7 @@ enum { is_NCHW, is_NHWC };
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived1_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
 #define T_derived1_t i64
@@ -101,7 +101,7 @@ INLINE void avg_pool2d_stencil_at(
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
         T_derived1_t_v chosen_4;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived1_t value = CONVERT(T_derived1_t, ix, product, 1.0f, 0);
             T_derived3_t_v base;
             if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -116,7 +116,7 @@ INLINE void avg_pool2d_stencil_at(
                         const truth test_4 = test_3 && ((interior || 0 <= sum_4) && (interior || sum_4 < g->W));
                         const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
                         const T_wide_t_v chosen_2 = test_4 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
-                        CLIMB(T_wide_t_v, sum_of_2_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
+                        CLIMB(T_wide_t_v, sum_of_2_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, value_2)) : chosen_2);
                     }
                     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
                     CLIMB(T_wide_t_v, shares_so_far, sum_of_2);
@@ -136,7 +136,7 @@ INLINE void avg_pool2d_stencil_at(
             const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
             const T_derived5_t value_4 = CAST(T_derived5_t, product);
             T_derived5_t_v chosen_3;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
             } else {
@@ -230,7 +230,7 @@ INLINE void avg_pool2d_stencil_masked_at(
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
         T_derived1_t_v chosen_4;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived1_t_v value = CONVERT(T_derived1_t_v, ix_v, product, 1.0f, 0);
             T_derived3_t_v base;
             if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -245,7 +245,7 @@ INLINE void avg_pool2d_stencil_masked_at(
                         const truth_v test_4 = test_3 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->W)));
                         const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
                         const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, test_4, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
-                        CLIMB(T_wide_t_v, sum_of_2_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, chosen_2, value_2) : chosen_2);
+                        CLIMB(T_wide_t_v, sum_of_2_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, chosen_2, value_2) : chosen_2);
                     }
                     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
                     CLIMB(T_wide_t_v, shares_so_far, sum_of_2);
@@ -265,7 +265,7 @@ INLINE void avg_pool2d_stencil_masked_at(
             const T_derived5_t_v value_3 = CAST(T_derived5_t_v, total);
             const T_derived5_t_v value_4 = CAST(T_derived5_t_v, product);
             T_derived5_t_v chosen_3;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t_v steps = ROUND(T_derived5_t_v, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 chosen_3 = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
             } else {
@@ -337,7 +337,7 @@ ENTRY(avg_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived1_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
 #define T_derived1_t i64
@@ -410,7 +410,7 @@ INLINE void avg_pool2d_general_at(
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
     T_derived1_t chosen_4;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_derived1_t value = CONVERT(T_derived1_t, ix, product, 1.0f, 0);
         T_derived3_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -430,7 +430,7 @@ INLINE void avg_pool2d_general_at(
                     } else {
                         chosen_2 = (T_wide_t)0;
                     }
-                    CLIMB(T_wide_t, sum_of_2_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t, chosen_2, value_2) : chosen_2);
+                    CLIMB(T_wide_t, sum_of_2_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, chosen_2, value_2) : chosen_2);
                 }
                 T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
                 CLIMB(T_wide_t, shares_so_far, sum_of_2);
@@ -450,7 +450,7 @@ INLINE void avg_pool2d_general_at(
         const T_derived5_t value_3 = CAST(T_derived5_t, total);
         const T_derived5_t value_4 = CAST(T_derived5_t, product);
         T_derived5_t chosen_3;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const T_derived5_t steps = ROUND(T_derived5_t, value_3 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
             chosen_3 = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / value_4) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
         } else {

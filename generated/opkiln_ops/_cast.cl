@@ -102,7 +102,7 @@ enum { is_wrap, is_saturate };
     (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16)))
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_derived4_t f64
 #elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
     (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
@@ -287,7 +287,7 @@ enum { is_wrap, is_saturate };
     (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16)))
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_derived5_t f64
 #else
 #define T_derived5_t f32
@@ -336,7 +336,7 @@ INLINE U_t_v cast_map_at(
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const U_wide_t_v chosen = (IS(U_t, qu8) || IS(U_t, qi8) || IS(U_t, qi16)) ? CONVERT(U_wide_t_v, f32_v, CONVERT(f32_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) && OPT_overflow == is_saturate ? CONVERT(U_wide_t_v, T_derived4_t_v, WIDEN(T_derived5_t_v, SATURATE(T_derived5_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t_v, CONVERT(U_derived6_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0);
+    const U_wide_t_v chosen = IS_QUANTIZED(U_t) ? CONVERT(U_wide_t_v, f32_v, CONVERT(f32_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : IS_INTEGER(T_t) && IS_INTEGER(U_t) && OPT_overflow == is_saturate ? CONVERT(U_wide_t_v, T_derived4_t_v, WIDEN(T_derived5_t_v, SATURATE(T_derived5_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t_v, CONVERT(U_derived6_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0);
     return CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
 }
 #endif
@@ -566,7 +566,7 @@ ENTRY(cast_map)(const Geometry geometry, __global const T_t *restrict x, __globa
     (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16)))
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_derived4_t f64
 #elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
     (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
@@ -751,7 +751,7 @@ ENTRY(cast_map)(const Geometry geometry, __global const T_t *restrict x, __globa
     (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16)))
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_derived5_t f64
 #else
 #define T_derived5_t f32
@@ -800,7 +800,7 @@ INLINE void cast_general_at(
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
     const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const U_wide_t chosen = (IS(U_t, qu8) || IS(U_t, qi8) || IS(U_t, qi16)) ? CONVERT(U_wide_t, f32, CONVERT(f32, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) && OPT_overflow == is_saturate ? CONVERT(U_wide_t, T_derived4_t, WIDEN(T_derived5_t, SATURATE(T_derived5_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t, CONVERT(U_derived6_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0);
+    const U_wide_t chosen = IS_QUANTIZED(U_t) ? CONVERT(U_wide_t, f32, CONVERT(f32, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : IS_INTEGER(T_t) && IS_INTEGER(U_t) && OPT_overflow == is_saturate ? CONVERT(U_wide_t, T_derived4_t, WIDEN(T_derived5_t, SATURATE(T_derived5_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t, CONVERT(U_derived6_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0);
     SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif

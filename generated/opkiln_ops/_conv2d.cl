@@ -49,9 +49,9 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_5f_relu, is_elu, is_soft
 #define T_derived5_t f32
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64
 #else
 #define B_derived6_t f32
@@ -78,16 +78,16 @@ INLINE void conv2d_1_contraction_at(
     const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
     } else {
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -159,7 +159,7 @@ INLINE T_derived5_t_v conv2d_1_contraction_at_left(const Geometry *g, __global c
     const truth_v test = (MASK(ix_v, c < g->P) & (MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->Q))) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -173,7 +173,7 @@ INLINE T_derived5_t_v conv2d_1_contraction_at_right(const Geometry *g, __global 
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -549,9 +549,9 @@ ENTRY(conv2d_1_contraction)(const Geometry geometry, __global const B_t *restric
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -593,7 +593,7 @@ INLINE void conv2d_1_row_at(
                     const truth_v test_3 = SPLAT(truth_v, test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q))) & test;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * STRIDE(g->my_x_per_v0), STRIDE(g->my_x_per_v0), test_3);
                     T_derived2_t_v chosen;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -601,7 +601,7 @@ INLINE void conv2d_1_row_at(
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0));
                     T_derived2_t_v chosen_2;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -620,16 +620,16 @@ INLINE void conv2d_1_row_at(
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -773,7 +773,7 @@ INLINE void conv2d_1_column_at(
                     const truth test_3 = test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q)) && test;
                     const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -781,7 +781,7 @@ INLINE void conv2d_1_column_at(
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived2_t_v chosen_2;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -800,16 +800,16 @@ INLINE void conv2d_1_column_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -953,7 +953,7 @@ INLINE void conv2d_1_column_masked_at(
                     const truth_v test_3 = (SPLAT(truth_v, test_2) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->Q)))) & test;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -961,7 +961,7 @@ INLINE void conv2d_1_column_masked_at(
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived2_t_v chosen_2;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -980,16 +980,16 @@ INLINE void conv2d_1_column_masked_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -1111,9 +1111,9 @@ ENTRY(conv2d_1_column_masked)(const Geometry geometry, __global const T_t *restr
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -1150,7 +1150,7 @@ INLINE void conv2d_1_general_at(
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->R);
                 const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
                 T_derived2_t chosen;
-                if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
                     chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
@@ -1158,7 +1158,7 @@ INLINE void conv2d_1_general_at(
                 }
                 const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0);
                 T_derived2_t chosen_2;
-                if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
                     chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
@@ -1174,16 +1174,16 @@ INLINE void conv2d_1_general_at(
     }
     T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
     } else {
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
@@ -1281,9 +1281,9 @@ __kernel void conv2d_1_general(const Geometry geometry, __global const T_t *rest
 #define T_derived5_t f32
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64
 #else
 #define B_derived6_t f32
@@ -1310,16 +1310,16 @@ INLINE void conv2d_2_contraction_at(
     const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
     } else {
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -1391,7 +1391,7 @@ INLINE T_derived5_t_v conv2d_2_contraction_at_left(const Geometry *g, __global c
     const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & MASK(ix_v, c < g->R);
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -1405,7 +1405,7 @@ INLINE T_derived5_t_v conv2d_2_contraction_at_right(const Geometry *g, __global 
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -1781,9 +1781,9 @@ ENTRY(conv2d_2_contraction)(const Geometry geometry, __global const B_t *restric
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -1825,7 +1825,7 @@ INLINE void conv2d_2_row_at(
                     const truth_v test_3 = (SPLAT(truth_v, (interior || 0 <= sum_2) && (interior || sum_2 < g->P)) & test) & SPLAT(truth_v, test_2);
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * STRIDE(g->my_x_per_v0) + c * g->x_per_c, STRIDE(g->my_x_per_v0), test_3);
                     T_derived2_t_v chosen;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -1833,7 +1833,7 @@ INLINE void conv2d_2_row_at(
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0));
                     T_derived2_t_v chosen_2;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -1852,16 +1852,16 @@ INLINE void conv2d_2_row_at(
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -2005,7 +2005,7 @@ INLINE void conv2d_2_column_at(
                     const truth test_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->P) && test && test_2;
                     const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -2013,7 +2013,7 @@ INLINE void conv2d_2_column_at(
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived2_t_v chosen_2;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -2032,16 +2032,16 @@ INLINE void conv2d_2_column_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -2185,7 +2185,7 @@ INLINE void conv2d_2_column_masked_at(
                     const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->P))) & test) & SPLAT(truth_v, test_2);
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c, STEP_OF(g->x_at), test_3);
                     T_derived2_t_v chosen;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -2193,7 +2193,7 @@ INLINE void conv2d_2_column_masked_at(
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived2_t_v chosen_2;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -2212,16 +2212,16 @@ INLINE void conv2d_2_column_masked_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -2343,9 +2343,9 @@ ENTRY(conv2d_2_column_masked)(const Geometry geometry, __global const T_t *restr
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -2382,7 +2382,7 @@ INLINE void conv2d_2_general_at(
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->Q) && test;
                 const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c) : (T_t)0;
                 T_derived2_t chosen;
-                if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
                     chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
@@ -2390,7 +2390,7 @@ INLINE void conv2d_2_general_at(
                 }
                 const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0);
                 T_derived2_t chosen_2;
-                if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
                     chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
@@ -2406,16 +2406,16 @@ INLINE void conv2d_2_general_at(
     }
     T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
     } else {
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
@@ -2513,9 +2513,9 @@ __kernel void conv2d_2_general(const Geometry geometry, __global const T_t *rest
 #define T_derived5_t f32
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64
 #else
 #define B_derived6_t f32
@@ -2542,7 +2542,7 @@ INLINE void conv2d_3_contraction_at(
     const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
     ix_v o;
     if (OPT_layout == is_NCHW) {
         const ix_v p_high = AT_LANES(g->p_high_at);
@@ -2560,9 +2560,9 @@ INLINE void conv2d_3_contraction_at(
     } else {
         const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & (MASK(ix_v, 0 <= o) & test));
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -2611,7 +2611,7 @@ INLINE void conv2d_3_contraction_at(
             }
         }
     }
-    REPORT_LANES(!OPT_has_bias ? SPLAT(i32_v, 0) : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
+    REPORT_LANES(!OPT_has_bias ? SPLAT(i32_v, 0) : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
     WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_18, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
@@ -2635,7 +2635,7 @@ INLINE T_derived5_t_v conv2d_3_contraction_at_left(const Geometry *g, __global c
     const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & (MASK(ix_v, 0 <= subscript_3) & MASK(ix_v, subscript_3 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -2650,7 +2650,7 @@ INLINE T_derived5_t_v conv2d_3_contraction_at_right(const Geometry *g, __global 
     const ix_v subscript = LISTED(subscript_at_4);
     const T_t_v w_read = FETCH(T_t_v, w, w_at, MASK(ix_v, 0 <= subscript));
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -3032,9 +3032,9 @@ ENTRY(conv2d_3_contraction)(const Geometry geometry, __global const B_t *restric
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -3089,7 +3089,7 @@ INLINE void conv2d_3_row_at(
                     const truth_v test_5 = test_4 & test_3;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * STRIDE(g->my_x_per_v0), STRIDE(g->my_x_per_v0), test_5);
                     T_derived2_t_v chosen_4;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -3097,7 +3097,7 @@ INLINE void conv2d_3_row_at(
                     }
                     const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0), test_2);
                     T_derived2_t_v chosen_5;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -3116,16 +3116,16 @@ INLINE void conv2d_3_row_at(
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_6 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product_2) : CAST(T_wide_t, total);
+        const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product_2) : CAST(T_wide_t, total);
         T_wide_t chosen_8;
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
         } else {
             const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_8 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);
             }
@@ -3194,7 +3194,7 @@ INLINE void conv2d_3_row_at(
                 max_of_6 = MAX(i32, max_of_6, max_of_5);
             }
             const i32 max_of_7 = MAX(i32, max_of_6, 0);
-            const i32 chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? MAX(i32, max_of_7, test ? 0 : 2) : MAX(i32, max_of_7, test ? 0 : 3);
+            const i32 chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? MAX(i32, max_of_7, test ? 0 : 2) : MAX(i32, max_of_7, test ? 0 : 3);
             chosen_26 = chosen_25;
         }
         REPORT(chosen_26);
@@ -3271,7 +3271,7 @@ INLINE void conv2d_3_column_at(
                     const truth test_5 = test_4 && test_3;
                     const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_5);
                     T_derived2_t_v chosen_4;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -3279,7 +3279,7 @@ INLINE void conv2d_3_column_at(
                     }
                     const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at), test_2);
                     T_derived2_t_v chosen_5;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -3298,16 +3298,16 @@ INLINE void conv2d_3_column_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_6 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product_2) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product_2) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_8;
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
         } else {
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t_v sum_4 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_8 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
             }
@@ -3376,7 +3376,7 @@ INLINE void conv2d_3_column_at(
                 max_of_6 = MAX(i32, max_of_6, max_of_5);
             }
             const i32 max_of_7 = MAX(i32, max_of_6, 0);
-            const i32 chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? MAX(i32, max_of_7, test ? 0 : 2) : MAX(i32, max_of_7, test ? 0 : 3);
+            const i32 chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? MAX(i32, max_of_7, test ? 0 : 2) : MAX(i32, max_of_7, test ? 0 : 3);
             chosen_26 = chosen_25;
         }
         REPORT(chosen_26);
@@ -3453,7 +3453,7 @@ INLINE void conv2d_3_column_masked_at(
                     const truth_v test_5 = test_4 & test_3;
                     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, test_5);
                     T_derived2_t_v chosen_4;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                         chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
@@ -3461,7 +3461,7 @@ INLINE void conv2d_3_column_masked_at(
                     }
                     const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at), test_2);
                     T_derived2_t_v chosen_5;
-                    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                    if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                         chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
@@ -3480,16 +3480,16 @@ INLINE void conv2d_3_column_masked_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_6 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product_2) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product_2) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_8;
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
         } else {
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t_v sum_4 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_8 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
             }
@@ -3558,7 +3558,7 @@ INLINE void conv2d_3_column_masked_at(
                 max_of_6 = MAX(i32_v, max_of_6, max_of_5);
             }
             const i32_v max_of_7 = MAX(i32_v, max_of_6, SPLAT(i32_v, 0));
-            const i32_v chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? MAX(i32_v, max_of_7, test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)) : MAX(i32_v, max_of_7, test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3));
+            const i32_v chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? MAX(i32_v, max_of_7, test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)) : MAX(i32_v, max_of_7, test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3));
             chosen_26 = chosen_25;
         }
         REPORT_LANES(chosen_26);
@@ -3635,9 +3635,9 @@ ENTRY(conv2d_3_column_masked)(const Geometry geometry, __global const T_t *restr
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -3686,7 +3686,7 @@ INLINE void conv2d_3_general_at(
                 const truth test_4 = test_3 && (0 <= chosen_2 && chosen_2 < g->Q) && (0 <= chosen_3 && chosen_3 < g->R);
                 const T_t x_read = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
                 T_derived2_t chosen_4;
-                if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_4 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
                     chosen_4 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
@@ -3694,7 +3694,7 @@ INLINE void conv2d_3_general_at(
                 }
                 const T_t w_read = test_2 ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0) : (T_t)0;
                 T_derived2_t chosen_5;
-                if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+                if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
                     chosen_5 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
@@ -3710,16 +3710,16 @@ INLINE void conv2d_3_general_at(
     }
     T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_6 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product_2) : CAST(T_wide_t, total);
+    const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product_2) : CAST(T_wide_t, total);
     T_wide_t chosen_8;
     if (!OPT_has_bias) {
         chosen_8 = chosen_6;
     } else {
         const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_8 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
+            chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
         } else {
             chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);
         }
@@ -3784,7 +3784,7 @@ INLINE void conv2d_3_general_at(
         max_of_6 = MAX(i32, max_of_6, max_of_5);
     }
     const i32 max_of_7 = MAX(i32, max_of_6, 0);
-    const i32 chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? MAX(i32, max_of_7, test ? 0 : 2) : MAX(i32, max_of_7, test ? 0 : 3);
+    const i32 chosen_25 = !OPT_has_bias ? max_of_7 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? MAX(i32, max_of_7, test ? 0 : 2) : MAX(i32, max_of_7, test ? 0 : 3);
     REPORT(chosen_25);
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_23, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }

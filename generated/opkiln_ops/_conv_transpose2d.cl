@@ -83,7 +83,7 @@ INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, 
     const ix_v subscript_3 = LISTED(subscript_at_3);
     const T_t_v x_read = FETCH(T_t_v, x, x_at, (MASK(ix_v, 0 <= subscript) & MASK(ix_v, 0 <= subscript_2)) & MASK(ix_v, 0 <= subscript_3));
     T_derived1_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
         chosen = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -98,7 +98,7 @@ INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_right(const Geometry *g,
     const ix_v subscript = LISTED(subscript_at_4);
     const T_t_v w_read = FETCH(T_t_v, w, w_at, MASK(ix_v, 0 <= subscript));
     T_derived1_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
         chosen = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -502,7 +502,7 @@ INLINE void conv_transpose2d_1_row_at(
             const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_2 < g->P))) & SPLAT(truth_v, test_2)) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->R)));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * STRIDE(g->x_per_c), STRIDE(g->x_per_c), test_3);
             T_derived1_t_v chosen_4;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen_4 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
@@ -510,7 +510,7 @@ INLINE void conv_transpose2d_1_row_at(
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * STRIDE(g->w_per_c), STRIDE(g->w_per_c), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived1_t_v chosen_5;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_5 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
@@ -594,7 +594,7 @@ INLINE void conv_transpose2d_1_column_at(
             const truth test_3 = (interior || 0 <= chosen_2) && (interior || chosen_2 < g->P) && test_2 && ((interior || 0 <= chosen_3) && (interior || chosen_3 < g->R));
             const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + c * g->x_per_c, STEP_OF(g->x_at), test_3);
             T_derived1_t_v chosen_4;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen_4 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
@@ -602,7 +602,7 @@ INLINE void conv_transpose2d_1_column_at(
             }
             const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (interior || 0 <= sum) && (interior || sum < g->I));
             T_derived1_t_v chosen_5;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_5 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
@@ -686,7 +686,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_2 < g->P))) & test_2) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->R)));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c, STEP_OF(g->x_at), test_3);
             T_derived1_t_v chosen_4;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen_4 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
@@ -694,7 +694,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived1_t_v chosen_5;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_5 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
@@ -808,7 +808,7 @@ INLINE void conv_transpose2d_1_general_at(
         const ix chosen_3 = OPT_layout == is_NCHW ? j : sum;
         const T_t x_read = 0 <= chosen_2 && chosen_2 < g->P && test_2 && (0 <= chosen_3 && chosen_3 < g->R) ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c) : (T_t)0;
         T_derived1_t chosen_4;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point));
             chosen_4 = CONVERT(T_derived1_t, T_derived2_t, IS(T_t, qi16) ? CAST(T_derived2_t, CAST(i64, difference)) : CAST(T_derived2_t, CAST(i32, difference)), 1.0f, 0);
         } else {
@@ -816,7 +816,7 @@ INLINE void conv_transpose2d_1_general_at(
         }
         const T_t w_read = 0 <= sum && sum < g->I ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c) : (T_t)0;
         T_derived1_t chosen_5;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
             chosen_5 = CONVERT(T_derived1_t, T_derived2_t, IS(T_t, qi16) ? CAST(T_derived2_t, CAST(i64, difference_2)) : CAST(T_derived2_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
@@ -881,9 +881,9 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 #define B_derived5_t f32
 #endif
 #define B_derived5_t_v LANES(B_derived5_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64
 #else
 #define B_derived6_t f32
@@ -957,7 +957,7 @@ INLINE void conv_transpose2d_2_row_at(
     COMBINE(T_derived0_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
         const truth test_12 = interior || o < g->host_4;
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
@@ -965,9 +965,9 @@ INLINE void conv_transpose2d_2_row_at(
         } else {
             const B_t bias_read = OPT_has_bias && ((interior || 0 <= o) && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -1016,7 +1016,7 @@ INLINE void conv_transpose2d_2_row_at(
                 }
             }
         }
-        const i32 chosen_21 = interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_12 ? 0 : 1) : test_12 ? 0 : 2;
+        const i32 chosen_21 = interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (test_12 ? 0 : 1) : test_12 ? 0 : 2;
         REPORT(chosen_21);
         SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -1105,7 +1105,7 @@ INLINE void conv_transpose2d_2_column_at(
     COMBINE(T_derived0_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_2 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_2 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         const truth test_11 = interior || o < g->host_4;
         T_wide_t_v chosen_4;
         if (!OPT_has_bias) {
@@ -1113,9 +1113,9 @@ INLINE void conv_transpose2d_2_column_at(
         } else {
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && ((interior || 0 <= o) && test_11));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived5_t_v sum_3 = ADD(B_derived5_t_v, CONVERT(B_derived5_t_v, i64_v, CONVERT(i64_v, T_derived0_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
+                chosen_4 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_4 = chosen_2 + CAST(T_wide_t_v, bias_value);
             }
@@ -1164,7 +1164,7 @@ INLINE void conv_transpose2d_2_column_at(
                 }
             }
         }
-        const i32 chosen_20 = interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_11 ? 0 : 1) : test_11 ? 0 : 2;
+        const i32 chosen_20 = interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (test_11 ? 0 : 1) : test_11 ? 0 : 2;
         REPORT(chosen_20);
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_19, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -1259,7 +1259,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
     COMBINE(T_derived0_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         const truth_v test_12 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->host_4);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
@@ -1267,9 +1267,9 @@ INLINE void conv_transpose2d_2_column_masked_at(
         } else {
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_12));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived5_t_v sum_3 = ADD(B_derived5_t_v, CONVERT(B_derived5_t_v, i64_v, CONVERT(i64_v, T_derived0_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -1318,7 +1318,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
                 }
             }
         }
-        const i32_v chosen_21 = interior ? SPLAT(i32_v, 0) : !OPT_has_bias ? SPLAT(i32_v, 0) : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_12 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : test_12 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
+        const i32_v chosen_21 = interior ? SPLAT(i32_v, 0) : !OPT_has_bias ? SPLAT(i32_v, 0) : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (test_12 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : test_12 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
         REPORT_LANES(chosen_21);
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -1387,9 +1387,9 @@ ENTRY(conv_transpose2d_2_column_masked)(const Geometry geometry, __global const 
 #define B_derived5_t f32
 #endif
 #define B_derived5_t_v LANES(B_derived5_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64
 #else
 #define B_derived6_t f32
@@ -1457,7 +1457,7 @@ INLINE void conv_transpose2d_2_general_at(
     }
     T_derived0_t total = TOTAL(T_derived0_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
     const truth test_12 = o < g->host_4;
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
@@ -1465,9 +1465,9 @@ INLINE void conv_transpose2d_2_general_at(
     } else {
         const B_t bias_read = OPT_has_bias && (0 <= o && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
@@ -1516,7 +1516,7 @@ INLINE void conv_transpose2d_2_general_at(
             }
         }
     }
-    REPORT(!OPT_has_bias ? 0 : IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? (test_12 ? 0 : 1) : test_12 ? 0 : 2);
+    REPORT(!OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (test_12 ? 0 : 1) : test_12 ? 0 : 2);
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif

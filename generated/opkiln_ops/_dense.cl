@@ -46,9 +46,9 @@ enum { is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_
 #define T_derived5_t f32
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64
 #else
 #define B_derived6_t f32
@@ -74,16 +74,16 @@ INLINE void dense_contraction_at(
     const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
     } else {
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -151,7 +151,7 @@ INLINE T_derived5_t_v dense_contraction_at_left(const Geometry *g, __global cons
     const int live = VEC;
     const T_t_v x_read = FETCH(T_t_v, x, x_at, SPLAT(truth_v, 1));
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -165,7 +165,7 @@ INLINE T_derived5_t_v dense_contraction_at_right(const Geometry *g, __global con
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
     T_derived5_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
         chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -527,9 +527,9 @@ ENTRY(dense_contraction)(const Geometry geometry, __global const B_t *restrict b
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -557,7 +557,7 @@ INLINE void dense_row_at(
         EACH_VECTOR(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             T_derived2_t_v chosen;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
@@ -565,7 +565,7 @@ INLINE void dense_row_at(
             }
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * STRIDE(g->w_per_k), STRIDE(g->w_per_k));
             T_derived2_t_v chosen_2;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
@@ -578,16 +578,16 @@ INLINE void dense_row_at(
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -718,7 +718,7 @@ INLINE void dense_column_at(
         EACH_STEP(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             T_derived2_t_v chosen;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
@@ -726,7 +726,7 @@ INLINE void dense_column_at(
             }
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * g->w_per_k, STEP_OF(g->w_at));
             T_derived2_t_v chosen_2;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
@@ -739,16 +739,16 @@ INLINE void dense_column_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-            if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -904,9 +904,9 @@ ENTRY(dense_column)(const Geometry geometry, __global const T_t *restrict x, __g
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, f64)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64
 #else
 #define B_derived7_t f32
@@ -930,7 +930,7 @@ INLINE void dense_general_at(
     for (ix k = 0; k < g->I; k++) {
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
         T_derived2_t chosen;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point));
             chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
         } else {
@@ -938,7 +938,7 @@ INLINE void dense_general_at(
         }
         const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + k * g->w_per_k);
         T_derived2_t chosen_2;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
             chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
@@ -948,16 +948,16 @@ INLINE void dense_general_at(
     }
     T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_3 = (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
     } else {
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
-        if (IS(B_t, i32) && (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }

@@ -48,7 +48,7 @@ INLINE T_t_v gather_transpose_at(
 ) {
     const I_t_v indices_read = READ(I_t_v, indices, AT(g->indices_at), STEP_OF(g->indices_at));
     const I_wide_t_v index = WIDEN(I_t_v, indices_read, 1.0f, 0);
-    const I_derived3_t_v position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
+    const I_derived3_t_v position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
     const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
@@ -151,7 +151,7 @@ INLINE void gather_map_at(
 ) {
     const I_t indices_read = ELEMENT(I_t, indices, AT(g->indices_at));
     const I_wide_t index = WIDEN(I_t, indices_read, 1.0f, 0);
-    const I_derived3_t position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
+    const I_derived3_t position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
     const ix value = SATURATE(ix, I_derived3_t, position, 1.0f, 0);
     const truth test = 0 <= value && value < g->N;
     const ix first_ = p.at[0];
@@ -219,7 +219,7 @@ INLINE void gather_map_masked_at(
 ) {
     const I_t_v indices_read = READ(I_t_v, indices, AT(g->indices_at), STEP_OF(g->indices_at));
     const I_wide_t_v index = WIDEN(I_t_v, indices_read, 1.0f, 0);
-    const I_derived3_t_v position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
+    const I_derived3_t_v position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
     const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
     EACH_LAYER {
@@ -317,7 +317,7 @@ INLINE void gather_general_at(
 ) {
     const I_t indices_read = ELEMENT(I_t, indices, AT(g->indices_at));
     const I_wide_t index = WIDEN(I_t, indices_read, 1.0f, 0);
-    const I_derived3_t position = (IS(I_t, u8) || IS(I_t, u16) || IS(I_t, u32) || IS(I_t, u64)) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
+    const I_derived3_t position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
     const ix value = SATURATE(ix, I_derived3_t, position, 1.0f, 0);
     const truth test = 0 <= value && value < g->N;
     const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step) : (T_t)0;

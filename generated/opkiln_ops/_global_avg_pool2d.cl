@@ -23,7 +23,7 @@ enum { is_NCHW, is_NHWC };
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived2_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
 #define T_derived2_t i64
@@ -80,7 +80,7 @@ INLINE void global_avg_pool2d_row_at(
     COMBINE(T_derived2_t, ADD, total, 0, 0);
     // Pass 2: shares.
     LADDER(RUNNING(T_wide_t_v), shares_so_far);
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
         EACH_VECTOR(uv, g->host_5, {
             T_wide_t_v x_value_2;
             if (HELD_READS) {
@@ -89,14 +89,14 @@ INLINE void global_avg_pool2d_row_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2, (T_wide_t)0));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2, (T_wide_t)0));
         })
     }
     T_wide_t shares = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), shares_so_far));
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t, ADD, shares, 1, 1);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
         T_derived2_t chosen_2;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived3_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0) : CAST(T_derived3_t, (i64)0);
             const T_derived2_t rest = SUB(T_derived2_t, total, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->host_3)), 1.0f, 0));
             const T_derived2_t mod_of = MOD(T_derived2_t, rest, SCALAR(T_derived2_t, g->host));
@@ -107,7 +107,7 @@ INLINE void global_avg_pool2d_row_at(
         } else {
             const T_derived5_t value = CAST(T_derived5_t, total);
             T_derived5_t chosen;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t steps = ROUND(T_derived5_t, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->host_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
                 chosen = product;
@@ -207,7 +207,7 @@ INLINE void global_avg_pool2d_column_at(
     COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     // Pass 2: shares.
     LADDER(T_wide_t_v, shares_so_far);
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
         EACH_STEP(uv, g->host_5, {
             T_wide_t_v x_value_2;
             if (HELD_READS) {
@@ -216,14 +216,14 @@ INLINE void global_avg_pool2d_column_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2) : SPLAT(T_wide_t_v, (T_wide_t)0));
+            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? (IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2) : SPLAT(T_wide_t_v, (T_wide_t)0));
         })
     }
     T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t_v, ADD, shares, 1, 1);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t_v, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
         T_derived2_t_v chosen_2;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived3_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0) : SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
             const T_derived2_t_v rest = SUB(T_derived2_t_v, total, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, SCALAR(T_derived3_t, g->host_3))), 1.0f, 0));
             const T_derived2_t_v mod_of = MOD(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host)));
@@ -234,7 +234,7 @@ INLINE void global_avg_pool2d_column_at(
         } else {
             const T_derived5_t_v value = CAST(T_derived5_t_v, total);
             T_derived5_t_v chosen;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t_v steps = ROUND(T_derived5_t_v, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 const T_derived5_t_v product = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->host_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
                 chosen = product;
@@ -324,7 +324,7 @@ ENTRY(global_avg_pool2d_column)(const Geometry geometry, __global const T_t *res
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived1_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
 #define T_derived1_t i64
@@ -389,7 +389,7 @@ INLINE void global_avg_pool2d_general_at(
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
     T_derived1_t chosen_6;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         T_derived3_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
             LADDER(T_wide_t, shares_so_far);
@@ -410,7 +410,7 @@ INLINE void global_avg_pool2d_general_at(
                 }
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + chosen_3 * g->x_per_step + chosen_4 * g->x_per_step_2);
                 const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                CLIMB(T_wide_t, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->host_2)) : x_value_2);
+                CLIMB(T_wide_t, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->host_2)) : x_value_2);
             }
             T_wide_t shares = TOTAL(T_wide_t, shares_so_far);
             base = CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0);
@@ -426,7 +426,7 @@ INLINE void global_avg_pool2d_general_at(
     } else {
         const T_derived5_t value_5 = CAST(T_derived5_t, total);
         T_derived5_t chosen_5;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const T_derived5_t steps = ROUND(T_derived5_t, value_5 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
             const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->host_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
             chosen_5 = product;

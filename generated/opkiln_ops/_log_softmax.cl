@@ -50,7 +50,7 @@ INLINE void log_softmax_row_at(
     // Pass 2: others, ties.
     LADDER(RUNNING(T_wide_t_v), others_so_far);
     LADDER(RUNNING(T_wide_t_v), ties_so_far);
-    if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) && RUNS(1)) {
+    if (IS_FLOAT(T_t) && RUNS(1)) {
         EACH_VECTOR(n, g->N, {
             FETCH_NEXT_ROW(x, g->x_at, n);
             T_wide_t_v x_value_2;
@@ -68,13 +68,13 @@ INLINE void log_softmax_row_at(
     }
     T_wide_t others = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), others_so_far));
     T_wide_t ties = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), ties_so_far));
-    if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+    if (IS_FLOAT(T_t)) {
         COMBINE(T_wide_t, ADD, others, 1, 1);
         COMBINE(T_wide_t, ADD, ties, 1, 2);
     }
     // Pass 3: total.
     LADDER(RUNNING(T_wide_t_v), total_so_far);
-    if (!(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) && RUNS(2)) {
+    if (!IS_FLOAT(T_t) && RUNS(2)) {
         EACH_VECTOR(n, g->N, {
             T_wide_t_v x_value_3;
             if (HELD_READS) {
@@ -87,8 +87,8 @@ INLINE void log_softmax_row_at(
         })
     }
     T_wide_t total = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), total_so_far));
-    if (!(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) COMBINE(T_wide_t, ADD, total, 2, 3);
-    const T_wide_t offset = (IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t, total);
+    if (!IS_FLOAT(T_t)) COMBINE(T_wide_t, ADD, total, 2, 3);
+    const T_wide_t offset = IS_FLOAT(T_t) ? LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t, total);
     // The results.
     if (RUNS(3)) {
         EACH_VECTOR(n, g->N, {
@@ -216,7 +216,7 @@ INLINE void log_softmax_column_at(
     // Pass 2: others, ties.
     LADDER(T_wide_t_v, others_so_far);
     LADDER(T_wide_t_v, ties_so_far);
-    if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) && RUNS(1)) {
+    if (IS_FLOAT(T_t) && RUNS(1)) {
         EACH_STEP(n, g->N, {
             T_wide_t_v x_value_2;
             if (HELD_READS) {
@@ -233,13 +233,13 @@ INLINE void log_softmax_column_at(
     }
     T_wide_t_v others = TOTAL(T_wide_t_v, others_so_far);
     T_wide_t_v ties = TOTAL(T_wide_t_v, ties_so_far);
-    if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+    if (IS_FLOAT(T_t)) {
         COMBINE(T_wide_t_v, ADD, others, 1, 1);
         COMBINE(T_wide_t_v, ADD, ties, 1, 2);
     }
     // Pass 3: total.
     LADDER(T_wide_t_v, total_so_far);
-    if (!(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) && RUNS(2)) {
+    if (!IS_FLOAT(T_t) && RUNS(2)) {
         EACH_STEP(n, g->N, {
             T_wide_t_v x_value_3;
             if (HELD_READS) {
@@ -252,8 +252,8 @@ INLINE void log_softmax_column_at(
         })
     }
     T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
-    if (!(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) COMBINE(T_wide_t_v, ADD, total, 2, 3);
-    const T_wide_t_v offset = (IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? LOG1P(T_wide_t_v, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t_v, total);
+    if (!IS_FLOAT(T_t)) COMBINE(T_wide_t_v, ADD, total, 2, 3);
+    const T_wide_t_v offset = IS_FLOAT(T_t) ? LOG1P(T_wide_t_v, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t_v, total);
     // The results.
     if (RUNS(3)) {
         EACH_STEP(n, g->N, {
@@ -365,7 +365,7 @@ INLINE void log_softmax_general_at(
         top = MAX(T_wide_t, top, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
     }
     T_wide_t offset;
-    if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+    if (IS_FLOAT(T_t)) {
         LADDER(T_wide_t, others_so_far);
         for (ix k2 = 0; k2 < g->N; k2++) {
             const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);

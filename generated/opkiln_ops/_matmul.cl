@@ -46,7 +46,7 @@ INLINE void matmul_contraction_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const T_derived2_t_v sum_
 ) {
-    const T_t_v value = CONVERT(T_t_v, T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, sum_), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t_v value = CONVERT(T_t_v, T_wide_t_v, IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, sum_), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
 }
 #endif
@@ -66,7 +66,7 @@ INLINE T_derived2_t_v matmul_contraction_at_left(const Geometry *g, __global con
     const int live = VEC;
     const T_t_v a_read = FETCH(T_t_v, a, a_at, SPLAT(truth_v, 1));
     T_derived2_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -80,7 +80,7 @@ INLINE T_derived2_t_v matmul_contraction_at_right(const Geometry *g, __global co
     const int live = VEC;
     const T_t_v b_read = FETCH(T_t_v, b, b_at, SPLAT(truth_v, 1));
     T_derived2_t_v chosen;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
@@ -456,7 +456,7 @@ INLINE void matmul_row_at(
         EACH_VECTOR(k, g->K, {
             const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * STRIDE(g->a_per_k), STRIDE(g->a_per_k), SPLAT(truth_v, test) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->host)));
             T_derived1_t_v chosen;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
                 chosen = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
@@ -464,7 +464,7 @@ INLINE void matmul_row_at(
             }
             const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * STRIDE(g->b_per_k), STRIDE(g->b_per_k), (SPLAT(truth_v, test_2) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->my_B_element))) & SPLAT(truth_v, test_3));
             T_derived1_t_v chosen_2;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
                 chosen_2 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
@@ -476,7 +476,7 @@ INLINE void matmul_row_at(
     T_derived1_t total = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), total_so_far));
     COMBINE(T_derived1_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_t value = CONVERT(T_t, T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t value = CONVERT(T_t, T_wide_t, IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         i32 chosen_3;
         if (interior) {
             chosen_3 = 0;
@@ -540,7 +540,7 @@ INLINE void matmul_column_at(
         EACH_STEP(k, g->K, {
             const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * g->a_per_k, STEP_OF(g->a_at), test & SPLAT(truth_v, interior || k < g->host));
             T_derived1_t_v chosen;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
                 chosen = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
@@ -548,7 +548,7 @@ INLINE void matmul_column_at(
             }
             const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * g->b_per_k, STEP_OF(g->b_at), (test_2 & SPLAT(truth_v, interior || k < g->my_B_element)) & test_3);
             T_derived1_t_v chosen_2;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
                 chosen_2 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
@@ -560,7 +560,7 @@ INLINE void matmul_column_at(
     T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
     COMBINE(T_derived1_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_t_v value = CONVERT(T_t_v, T_wide_t_v, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t_v, CAST(f32_v, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        const T_t_v value = CONVERT(T_t_v, T_wide_t_v, IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         i32_v chosen_3;
         if (interior) {
             chosen_3 = SPLAT(i32_v, 0);
@@ -813,7 +813,7 @@ INLINE void matmul_general_at(
     for (ix k = 0; k < g->K; k++) {
         const T_t a_read = test && k < g->host_4 ? ELEMENT(T_t, a, AT(g->a_at) + k * g->a_per_k) : (T_t)0;
         T_derived1_t chosen;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, a_read), SCALAR(i32, g->a_zero_point));
             chosen = CONVERT(T_derived1_t, T_derived2_t, IS(T_t, qi16) ? CAST(T_derived2_t, CAST(i64, difference)) : CAST(T_derived2_t, CAST(i32, difference)), 1.0f, 0);
         } else {
@@ -821,7 +821,7 @@ INLINE void matmul_general_at(
         }
         const T_t b_read = test_2 && k < g->my_B_element && test_3 ? ELEMENT(T_t, b, AT(g->b_at) + k * g->b_per_k) : (T_t)0;
         T_derived1_t chosen_2;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, b_read), SCALAR(i32, g->b_zero_point));
             chosen_2 = CONVERT(T_derived1_t, T_derived2_t, IS(T_t, qi16) ? CAST(T_derived2_t, CAST(i64, difference_2)) : CAST(T_derived2_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
@@ -830,7 +830,7 @@ INLINE void matmul_general_at(
         CLIMB(T_derived1_t, total_so_far, MUL(T_derived1_t, chosen, chosen_2));
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
-    const T_t value = CONVERT(T_t, T_wide_t, (IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t value = CONVERT(T_t, T_wide_t, IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     i32 max_of = LOWEST(i32);
     for (ix k2 = 0; k2 < g->K; k2++) {
         const i32 max_of_2 = MAX(i32, test && k2 < g->host_4 ? 0 : 1, test_2 && k2 < g->my_B_element && test_3 ? 0 : 2);

@@ -69,7 +69,7 @@ INLINE void max_pool2d_stencil_at(
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         T_t_v chosen_5;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
             UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                 const ix sum = top + u * (ix)OPT_dilation_0;
@@ -88,12 +88,12 @@ INLINE void max_pool2d_stencil_at(
             chosen_5 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
         } else {
             T_wide_t chosen_4;
-            if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            if (IS_INTEGER(T_t)) {
                 T_derived2_t chosen_3;
-                if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                if (IS_FLOAT(T_t)) {
                     chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
                 } else {
-                    const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    const T_derived2_t chosen_2 = (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
                     chosen_3 = chosen_2;
                 }
                 chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
@@ -180,7 +180,7 @@ INLINE void max_pool2d_stencil_masked_at(
     const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
     EACH_LAYER {
         T_t_v chosen_5;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
             UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                 const ix_v sum = top + u * (ix)OPT_dilation_0;
@@ -199,12 +199,12 @@ INLINE void max_pool2d_stencil_masked_at(
             chosen_5 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
         } else {
             T_wide_t chosen_4;
-            if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+            if (IS_INTEGER(T_t)) {
                 T_derived2_t chosen_3;
-                if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+                if (IS_FLOAT(T_t)) {
                     chosen_3 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
                 } else {
-                    const T_derived2_t chosen_2 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                    const T_derived2_t chosen_2 = (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
                     chosen_3 = chosen_2;
                 }
                 chosen_4 = CONVERT(T_wide_t, T_derived2_t, chosen_3, 1.0f, 0);
@@ -327,7 +327,7 @@ INLINE void max_pool2d_general_at(
     const ix j = AT(g->j_at);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
     T_t chosen_8;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         i32 max_code = LOWEST(i32);
         UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
             const ix sum = top + u * (ix)OPT_dilation_0;
@@ -356,12 +356,12 @@ INLINE void max_pool2d_general_at(
         }
     } else {
         T_wide_t chosen_6;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             T_derived2_t chosen_5;
-            if ((IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64))) {
+            if (IS_FLOAT(T_t)) {
                 chosen_5 = CONVERT(T_derived2_t, f32, -INFINITY, 1.0f, 0);
             } else {
-                const T_derived2_t chosen_4 = (IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
+                const T_derived2_t chosen_4 = (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_derived2_t)0 : IS(T_t, i64) ? CONVERT(T_derived2_t, i64, (i64)(-9223372036854775807L - 1), 1.0f, 0) : IS(T_t, i32) ? CONVERT(T_derived2_t, i64, (i64)(-2147483648L), 1.0f, 0) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_derived2_t, i64, (i64)-32768, 1.0f, 0) : CONVERT(T_derived2_t, i64, (i64)-128, 1.0f, 0);
                 chosen_5 = chosen_4;
             }
             chosen_6 = CONVERT(T_wide_t, T_derived2_t, chosen_5, 1.0f, 0);

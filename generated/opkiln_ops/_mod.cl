@@ -91,7 +91,7 @@ INLINE T_t_v mod_map_at(
     const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
     const T_wide_t_v mod_of = MOD(T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)));
     T_wide_t_v chosen_18;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_wide_t_v value = WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, mod_of, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_18 = MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -368,7 +368,7 @@ INLINE void mod_general_at(
     const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
     const T_wide_t mod_of = MOD(T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)));
     T_wide_t chosen_18;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_wide_t value = WIDEN(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, mod_of, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_18 = MAX(T_wide_t, value, (T_wide_t)0);

@@ -54,10 +54,10 @@ enum { is_wrap, is_saturate, is_zero, is_half_5f_up, is_half_5f_even, is_identit
 #define T_derived5_t u64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16) || IS(TYPE_U, u32) || IS(TYPE_U, u64) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16) || IS(TYPE_U, u32) || IS(TYPE_U, u64) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16) || IS(TYPE_U, u32) || IS(TYPE_U, u64) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, u16) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16)))
+#if (IS(TYPE_T, i8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, i16) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, u8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, u16) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_derived6_t i32
 #else
 #define T_derived6_t i64
@@ -181,7 +181,7 @@ INLINE U_t_v mul_1_map_at(
     const U_wide_t_v value_4 = WIDEN(U_derived9_t_v, value_3, 1.0f, 0);
     const U_wide_t_v difference = SUB(U_wide_t_v, SPLAT(U_wide_t_v, (U_wide_t)0), value_4);
     U_wide_t_v chosen_23;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
+    if (IS_INTEGER(U_t)) {
         const U_wide_t_v value_5 = WIDEN(U_derived9_t_v, OPT_overflow == is_saturate ? CONVERT(U_derived9_t_v, U_wide_t_v, clamped, 1.0f, 0) : SELECT(U_derived9_t_v, negative, CONVERT(U_derived9_t_v, U_wide_t_v, difference, 1.0f, 0), value_3), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_23 = MAX(U_wide_t_v, value_5, SPLAT(U_wide_t_v, (U_wide_t)0));
@@ -426,10 +426,10 @@ ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __glob
 #define T_derived5_t_v LANES(T_derived5_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
-#if (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16) || IS(TYPE_U, u32) || IS(TYPE_U, u64) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16) || IS(TYPE_U, u32) || IS(TYPE_U, u64) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16) || IS(TYPE_U, u32) || IS(TYPE_U, u64) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16))) || \
-    (IS(TYPE_T, u16) && (IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32) || IS(TYPE_U, f64) || IS(TYPE_U, qu8) || IS(TYPE_U, qi8) || IS(TYPE_U, qi16)))
+#if (IS(TYPE_T, i8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, i16) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, u8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, u16) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_derived7_t i32
 #else
 #define T_derived7_t i64
@@ -561,7 +561,7 @@ INLINE void mul_1_general_at(
     const U_wide_t value_4 = WIDEN(U_derived9_t, value_3, 1.0f, 0);
     const U_wide_t difference = SUB(U_wide_t, (U_wide_t)0, value_4);
     U_wide_t chosen_23;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
+    if (IS_INTEGER(U_t)) {
         const U_wide_t value_5 = WIDEN(U_derived9_t, OPT_overflow == is_saturate ? CONVERT(U_derived9_t, U_wide_t, clamped, 1.0f, 0) : negative ? CONVERT(U_derived9_t, U_wide_t, difference, 1.0f, 0) : value_3, 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_23 = MAX(U_wide_t, value_5, (U_wide_t)0);
@@ -728,9 +728,9 @@ INLINE U_t_v mul_2_map_at(
     const T_wide_t_v a_value = WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point));
     const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
     const T_wide_t_v b_value = WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
-    const U_wide_t_v chosen = (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) ? MUL(U_wide_t_v, WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t_v, U_derived5_t_v, CAST(U_derived5_t_v, MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, a_value, 1.0f, 0), CONVERT(U_wide_t_v, T_wide_t_v, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
+    const U_wide_t_v chosen = IS_INTEGER(U_t) ? MUL(U_wide_t_v, WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t_v, U_derived5_t_v, CAST(U_derived5_t_v, MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, a_value, 1.0f, 0), CONVERT(U_wide_t_v, T_wide_t_v, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
     U_wide_t_v chosen_19;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
+    if (IS_INTEGER(U_t)) {
         const U_wide_t_v value = WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, U_wide_t_v, chosen, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_19 = MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, (U_wide_t)0));
@@ -1013,9 +1013,9 @@ INLINE void mul_2_general_at(
     const T_wide_t a_value = WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point));
     const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
     const T_wide_t b_value = WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
-    const U_wide_t chosen = (IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64)) ? MUL(U_wide_t, WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t, U_derived5_t, CAST(U_derived5_t, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, a_value, 1.0f, 0), CONVERT(U_wide_t, T_wide_t, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
+    const U_wide_t chosen = IS_INTEGER(U_t) ? MUL(U_wide_t, WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t, U_derived5_t, CAST(U_derived5_t, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, a_value, 1.0f, 0), CONVERT(U_wide_t, T_wide_t, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
     U_wide_t chosen_19;
-    if ((IS(U_t, i8) || IS(U_t, i16) || IS(U_t, i32) || IS(U_t, i64) || IS(U_t, u8) || IS(U_t, u16) || IS(U_t, u32) || IS(U_t, u64))) {
+    if (IS_INTEGER(U_t)) {
         const U_wide_t value = WIDEN(U_derived4_t, CONVERT(U_derived4_t, U_wide_t, chosen, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_19 = MAX(U_wide_t, value, (U_wide_t)0);

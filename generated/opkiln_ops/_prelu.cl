@@ -92,7 +92,7 @@ INLINE T_t_v prelu_map_at(
     const T_t_v slope_read = READ(T_t_v, slope, AT(g->slope_at), STEP_OF(g->slope_at));
     const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, x_value < (T_wide_t)0), MUL(T_wide_t_v, WIDEN(T_t_v, slope_read, SCALAR(f32, g->slope_scale), SCALAR(i32, g->slope_zero_point)), x_value), x_value);
     T_wide_t_v chosen_19;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_wide_t_v value = WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_19 = MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -375,7 +375,7 @@ INLINE void prelu_general_at(
         chosen = x_value;
     }
     T_wide_t chosen_19;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         const T_wide_t value = WIDEN(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, chosen, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
             chosen_19 = MAX(T_wide_t, value, (T_wide_t)0);

@@ -35,27 +35,27 @@ INLINE void reduce_max_row_at(
     ALIGN_TO(g->x_at);
     // Pass 1: max_code.
     START(RUNNING(i32_v), max_code_so_far, LOWEST(i32));
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(0)) {
+    if (IS_QUANTIZED(T_t) && RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             TAKE(RUNNING(i32_v), MAX, max_code_so_far, DUE_TERMS(i32_v, MAX, CODE(T_t_v, x_read), LOWEST(i32)));
         })
     }
     i32 max_code = ACROSS_LANES(RUNNING(i32_v), MAX, max_code_so_far);
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(i32, MAX, max_code, 0, 0);
+    if (IS_QUANTIZED(T_t)) COMBINE(i32, MAX, max_code, 0, 0);
     // Pass 2: max_of.
     START(RUNNING(T_wide_t_v), max_of_so_far, LOWEST(T_wide_t));
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(1)) {
+    if (!IS_QUANTIZED(T_t) && RUNS(1)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             TAKE(RUNNING(T_wide_t_v), MAX, max_of_so_far, DUE_TERMS(T_wide_t_v, MAX, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), LOWEST(T_wide_t)));
         })
     }
     T_wide_t max_of = ACROSS_LANES(RUNNING(T_wide_t_v), MAX, max_of_so_far);
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t, MAX, max_of, 1, 1);
+    if (!IS_QUANTIZED(T_t)) COMBINE(T_wide_t, MAX, max_of, 1, 1);
     if (RUNS(2) && LEADS) {
         T_t chosen_3;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             if (max_code == (i32)(-2147483648L)) {
                 chosen_3 = SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
             } else {
@@ -144,25 +144,25 @@ INLINE void reduce_max_column_at(
 ) {
     // Pass 1: max_code.
     i32_v max_code = SPLAT(i32_v, LOWEST(i32));
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(0)) {
+    if (IS_QUANTIZED(T_t) && RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             if (due) max_code = MAX(i32_v, max_code, CODE(T_t_v, x_read));
         })
     }
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(i32_v, MAX, max_code, 0, 0);
+    if (IS_QUANTIZED(T_t)) COMBINE(i32_v, MAX, max_code, 0, 0);
     // Pass 2: max_of.
     T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(1)) {
+    if (!IS_QUANTIZED(T_t) && RUNS(1)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             if (due) max_of = MAX(T_wide_t_v, max_of, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
         })
     }
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t_v, MAX, max_of, 1, 1);
+    if (!IS_QUANTIZED(T_t)) COMBINE(T_wide_t_v, MAX, max_of, 1, 1);
     if (RUNS(2) && LEADS) {
         T_t_v chosen_2;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const T_t_v value = FROM_CODE(T_t_v, max_code);
             const T_t_v chosen = OPT_rescales_1 ? SATURATE(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
             chosen_2 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
@@ -263,7 +263,7 @@ INLINE void reduce_max_general_at(
     const Point p
 ) {
     T_t chosen_3;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         i32 max_code = LOWEST(i32);
         for (ix k = 0; k < g->N; k++) {
             const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);

@@ -25,7 +25,7 @@ enum { is_zero, is_half_5f_up, is_half_5f_even };
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived2_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
 #define T_derived2_t i64
@@ -69,15 +69,15 @@ INLINE void reduce_mean_row_at(
     ALIGN_TO(g->x_at);
     // Pass 1: shares.
     LADDER(RUNNING(T_wide_t_v), shares_so_far);
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value, (T_wide_t)0));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value, (T_wide_t)0));
         })
     }
     T_wide_t shares = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), shares_so_far));
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t, ADD, shares, 0, 0);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t, ADD, shares, 0, 0);
     // Pass 2: total.
     LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(1)) {
@@ -91,7 +91,7 @@ INLINE void reduce_mean_row_at(
     COMBINE(T_derived2_t, ADD, total, 1, 1);
     if (RUNS(2) && LEADS) {
         T_derived2_t chosen_3;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived3_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0) : CAST(T_derived3_t, (i64)0);
             const T_derived2_t rest = SUB(T_derived2_t, total, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->count_2)), 1.0f, 0));
             const T_derived2_t sum = ADD(T_derived2_t, CONVERT(T_derived2_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived2_t, rest, SCALAR(T_derived2_t, g->count_3)));
@@ -108,7 +108,7 @@ INLINE void reduce_mean_row_at(
         } else {
             const T_derived5_t value = CAST(T_derived5_t, total);
             T_derived5_t chosen_2;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t steps = ROUND(T_derived5_t, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->count_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
                 chosen_2 = product;
@@ -195,15 +195,15 @@ INLINE void reduce_mean_column_at(
 ) {
     // Pass 1: shares.
     LADDER(T_wide_t_v, shares_so_far);
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value) : SPLAT(T_wide_t_v, (T_wide_t)0));
+            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? (IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))) : x_value) : SPLAT(T_wide_t_v, (T_wide_t)0));
         })
     }
     T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t_v, ADD, shares, 0, 0);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t_v, ADD, shares, 0, 0);
     // Pass 2: total.
     LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(1)) {
@@ -217,7 +217,7 @@ INLINE void reduce_mean_column_at(
     COMBINE(T_derived2_t_v, ADD, total, 1, 1);
     if (RUNS(2) && LEADS) {
         T_derived2_t_v chosen_3;
-        if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+        if (IS_INTEGER(T_t)) {
             const T_derived3_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0) : SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
             const T_derived2_t_v rest = SUB(T_derived2_t_v, total, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, SCALAR(T_derived3_t, g->count_2))), 1.0f, 0));
             const T_derived2_t_v sum = ADD(T_derived2_t_v, CONVERT(T_derived2_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->count_3))));
@@ -234,7 +234,7 @@ INLINE void reduce_mean_column_at(
         } else {
             const T_derived5_t_v value = CAST(T_derived5_t_v, total);
             T_derived5_t_v chosen_2;
-            if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+            if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t_v steps = ROUND(T_derived5_t_v, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
                 const T_derived5_t_v product = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->count_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
                 chosen_2 = product;
@@ -324,7 +324,7 @@ ENTRY(reduce_mean_column)(const Geometry geometry, __global const T_t *restrict 
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived1_t f64
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32) || IS(TYPE_T, qu8) || IS(TYPE_T, qi8) || IS(TYPE_T, qi16))
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
 #define T_derived1_t i64
@@ -374,14 +374,14 @@ INLINE void reduce_mean_general_at(
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
     T_derived1_t chosen_3;
-    if ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64))) {
+    if (IS_INTEGER(T_t)) {
         T_derived3_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
             LADDER(T_wide_t, shares_so_far);
             for (ix k2 = 0; k2 < g->N; k2++) {
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                 const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                CLIMB(T_wide_t, shares_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32) || IS(T_t, u64)) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->count)) : x_value_2);
+                CLIMB(T_wide_t, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->count)) : x_value_2);
             }
             T_wide_t shares = TOTAL(T_wide_t, shares_so_far);
             base = CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0);
@@ -403,7 +403,7 @@ INLINE void reduce_mean_general_at(
     } else {
         const T_derived5_t value = CAST(T_derived5_t, total);
         T_derived5_t chosen_2;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const T_derived5_t steps = ROUND(T_derived5_t, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
             const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->count_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
             chosen_2 = product;

@@ -35,27 +35,27 @@ INLINE void reduce_min_row_at(
     ALIGN_TO(g->x_at);
     // Pass 1: min_code.
     START(RUNNING(i32_v), min_code_so_far, HIGHEST(i32));
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(0)) {
+    if (IS_QUANTIZED(T_t) && RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             TAKE(RUNNING(i32_v), MIN, min_code_so_far, DUE_TERMS(i32_v, MIN, CODE(T_t_v, x_read), HIGHEST(i32)));
         })
     }
     i32 min_code = ACROSS_LANES(RUNNING(i32_v), MIN, min_code_so_far);
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(i32, MIN, min_code, 0, 0);
+    if (IS_QUANTIZED(T_t)) COMBINE(i32, MIN, min_code, 0, 0);
     // Pass 2: min_of.
     START(RUNNING(T_wide_t_v), min_of_so_far, HIGHEST(T_wide_t));
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(1)) {
+    if (!IS_QUANTIZED(T_t) && RUNS(1)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             TAKE(RUNNING(T_wide_t_v), MIN, min_of_so_far, DUE_TERMS(T_wide_t_v, MIN, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), HIGHEST(T_wide_t)));
         })
     }
     T_wide_t min_of = ACROSS_LANES(RUNNING(T_wide_t_v), MIN, min_of_so_far);
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t, MIN, min_of, 1, 1);
+    if (!IS_QUANTIZED(T_t)) COMBINE(T_wide_t, MIN, min_of, 1, 1);
     if (RUNS(2) && LEADS) {
         T_t chosen_3;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             if (min_code == 2147483647) {
                 chosen_3 = SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
             } else {
@@ -144,25 +144,25 @@ INLINE void reduce_min_column_at(
 ) {
     // Pass 1: min_code.
     i32_v min_code = SPLAT(i32_v, HIGHEST(i32));
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(0)) {
+    if (IS_QUANTIZED(T_t) && RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             if (due) min_code = MIN(i32_v, min_code, CODE(T_t_v, x_read));
         })
     }
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(i32_v, MIN, min_code, 0, 0);
+    if (IS_QUANTIZED(T_t)) COMBINE(i32_v, MIN, min_code, 0, 0);
     // Pass 2: min_of.
     T_wide_t_v min_of = SPLAT(T_wide_t_v, HIGHEST(T_wide_t));
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16)) && RUNS(1)) {
+    if (!IS_QUANTIZED(T_t) && RUNS(1)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             if (due) min_of = MIN(T_wide_t_v, min_of, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
         })
     }
-    if (!(IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) COMBINE(T_wide_t_v, MIN, min_of, 1, 1);
+    if (!IS_QUANTIZED(T_t)) COMBINE(T_wide_t_v, MIN, min_of, 1, 1);
     if (RUNS(2) && LEADS) {
         T_t_v chosen_2;
-        if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+        if (IS_QUANTIZED(T_t)) {
             const T_t_v value = FROM_CODE(T_t_v, min_code);
             const T_t_v chosen = OPT_rescales_1 ? SATURATE(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
             chosen_2 = SELECT(T_t_v, min_code == 2147483647, SPLAT(T_t_v, SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
@@ -263,7 +263,7 @@ INLINE void reduce_min_general_at(
     const Point p
 ) {
     T_t chosen_3;
-    if ((IS(T_t, qu8) || IS(T_t, qi8) || IS(T_t, qi16))) {
+    if (IS_QUANTIZED(T_t)) {
         i32 min_code = HIGHEST(i32);
         for (ix k = 0; k < g->N; k++) {
             const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);

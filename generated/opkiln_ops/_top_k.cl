@@ -329,10 +329,10 @@ INLINE void top_k_2_stencil_at(
         truth chosen;
         if (OPT_largest) {
             const truth test_3 = last < rival;
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_3 : test_3 || (isnan_of && !isnan_of_2);
+            chosen = !IS_FLOAT(T_t) ? test_3 : test_3 || (isnan_of && !isnan_of_2);
         } else {
             const truth test_4 = rival < last;
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_4 : test_4 || (isnan_of_2 && !isnan_of);
+            chosen = !IS_FLOAT(T_t) ? test_4 : test_4 || (isnan_of_2 && !isnan_of);
         }
         found = more <= min_of && !chosen ? more : found;
     }
@@ -351,10 +351,10 @@ INLINE void top_k_2_stencil_at(
     truth overtakes;
     if (OPT_largest) {
         const truth test_7 = chosen_2 < chosen_3;
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_7 : test_7 || (isnan_of_3 && !isnan_of_4);
+        overtakes = !IS_FLOAT(T_t) ? test_7 : test_7 || (isnan_of_3 && !isnan_of_4);
     } else {
         const truth test_8 = chosen_3 < chosen_2;
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_8 : test_8 || (isnan_of_4 && !isnan_of_3);
+        overtakes = !IS_FLOAT(T_t) ? test_8 : test_8 || (isnan_of_4 && !isnan_of_3);
     }
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
@@ -456,10 +456,10 @@ INLINE void top_k_2_stencil_masked_at(
         truth_v chosen;
         if (OPT_largest) {
             const truth_v test_5 = MASK(T_wide_t_v, last < rival);
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_5 : test_5 | (isnan_of & !isnan_of_2);
+            chosen = !IS_FLOAT(T_t) ? test_5 : test_5 | (isnan_of & !isnan_of_2);
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, rival < last);
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_6 : test_6 | (isnan_of_2 & !isnan_of);
+            chosen = !IS_FLOAT(T_t) ? test_6 : test_6 | (isnan_of_2 & !isnan_of);
         }
         found = (more <= min_of) & !chosen ? more : found;
     }
@@ -488,10 +488,10 @@ INLINE void top_k_2_stencil_masked_at(
     truth_v overtakes;
     if (OPT_largest) {
         const truth_v test_11 = MASK(T_wide_t_v, chosen_2 < chosen_3);
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_11 : test_11 | (isnan_of_3 & !isnan_of_4);
+        overtakes = !IS_FLOAT(T_t) ? test_11 : test_11 | (isnan_of_3 & !isnan_of_4);
     } else {
         const truth_v test_12 = MASK(T_wide_t_v, chosen_3 < chosen_2);
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_12 : test_12 | (isnan_of_4 & !isnan_of_3);
+        overtakes = !IS_FLOAT(T_t) ? test_12 : test_12 | (isnan_of_4 & !isnan_of_3);
     }
     const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
@@ -628,10 +628,10 @@ INLINE void top_k_2_general_at(
         truth chosen;
         if (OPT_largest) {
             const truth test_3 = last < rival;
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_3 : test_3 || (isnan_of && !isnan_of_2);
+            chosen = !IS_FLOAT(T_t) ? test_3 : test_3 || (isnan_of && !isnan_of_2);
         } else {
             const truth test_4 = rival < last;
-            chosen = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_4 : test_4 || (isnan_of_2 && !isnan_of);
+            chosen = !IS_FLOAT(T_t) ? test_4 : test_4 || (isnan_of_2 && !isnan_of);
         }
         found = more <= min_of && !chosen ? more : found;
     }
@@ -660,10 +660,10 @@ INLINE void top_k_2_general_at(
     truth overtakes;
     if (OPT_largest) {
         const truth test_7 = chosen_2 < chosen_3;
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_7 : test_7 || (isnan_of_3 && !isnan_of_4);
+        overtakes = !IS_FLOAT(T_t) ? test_7 : test_7 || (isnan_of_3 && !isnan_of_4);
     } else {
         const truth test_8 = chosen_3 < chosen_2;
-        overtakes = !(IS(T_t, f16) || IS(T_t, bf16) || IS(T_t, f32) || IS(T_t, f64)) ? test_8 : test_8 || (isnan_of_4 && !isnan_of_3);
+        overtakes = !IS_FLOAT(T_t) ? test_8 : test_8 || (isnan_of_4 && !isnan_of_3);
     }
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);

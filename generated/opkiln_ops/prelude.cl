@@ -231,6 +231,10 @@ typedef VECTOR(int) truth_v;
 #define COLUMN_10(c0, c1, c2, c3, c4, c5, c6, c7, c8, c9, c10) c10
 #define HIGHEST(t) PICK(COLUMN_10, t)
 #define IS(t, other) (NUMBER(t) == NUMBER(other))
+#define IS_FLOAT(t) (IS(t, f16) || IS(t, bf16) || IS(t, f32) || IS(t, f64))
+#define IS_INTEGER(t) (IS(t, i8) || IS(t, i16) || IS(t, i32) || IS(t, i64) || IS(t, u8) || IS(t, u16) || IS(t, u32) || IS(t, u64))
+#define IS_UNSIGNED(t) (IS(t, u8) || IS(t, u16) || IS(t, u32) || IS(t, u64))
+#define IS_QUANTIZED(t) (IS(t, qu8) || IS(t, qi8) || IS(t, qi16))
 #define LANES(t) CAT(t, _v)
 // The scalar type `s` at the width of `t`.
 #define LIKE(t, s) CAT(LIKE_, WIDTH(t))(s)
@@ -244,6 +248,13 @@ typedef VECTOR(int) truth_v;
 #else
 #define ix i64
 #define ix_v i64_v
+#endif
+
+// A position in a buffer. A CPU steps through a loop's positions fastest if they are as wide as its pointers.
+#if GPU
+typedef ix Offset;
+#else
+typedef long Offset;
 #endif
 
 #define AS(t, v) CAT(as_, C_TYPE(t))(v)
@@ -876,7 +887,6 @@ INLINE i32_v nearest_v(f32_v v) { return AS(i32_v, (v != v ? (f32_v)0 : v) + ROU
 #endif
 
 INLINE f32 dequantize(i32 code, f32 scale, i32 zero_point) {
-    if (X86) return CAST(f32, code - zero_point) * scale;
     return (AS(f32, code + ROUNDER_BITS) - (ROUNDER + zero_point)) * scale;
 }
 
@@ -893,7 +903,6 @@ INLINE i32 quantize_f32(f32 v, f32 scale, i32 zero_point, i32 low, i32 high) {
 #endif
 }
 INLINE f32_v dequantize_v(i32_v code, f32 scale, i32 zero_point) {
-    if (X86) return CAST(f32_v, code - zero_point) * scale;
     return (AS(f32_v, code + ROUNDER_BITS) - (ROUNDER + zero_point)) * scale;
 }
 
@@ -1077,7 +1086,8 @@ INLINE ix_v quotient_MANY(ix_v a, const Divisor by) {
 // Takes one axis's coordinate off a tile's number.
 INLINE ix peel(ix *number, const Divisor count) {
 #if INDEX == 32
-    const ix rest = (mul_hi((u32)*number, (u32)count.multiplier) + (u32)*number) >> count.shift;
+    const u32 n = *number, high = GPU ? mul_hi(n, (u32)count.multiplier) : (u64)n * (u32)count.multiplier >> 32;
+    const ix rest = (high + n) >> count.shift;
 #else
     const ix rest = (u64)*number / (u64)count.value;
 #endif
@@ -1258,7 +1268,7 @@ INLINE u8_v gather_8(__global const u8 *buffer, ix_v at, truth_v mask, const Rea
     return pick_lanes_8(buffer, at, mask);
 }
 
-INLINE u8_v read_whole_8(__global const u8 *buffer, ix at, ix step) {
+INLINE u8_v read_whole_8(__global const u8 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
         if (AHEAD && (AHEAD < 1024 || VEC * 8 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
@@ -1269,32 +1279,32 @@ INLINE u8_v read_whole_8(__global const u8 *buffer, ix at, ix step) {
     return (u8_v)(load_8(buffer + at).even, load_8(buffer + at + (VEC - 1)).odd);
 #else
     if (!ACROSS && step == 0) return (u8_v)buffer[at];
-    return GPU ? pick_lanes_8(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_8(buffer + at, step);
+    return GPU ? pick_lanes_8(buffer, (ix)at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_8(buffer + at, step);
 #endif
 }
 
-INLINE u8_v read_if_8(__global const u8 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
+INLINE u8_v read_if_8(__global const u8 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u8_v)buffer[at] : (u8_v)0;
     if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u8_v, mask, read_whole_8(buffer, at, step), (u8_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_8(buffer, at, step);
-    return pick_lanes_8(buffer, at + CAST(ix_v, LANE) * step, mask);
+    return pick_lanes_8(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 }
 
-INLINE u8_v read_8(__global const u8 *buffer, ix at, ix step, int live, const Reach reach) {
+INLINE u8_v read_8(__global const u8 *buffer, Offset at, ix step, int live, const Reach reach) {
     return live == VEC ? read_whole_8(buffer, at, step) : read_if_8(buffer, at, step, LIVE_LANES, reach);
 }
 
-INLINE u8_v read_when_8(__global const u8 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+INLINE u8_v read_when_8(__global const u8 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
 #ifdef load_when_8
     if (STEP == 1 && live == VEC) return load_when_8(test, buffer + at);
 #endif
     return test ? read_8(buffer, at, step, live, reach) : (u8_v)0;
 }
 
-RARE void write_lanes_8(__global u8 *buffer, ix at, ix step, int live, u8_v value) {
+RARE void write_lanes_8(__global u8 *buffer, Offset at, ix step, int live, u8_v value) {
     const BY_LANE(u8) values = {value};
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
@@ -1319,7 +1329,7 @@ INLINE void write_whole_8(__global u8 *to, u8_v value) {
     store_8(value, to);
 }
 
-INLINE void write_8(__global u8 *buffer, ix at, ix step, int live, u8_v value) {
+INLINE void write_8(__global u8 *buffer, Offset at, ix step, int live, u8_v value) {
     const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
     if (dense && live == VEC) write_whole_8(buffer + at, value);
     else if (dense && !GPU) write_first_8(buffer + at, live, value);
@@ -1380,7 +1390,7 @@ INLINE u16_v gather_16(__global const u16 *buffer, ix_v at, truth_v mask, const 
     return pick_lanes_16(buffer, at, mask);
 }
 
-INLINE u16_v read_whole_16(__global const u16 *buffer, ix at, ix step) {
+INLINE u16_v read_whole_16(__global const u16 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
         if (AHEAD && (AHEAD < 1024 || VEC * 16 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
@@ -1391,32 +1401,32 @@ INLINE u16_v read_whole_16(__global const u16 *buffer, ix at, ix step) {
     return (u16_v)(load_16(buffer + at).even, load_16(buffer + at + (VEC - 1)).odd);
 #else
     if (!ACROSS && step == 0) return (u16_v)buffer[at];
-    return GPU ? pick_lanes_16(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_16(buffer + at, step);
+    return GPU ? pick_lanes_16(buffer, (ix)at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_16(buffer + at, step);
 #endif
 }
 
-INLINE u16_v read_if_16(__global const u16 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
+INLINE u16_v read_if_16(__global const u16 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u16_v)buffer[at] : (u16_v)0;
     if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u16_v, mask, read_whole_16(buffer, at, step), (u16_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_16(buffer, at, step);
-    return pick_lanes_16(buffer, at + CAST(ix_v, LANE) * step, mask);
+    return pick_lanes_16(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 }
 
-INLINE u16_v read_16(__global const u16 *buffer, ix at, ix step, int live, const Reach reach) {
+INLINE u16_v read_16(__global const u16 *buffer, Offset at, ix step, int live, const Reach reach) {
     return live == VEC ? read_whole_16(buffer, at, step) : read_if_16(buffer, at, step, LIVE_LANES, reach);
 }
 
-INLINE u16_v read_when_16(__global const u16 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+INLINE u16_v read_when_16(__global const u16 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
 #ifdef load_when_16
     if (STEP == 1 && live == VEC) return load_when_16(test, buffer + at);
 #endif
     return test ? read_16(buffer, at, step, live, reach) : (u16_v)0;
 }
 
-RARE void write_lanes_16(__global u16 *buffer, ix at, ix step, int live, u16_v value) {
+RARE void write_lanes_16(__global u16 *buffer, Offset at, ix step, int live, u16_v value) {
     const BY_LANE(u16) values = {value};
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
@@ -1441,7 +1451,7 @@ INLINE void write_whole_16(__global u16 *to, u16_v value) {
     store_16(value, to);
 }
 
-INLINE void write_16(__global u16 *buffer, ix at, ix step, int live, u16_v value) {
+INLINE void write_16(__global u16 *buffer, Offset at, ix step, int live, u16_v value) {
     const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
     if (dense && live == VEC) write_whole_16(buffer + at, value);
     else if (dense && !GPU) write_first_16(buffer + at, live, value);
@@ -1492,7 +1502,7 @@ INLINE u32_v gather_32(__global const u32 *buffer, ix_v at, truth_v mask, const 
     return pick_lanes_32(buffer, at, mask);
 }
 
-INLINE u32_v read_whole_32(__global const u32 *buffer, ix at, ix step) {
+INLINE u32_v read_whole_32(__global const u32 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
         if (AHEAD && (AHEAD < 1024 || VEC * 32 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
@@ -1503,32 +1513,32 @@ INLINE u32_v read_whole_32(__global const u32 *buffer, ix at, ix step) {
     return (u32_v)(load_32(buffer + at).even, load_32(buffer + at + (VEC - 1)).odd);
 #else
     if (!ACROSS && step == 0) return (u32_v)buffer[at];
-    return GPU ? pick_lanes_32(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_32(buffer + at, step);
+    return GPU ? pick_lanes_32(buffer, (ix)at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_32(buffer + at, step);
 #endif
 }
 
-INLINE u32_v read_if_32(__global const u32 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
+INLINE u32_v read_if_32(__global const u32 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u32_v)buffer[at] : (u32_v)0;
     if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u32_v, mask, read_whole_32(buffer, at, step), (u32_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_32(buffer, at, step);
-    return pick_lanes_32(buffer, at + CAST(ix_v, LANE) * step, mask);
+    return pick_lanes_32(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 }
 
-INLINE u32_v read_32(__global const u32 *buffer, ix at, ix step, int live, const Reach reach) {
+INLINE u32_v read_32(__global const u32 *buffer, Offset at, ix step, int live, const Reach reach) {
     return live == VEC ? read_whole_32(buffer, at, step) : read_if_32(buffer, at, step, LIVE_LANES, reach);
 }
 
-INLINE u32_v read_when_32(__global const u32 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+INLINE u32_v read_when_32(__global const u32 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
 #ifdef load_when_32
     if (STEP == 1 && live == VEC) return load_when_32(test, buffer + at);
 #endif
     return test ? read_32(buffer, at, step, live, reach) : (u32_v)0;
 }
 
-RARE void write_lanes_32(__global u32 *buffer, ix at, ix step, int live, u32_v value) {
+RARE void write_lanes_32(__global u32 *buffer, Offset at, ix step, int live, u32_v value) {
     const BY_LANE(u32) values = {value};
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
@@ -1553,7 +1563,7 @@ INLINE void write_whole_32(__global u32 *to, u32_v value) {
     store_32(value, to);
 }
 
-INLINE void write_32(__global u32 *buffer, ix at, ix step, int live, u32_v value) {
+INLINE void write_32(__global u32 *buffer, Offset at, ix step, int live, u32_v value) {
     const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
     if (dense && live == VEC) write_whole_32(buffer + at, value);
     else if (dense && !GPU) write_first_32(buffer + at, live, value);
@@ -1595,7 +1605,7 @@ INLINE u64_v gather_64(__global const u64 *buffer, ix_v at, truth_v mask, const 
     return pick_lanes_64(buffer, at, mask);
 }
 
-INLINE u64_v read_whole_64(__global const u64 *buffer, ix at, ix step) {
+INLINE u64_v read_whole_64(__global const u64 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
         if (AHEAD && (AHEAD < 1024 || VEC * 64 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
@@ -1606,32 +1616,32 @@ INLINE u64_v read_whole_64(__global const u64 *buffer, ix at, ix step) {
     return (u64_v)(load_64(buffer + at).even, load_64(buffer + at + (VEC - 1)).odd);
 #else
     if (!ACROSS && step == 0) return (u64_v)buffer[at];
-    return GPU ? pick_lanes_64(buffer, at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_64(buffer + at, step);
+    return GPU ? pick_lanes_64(buffer, (ix)at + CAST(ix_v, LANE) * step, SPLAT(truth_v, true)) : stride_through_64(buffer + at, step);
 #endif
 }
 
-INLINE u64_v read_if_64(__global const u64 *buffer, ix at, ix step, truth_v mask, const Reach reach) {
+INLINE u64_v read_if_64(__global const u64 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
     if (VEC == 1) return FIRST(mask) ? (u64_v)buffer[at] : (u64_v)0;
     if (!GPU && STEP) step = STEP;
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
         return SELECT(u64_v, mask, read_whole_64(buffer, at, step), (u64_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_64(buffer, at, step);
-    return pick_lanes_64(buffer, at + CAST(ix_v, LANE) * step, mask);
+    return pick_lanes_64(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 }
 
-INLINE u64_v read_64(__global const u64 *buffer, ix at, ix step, int live, const Reach reach) {
+INLINE u64_v read_64(__global const u64 *buffer, Offset at, ix step, int live, const Reach reach) {
     return live == VEC ? read_whole_64(buffer, at, step) : read_if_64(buffer, at, step, LIVE_LANES, reach);
 }
 
-INLINE u64_v read_when_64(__global const u64 *buffer, ix at, ix step, bool test, int live, const Reach reach) {
+INLINE u64_v read_when_64(__global const u64 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
 #ifdef load_when_64
     if (STEP == 1 && live == VEC) return load_when_64(test, buffer + at);
 #endif
     return test ? read_64(buffer, at, step, live, reach) : (u64_v)0;
 }
 
-RARE void write_lanes_64(__global u64 *buffer, ix at, ix step, int live, u64_v value) {
+RARE void write_lanes_64(__global u64 *buffer, Offset at, ix step, int live, u64_v value) {
     const BY_LANE(u64) values = {value};
     UNROLL for (int lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
 }
@@ -1656,7 +1666,7 @@ INLINE void write_whole_64(__global u64 *to, u64_v value) {
     store_64(value, to);
 }
 
-INLINE void write_64(__global u64 *buffer, ix at, ix step, int live, u64_v value) {
+INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v value) {
     const bool dense = VEC == 1 || STEP || (!ACROSS && step == 1 && (!GPU || at % VEC == 0));
     if (dense && live == VEC) write_whole_64(buffer + at, value);
     else if (dense && !GPU) write_first_64(buffer + at, live, value);
@@ -1889,7 +1899,7 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
 #define ALIGN_TO(form)
 #endif
 // The distance between a shared loop's elements, which is a constant where STEP says so.
-#define STRIDE(step) (STEP ? STEP : (step))
+#define STRIDE(step) (Offset)(STEP ? STEP : (step))
 
 #define HOLD(t, values) t values[HELD ? HELD : 1]
 #define KEEP(values, value) values[slot] = value

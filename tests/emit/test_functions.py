@@ -30,8 +30,9 @@ def results(request, arguments):
     stores = "\n".join(f"y_{name}[n] = {name}(x[n])" for name in NAMES)
     op = opkiln.compile(f"op each(x: f32[N]) -> ({outputs}) {{\nfor n in N {{\n{stores}\n}}\n}}\n").each
     kernel = request.param
-    steered = steer(op, Steering(gpu=False, kernels=frozenset({f"{kernel}_cpu"})))
-    assert [each.name.removesuffix("_cpu") for each in steered.plan(arguments).kernels] == [kernel]
+    form = "_gpu" if opkiln.device().kind == "gpu" else "_cpu"
+    steered = steer(op, Steering(kernels=frozenset({kernel + form})))
+    assert [each.name.removesuffix(form) for each in steered.plan(arguments).kernels] == [kernel]
     return dict(zip(NAMES, steered(arguments), strict=True))
 
 

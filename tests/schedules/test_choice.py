@@ -53,6 +53,42 @@ def test_usual_calls_get_their_schedule(name, gpu):
     assert all("-DINDEX=32" in kernel.options and not kernel.may_fault for kernel in plan.kernels)
 
 
+def options(plan):
+    return dict(option[2:].split("=") for option in plan.kernels[-1].options)
+
+
+def quantized(*shape):
+    return dense(*shape, dtype="qu8")._replace(scale=0.1, zero_point=3)
+
+
+@either_form
+def test_only_a_costly_function_of_many_bytes_is_looked_up(gpu):
+    scale = {"out_scale": 0.01, "out_zero_point": 128}
+    assert schedules(planned(ops.tanh, gpu, quantized(512, 512), **scale)) == ["lookup"]
+    assert schedules(planned(ops.tanh, gpu, quantized(8, 8), **scale)) == ["map"]
+    assert schedules(planned(ops.tanh, gpu, dense(512, 512, dtype="f16"))) == ["map"]
+    assert schedules(planned(ops.relu, gpu, quantized(512, 512), **scale)) == ["map"]
+
+
+def test_a_gpu_treats_short_and_unaligned_rows_apart():
+    assert schedules(planned(ops.softmax, True, dense(4096, 7))) == ["short_rows"]
+    aligned, ragged = (options(planned(ops.softmax, True, dense(512, n, dtype="f16"))) for n in (20000, 20001))
+    assert (aligned["VEC"], aligned["STEP"], aligned["RAGGED"]) == ("8", "1", "0")
+    assert (ragged["VEC"], ragged["STEP"], ragged["RAGGED"]) == ("8", "1", "1")
+
+
+@either_form
+def test_a_pass_that_the_type_does_not_need_is_not_launched(gpu):
+    assert schedules(planned(ops.log_softmax, gpu, dense(1 << 24))) == ["split"] * 3
+    assert schedules(planned(ops.reduce_max, gpu, dense(1 << 24))) == ["split"] * 2
+
+
+def test_a_cpus_lanes_share_a_channels_factor_where_they_can():
+    statistics = {"mean": dense(64), "var": dense(64)}
+    planes, pixels = (planned(ops.batch_norm, False, dense(8, 64, 64, 64), **statistics, axis=axis) for axis in (1, 3))
+    assert ["masked" in plan.kernels[0].name for plan in (planes, pixels)] == [False, True]
+
+
 @either_form
 def test_fused_ops_are_one_kernel_with_no_workspace(gpu):
     x, row = dense(4096, 1024), dense(1024)

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from opkiln.ir.types import INT, STORABLE, Scalar, Type, instantiations, variable
+from opkiln.ir.types import CLASSES, INT, STORABLE, Scalar, Type, instantiations, variable
 from opkiln.kernel.names import spelled
 
 _SIZES = {8: "char", 16: "short", 32: "int", 64: "long"}
+# The prelude's tests for several types, widest first. `int` and `i64` have one tag.
+KINDS = {
+    "IS_FLOAT": CLASSES["float"],
+    "IS_INTEGER": (*CLASSES["integer"], Scalar.INT),
+    "IS_UNSIGNED": tuple(each for each in CLASSES["integer"] if not each.signed),
+    "IS_QUANTIZED": CLASSES["quantized"],
+}
 
 
 def tag(scalar: Scalar) -> str:
@@ -125,13 +132,25 @@ def instantiated(type_: Type, among: Collection[Scalar]) -> list[str]:
     tests = [
         [
             *(is_among(option, [each]) for option, each in zip(options, others, strict=True)),
-            is_among(last_option, lasts),
+            is_among(last_option, lasts, type_.variables[-1].domain),
         ]
         for others, lasts in groups.items()
     ]
     return [f"({' && '.join(parts)})" if options else parts[0] for parts in tests]
 
 
-def is_among(name: str, scalars: list[Scalar]) -> str:
-    tests = [f"IS({name}, {each})" for each in dict.fromkeys(map(tag, scalars))]
+def is_among(name: str, scalars: Collection[Scalar], possible: Collection[Scalar] = ()) -> str:
+    """A test on the type of this name. If its `possible` types are given, whole kinds of them are tested at once."""
+    tests, left = [], [each for each in Scalar if each in scalars]
+    for macro, members in KINDS.items():
+        covered = [each for each in members if each in possible]
+        if len(covered) > 1 and set(covered) <= set(left):
+            tests.append(f"{macro}({name})")
+            left = [each for each in left if each not in covered]
+    tests += [f"IS({name}, {each})" for each in dict.fromkeys(map(tag, left))]
     return tests[0] if len(tests) == 1 else f"({' || '.join(tests)})"
+
+
+def kind_tests() -> dict[str, str]:
+    """The body of each of the `KINDS`' macros, for a type `t`."""
+    return {macro: is_among("t", members) for macro, members in KINDS.items()}

@@ -43,6 +43,7 @@ OPENCL = Dialect(
     opencl_expressions.Printer,
     {
         "types": c_types.rows(),
+        "kinds": c_types.kind_tests(),
         "typed_operations": opencl_expressions.TYPED_OPERATIONS,
         "own_functions": opencl_expressions.OWN_FUNCTIONS,
     },
@@ -72,7 +73,7 @@ GLES = Dialect(
     ),
     glsl_types.GlslTypeNames,
     glsl_expressions.Printer,
-    {"types": glsl_types.rows()},
+    {"types": glsl_types.rows(), "kinds": c_types.kind_tests()},
     f"""{_C_KEYWORDS} {_TEXTURES}
     active attribute buffer cast centroid class coherent common discard external filter fixed flat highp in inout input
     interface invariant layout lowp mediump namespace noinline noperspective out output packed partition patch precise

@@ -26,10 +26,10 @@ _LOCALS = """
     g p geometry nest live interior team due slot status token workspace tile start stop row rows group part parts
     size teams item member number first stride scratch corner width height along values round lane column columns
     left top block next at own vectors whole staged turn length table code codes layer
-    Geometry Nest Point Form Box Reach Divisor Slot Team Stack ix
+    Geometry Nest Point Form Box Reach Divisor Slot Team Stack Offset ix
 """
 # Of those, the ones that a routine's own variables could hide.
-_IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point Team ix"
+_IN_ROUTINES = "g p nest live interior team due slot status token Geometry Point Team Offset ix"
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Printer(CLikePrinter):
                 plain = node.type in (TRUTH, STRING)
                 return (f"OPT_{spelled(name)}", ATOM) if plain else (f"({self._type(node)})OPT_{spelled(name)}", UNARY)
             case TypeTest(subject=subject, among=among):
-                return is_among(self._types(subject), [each for each in Scalar if each in among]), ATOM
+                return is_among(self._types(subject), among, subject.scalars), ATOM
             case Splat(value=value):
                 return self._call("SPLAT", self._type(node), value)
         return super()._text(node)

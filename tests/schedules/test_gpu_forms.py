@@ -1,0 +1,103 @@
+"""The shortcuts that only GPU forms take, at the sizes and offsets where each could go wrong."""
+
+import numpy as np
+import pytest
+
+import opkiln
+from opkiln_runtime.steering import Steering, steer
+
+specs = opkiln.compile("""
+op below_top(x: i16[M, N]) -> (y: i16[M, N]) {
+    for m in M, n in N { y[m, n] = max(x[m, k] for k in N) - x[m, n] }
+}
+
+op first_top(x: i16[M, N]) -> (y: i64[M]) {
+    for m in M { y[m] = argmax(x[m, k] for k in N) }
+}
+
+op sparse_sum(x: f32[R, C]) -> (y: f32[C]) {
+    for c in C { y[c] = sum(x[r, c] for r in R if r % 8 != 7) }
+}
+
+op swapped<T: u8 | u16>(x: T[M, N]) -> (y: T[N, M]) {
+    for n in N, m in M { y[n, m] = x[m, n] }
+}
+
+op neighbours(x: i32[P, H, W, C]) -> (y: i32[P, H, W, C]) {
+    for p in P, i in H, j in W, c in C { y[p, i, j, c] = (x[p + 1, i, j, c] ?? 7) - (x[p, i // 2, j - 1, c] ?? 0) }
+}
+
+op coded(x: f32[N]) -> (y: qi8[N]) {
+    y = x
+}
+""")
+
+
+def pinned(op, schedule, **knobs):
+    kernel = f"{op.definition.name}_{schedule}_gpu"
+    steered = steer(op, Steering(True, frozenset({kernel}), {(kernel, name): value for name, value in knobs.items()}))
+
+    def call(*arguments, **named):
+        assert [each.name for each in steered.plan(*arguments, **named).kernels] == [kernel]
+        return steered(*arguments, **named)
+
+    return call
+
+
+def numbers(*shape, dtype=np.int16, most=1000):
+    return np.random.default_rng(shape).integers(0, most, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("rows", [2, 127, 129])
+@pytest.mark.parametrize("length", [5, 8])
+def test_short_rows_reach_their_places(rows, length):
+    x = numbers(rows, length)
+    np.testing.assert_array_equal(pinned(specs.below_top, "short_rows")(x), x.max(1, keepdims=True) - x)
+
+
+@pytest.mark.parametrize("length", [3, 9, 17, 1031])
+def test_the_ends_of_ragged_rows_count(length):
+    x = numbers(16, length)
+    x[:8, 0], x[8:, -1] = 2000, 2000
+    call = pinned(specs.below_top, "row", VEC=8, HELD=0, GROUP=64, TEAM=4)
+    np.testing.assert_array_equal(call(x), 2000 - x)
+
+
+def test_the_first_of_equals_wins_in_a_ragged_row():
+    x = np.zeros((41, 41), np.int16)
+    x[np.triu_indices(41)] = 1
+    np.testing.assert_array_equal(pinned(specs.first_top, "row", VEC=8, GROUP=64, TEAM=2)(x), np.arange(41))
+
+
+def test_a_filtered_sum_stays_accurate_when_it_skips_every_last_round():
+    x = np.ones((8000, 1), np.float32)
+    x[0] = 2**24
+    (total,) = pinned(specs.sparse_sum, "column", VEC=1, GROUP=64, TEAM=1)(x)
+    assert abs(total - (2**24 + 6999)) <= 64
+
+
+@pytest.mark.parametrize(("dtype", "tile"), [(np.uint8, 64), (np.uint16, 128)])
+def test_stacked_rows_are_transposed(dtype, tile):
+    call = pinned(specs.swapped, "transpose", VEC=8, TILE=tile, STEP=0, RAGGED=1)
+    for shape in [(128, 256), (131, 70), (2, 9)]:
+        x = numbers(*shape, dtype=dtype, most=256)
+        np.testing.assert_array_equal(call(x), x.T)
+
+
+@pytest.mark.parametrize("planes", [4, 8])
+def test_layers_meet_the_border(planes):
+    x = numbers(planes, 5, 6, 8, dtype=np.int32)
+    expected = np.concatenate([x[1:], np.full_like(x[:1], 7)])
+    expected[:, :, 1:] -= x[:, np.arange(5) // 2, :-1]
+    np.testing.assert_array_equal(pinned(specs.neighbours, "map", LAYERS=4, ACROSS=0)(x), expected)
+
+
+@pytest.mark.parametrize("scale", [0.1, 3.0, 3e-37, 7e-20, 5e19, 1e36])
+def test_quantizing_rounds_as_a_division_does(scale):
+    scale = np.float32(scale)
+    halves = np.arange(-140, 140, 0.5, dtype=np.float32) * scale
+    x = np.concatenate([halves, np.nextafter(halves, np.inf), np.float32([np.nan, np.inf, -np.inf, 3e38] * 4)])
+    with np.errstate(over="ignore"):
+        expected = np.clip(np.rint(np.nan_to_num(x / scale)), -125, 130) - 3
+    codes = pinned(specs.coded, "map")(opkiln.device().tensor(x), out_scale=scale, out_zero_point=-3).numpy()
+    np.testing.assert_array_equal(codes, expected)
