@@ -12,7 +12,7 @@
 // and with the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
-#if BUILD_argmin_row || BUILD_argmin_column
+#if BUILD_argmin_split_row || BUILD_argmin_row || BUILD_argmin_split_column || BUILD_argmin_column
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -25,10 +25,10 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, x_at;
     Box my_interior;
     Reach x_reach, y_reach;
-    ix host_2, N, x_per_k;
+    ix last_times_N_minus_one, N, x_per_k;
 } Geometry;
 
-#if BUILD_argmin_row
+#if BUILD_argmin_split_row || BUILD_argmin_row
 #define HELD_READS (GPU && HELD)
 INLINE void argmin_row_at(
     const Geometry *g, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token,
@@ -40,7 +40,7 @@ INLINE void argmin_row_at(
     ix_v argmin_of_so_far = SPLAT(ix_v, -1);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N, {
-            const ix_v sum = g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * LANES_FROM(k);
+            const ix_v sum = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * LANES_FROM(k);
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->N)));
             CONSIDER(T_wide_t_v, MIN, argmin_of_best, argmin_of_so_far, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), LANES_FROM(k), DUE_LANES);
         })
@@ -51,8 +51,42 @@ INLINE void argmin_row_at(
     COMBINE_BEST(T_wide_t, MIN, argmin_of_top, argmin_of, 0, 0);
     if (RUNS(1) && LEADS) {
         REPORT(interior ? 0 : MAX(i32, SCALAR(i32, g->host), 0));
-        SET(i64, y, AT(g->y_at), CAST(i64, g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmin_of));
+        SET(i64, y, AT(g->y_at), CAST(i64, g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmin_of));
     }
+}
+#endif
+
+#if BUILD_argmin_split_row
+// Few long rows, each cut into parts.
+ENTRY(argmin_split_row)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // A team's members are neighbours, as the elements of its row are.
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    argmin_row_at(g, x, y, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
+        const int live = VEC;
+        argmin_row_at(g, x, y, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -87,7 +121,7 @@ ENTRY(argmin_row)(const Geometry geometry, __global const T_t *restrict x, __glo
 }
 #endif
 
-#if BUILD_argmin_column
+#if BUILD_argmin_split_column || BUILD_argmin_column
 #define HELD_READS HELD
 INLINE void argmin_column_at(
     const Geometry *g, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token,
@@ -98,7 +132,7 @@ INLINE void argmin_column_at(
     ix_v argmin_of = SPLAT(ix_v, -1);
     if (RUNS(0)) {
         EACH_STEP(k, g->N, {
-            const ix sum = g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * k;
+            const ix sum = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * k;
             const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at), (interior || 0 <= sum) && (interior || sum < g->N));
             CONSIDER(T_wide_t_v, MIN, argmin_of_best, argmin_of, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(ix_v, k), SPLAT(truth_v, due));
         })
@@ -106,8 +140,42 @@ INLINE void argmin_column_at(
     COMBINE_BEST(T_wide_t_v, MIN, argmin_of_best, argmin_of, 0, 0);
     if (RUNS(1) && LEADS) {
         REPORT(interior ? 0 : MAX(i32, SCALAR(i32, g->host), 0));
-        WRITE(i64_v, y, AT(g->y_at), STEP_OF(g->y_at), CAST(i64_v, g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmin_of));
+        WRITE(i64_v, y, AT(g->y_at), STEP_OF(g->y_at), CAST(i64_v, g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmin_of));
     }
+}
+#endif
+
+#if BUILD_argmin_split_column
+// Few long columns, each cut into parts.
+ENTRY(argmin_split_column)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // Neighbours belong to different teams, and read neighbouring columns.
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    argmin_column_at(g, x, y, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        argmin_column_at(g, x, y, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -157,7 +225,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix host_2, N, x_per_k;
+    ix last_times_N_minus_one, N, x_per_k;
 } Geometry;
 
 #if BUILD_argmin_general
@@ -168,12 +236,12 @@ INLINE void argmin_general_at(
     T_wide_t argmin_of_best = HIGHEST(T_wide_t);
     ix argmin_of = -1;
     for (ix k = 0; k < g->N; k++) {
-        const ix sum = g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * k;
+        const ix sum = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * k;
         const T_t x_read = 0 <= sum && sum < g->N ? ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k) : (T_t)0;
         CONSIDER(T_wide_t, MIN, argmin_of_best, argmin_of, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), k, 1);
     }
     REPORT(MAX(i32, SCALAR(i32, g->host), 0));
-    SET(i64, y, AT(g->y_at), CAST(i64, g->host_2 + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmin_of));
+    SET(i64, y, AT(g->y_at), CAST(i64, g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmin_of));
 }
 #endif
 

@@ -45,6 +45,12 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, *K, *B))[0]
     window_extent = call.window((*A, *K, *B))[1]
+    few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(K) * math.prod(B)
+    part = math.prod(A) * math.prod(K) * math.prod(B)
+    few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A)) * (1 - 2 * planning.convert(last, "int"))) > 1 and (part * N >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
+    most_parts = max(min(N // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"argmin_split_row_{form_name}", few_rows) or call.wants(f"argmin_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * part * 16,), (0,), (0,))
+    call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
@@ -59,76 +65,156 @@ def plan(call: Call) -> None:
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, *K, *B), y.strides, y.offset))
             values = (planning.convert(last, "int") * (N - 1), N, planning.at(x.strides, len(A)) * (1 - 2 * planning.convert(last, "int")))
-            part = planning.convert(last, "int") * (N - 1)
-            part_2 = 1 - 2 * planning.convert(last, "int")
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((part, part), planning.span_mul((part_2, part_2), (0, N - 1))), 0, N - 1, *planning.span_add((part, part), planning.span_mul((part_2, part_2), planning.span_add((0, N - 1), (-1, 1))))))
+            part_2 = planning.convert(last, "int") * (N - 1)
+            part_3 = 1 - 2 * planning.convert(last, "int")
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((part_2, part_2), planning.span_mul((part_3, part_3), (0, N - 1))), 0, N - 1, *planning.span_add((part_2, part_2), planning.span_mul((part_3, part_3), planning.span_add((0, N - 1), (-1, 1))))))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"argmin_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) * part_2 != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and (N if planning.BYTES[call.types["T"]] >= 4 else 1024) < N else 1) if target.gpu else 16 if N > 8 else 8)
+            vec = call.knob(f"argmin_split_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) * part_3 != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and (N if planning.BYTES[call.types["T"]] >= 4 else 1024) < N else 1) if target.gpu else 16 if N > 8 else 8)
             whole = planning.mod(N, vec) == 0 and planning.aligned(axes, x_at, 0, (), vec)
             share = 4 if N <= 16 else 8 * vec
-            group = call.knob(f"argmin_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), 128), 256 if N <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"argmin_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), group), group) if target.gpu else 1)
+            group = call.knob(f"argmin_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"argmin_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share) - 1), group), group) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = planning.at(x.strides, len(A)) * part_2 == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec))))
-            step = call.knob(f"argmin_row_{form_name}", "STEP", 1 if dense else 0)
-            index = call.knob(f"argmin_row_{form_name}", "INDEX", 32) if narrow else 64
+            dense = planning.at(x.strides, len(A)) * part_3 == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec))))
+            step = call.knob(f"argmin_split_row_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"argmin_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"argmin_row_{form_name}",
+                f"argmin_split_row_{form_name}",
                 legal=(
                     (group <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group, "the pinned TEAM is larger than the work-group"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or ragged or planning.mod(N, vec) == 0, "a row is no multiple of the pinned VEC"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (abs(planning.at(x.strides, len(A)) * part_2) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (abs(planning.at(x.strides, len(A)) * part_3) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or N >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (few_rows, "its loops are short, or enough to fill the device"),
+                ),
+            ):
+                parts = min(most_parts, max(N // 4096, 3))
+                stream = call.knob(f"argmin_split_row_{form_name}", "STREAM", 0)
+                groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
+                for phase in range(2):
+                    rank = call.knob(f"argmin_split_row_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"argmin_split_row_{form_name}",
+                        "split",
+                        {"BUILD_argmin_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        groups=groups * (parts if phase < 1 else 1),
+                        group_size=group,
+                        geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                        buffers=("x", "y", "$workspace"),
+                        faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
+                        may_fault=not planning.covers(my_interior, window_extent),
+                    )
+                return
+
+            vec_2 = call.knob(f"argmin_row_{form_name}", "VEC", (1 if planning.at(x.strides, len(A)) * part_3 != 1 else widest if planning.mod(N, widest) == 0 and planning.aligned(axes, x_at, 0, (), widest) else widest // 2 if N % 8 == 0 and planning.aligned(axes, x_at, 0, (), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (), widest) and (N if planning.BYTES[call.types["T"]] >= 4 else 1024) < N else 1) if target.gpu else 16 if N > 8 else 8)
+            whole_2 = planning.mod(N, vec_2) == 0 and planning.aligned(axes, x_at, 0, (), vec_2)
+            share_2 = 4 if N <= 16 else 8 * vec_2
+            group_2 = call.knob(f"argmin_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), 128), 256 if N <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"argmin_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.at(x.strides, len(A)) * part_3 == 1 and (not target.gpu or (whole_2 or (ragged_2 and planning.aligned(axes, planning.sub(x_at, x_at), 0, (), vec_2))))
+            step_2 = call.knob(f"argmin_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"argmin_row_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"argmin_row_{form_name}",
+                legal=(
+                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(N, vec_2) == 0, "a row is no multiple of the pinned VEC"),
+                ),
+                profitable=(
+                    (abs(planning.at(x.strides, len(A)) * part_3) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or N >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"argmin_row_{form_name}", "STREAM", 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 rank = call.knob(f"argmin_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"argmin_row_{form_name}",
                     "row",
-                    {"BUILD_argmin_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_argmin_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
-                    group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    group_size=group_2,
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
-            vec_2 = call.knob(f"argmin_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_2,), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_2 = call.knob(f"argmin_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_2 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_2,), vec_2) and planning.aligned(axes, y_at, 1, (), vec_2)))
-            step_2 = call.knob(f"argmin_column_{form_name}", "STEP", 1 if dense_2 else 0)
-            team_2 = call.knob(f"argmin_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
-            index_2 = call.knob(f"argmin_column_{form_name}", "INDEX", 32) if narrow else 64
+            vec_3 = call.knob(f"argmin_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_3,), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_3 = call.knob(f"argmin_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_3,), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            step_3 = call.knob(f"argmin_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
+            team_3 = call.knob(f"argmin_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
+            index_3 = call.knob(f"argmin_split_column_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"argmin_split_column_{form_name}",
+                legal=(
+                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
+                ),
+                profitable=(
+                    (few_columns, "its loops are short, or enough to fill the device"),
+                ),
+            ):
+                parts = min(most_parts, 32 * team_3 if target.gpu else 64)
+                run = vec_3 if target.gpu else 64 * vec_3
+                stream = call.knob(f"argmin_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], 8) >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and math.prod(window_extent) * 8 >= 12582912 else 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                for phase in range(2):
+                    rank = call.knob(f"argmin_split_column_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"argmin_split_column_{form_name}",
+                        "split",
+                        {"BUILD_argmin_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        groups=groups * (parts if phase < 1 else 1),
+                        group_size=group_3,
+                        geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                        buffers=("x", "y", "$workspace"),
+                        faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
+                        may_fault=not planning.covers(my_interior, window_extent),
+                    )
+                return
+
+            vec_4 = call.knob(f"argmin_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_3,), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_4 = call.knob(f"argmin_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * part_3,), vec_4) and planning.aligned(axes, y_at, 1, (), vec_4)))
+            step_4 = call.knob(f"argmin_column_{form_name}", "STEP", 1 if dense_4 else 0)
+            team_4 = call.knob(f"argmin_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
+            index_4 = call.knob(f"argmin_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"argmin_column_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_4 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
-                run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_2 * target.compute_units)), 1)
-                stream = call.knob(f"argmin_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(planning.BYTES[call.types["T"]], 8) >= 4 and planning.aligned(axes, y_at, 1, (), vec_2)) and math.prod(window_extent) * 8 >= 12582912 else 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
+                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
+                stream = call.knob(f"argmin_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], 8) >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and math.prod(window_extent) * 8 >= 12582912 else 0)
+                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 rank = call.knob(f"argmin_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"argmin_column_{form_name}",
                     "column",
-                    {"BUILD_argmin_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_argmin_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
-                    group_size=group_2,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    group_size=group_4,
+                    geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -136,17 +222,17 @@ def plan(call: Call) -> None:
                 return
 
             axes_2 = planning.collapse(window_extent, forms, ())
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((part, part), planning.span_mul((part_2, part_2), (0, N - 1))), 0, N - 1, *planning.span_add((part, part), planning.span_mul((part_2, part_2), planning.span_add((0, N - 1), (-1, 1))))))
-            index_3 = call.knob("argmin_general", "INDEX", 32) if narrow_2 else 64
-            group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((part_2, part_2), planning.span_mul((part_3, part_3), (0, N - 1))), 0, N - 1, *planning.span_add((part_2, part_2), planning.span_mul((part_3, part_3), planning.span_add((0, N - 1), (-1, 1))))))
+            index_5 = call.knob("argmin_general", "INDEX", 32) if narrow_2 else 64
+            group_5 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "argmin_general",
                 "general",
-                {"BUILD_argmin_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "INDEX": index_3, "GROUP": group_3},
-                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_3),
-                group_size=group_3,
-                geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part + part_2 * k >= 0 and part + part_2 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                {"BUILD_argmin_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "INDEX": index_5, "GROUP": group_5},
+                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
+                group_size=group_5,
+                geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                 buffers=("x", "y"),
                 faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                 may_fault=True,

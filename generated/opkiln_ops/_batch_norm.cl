@@ -10,12 +10,12 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   -DOPT_has_gamma                0 | 1
 //   -DOPT_has_beta                 0 | 1
 // and with the options that the prelude lists.
 
-enum { is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== y, by the fast kernels ========
 #if BUILD_batch_norm_transpose || BUILD_batch_norm_map || BUILD_batch_norm_map_masked
@@ -63,7 +63,7 @@ INLINE T_t_v batch_norm_transpose_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
         const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_17 = SELECT(T_wide_t_v, test, product, normal);
         } else if (OPT_activation == is_elu) {
             chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
@@ -83,9 +83,9 @@ INLINE T_t_v batch_norm_transpose_at(
                     chosen_17 = normal * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_17 = abs_of;
@@ -223,7 +223,7 @@ INLINE void batch_norm_map_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
             const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_17 = SELECT(T_wide_t_v, test, product, normal);
             } else if (OPT_activation == is_elu) {
                 chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
@@ -243,9 +243,9 @@ INLINE void batch_norm_map_at(
                         chosen_17 = normal * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_17 = abs_of;
@@ -343,7 +343,7 @@ INLINE void batch_norm_map_masked_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
             const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_17 = SELECT(T_wide_t_v, test, product, normal);
             } else if (OPT_activation == is_elu) {
                 chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
@@ -363,9 +363,9 @@ INLINE void batch_norm_map_masked_at(
                         chosen_17 = normal * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_17 = abs_of;
@@ -478,7 +478,7 @@ INLINE void batch_norm_general_at(
     } else {
         const truth test = normal < (T_wide_t)0.0f;
         const T_wide_t product = SCALAR(T_wide_t, g->alpha) * normal;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_17 = test ? product : normal;
         } else if (OPT_activation == is_elu) {
             chosen_17 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, normal) : normal;
@@ -498,9 +498,9 @@ INLINE void batch_norm_general_at(
                     chosen_17 = normal * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * normal));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_17 = normal * (MIN(T_wide_t, MAX(T_wide_t, normal + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_17 = abs_of;

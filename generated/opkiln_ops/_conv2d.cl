@@ -13,12 +13,12 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_B                       i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   -DOPT_has_bias                 0 | 1
 //   -DOPT_layout                   is_NCHW | is_NHWC
 // and with the options that the prelude lists.
 
-enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== Stage 1: y, by the contraction kernel ========
 #if BUILD_conv2d_1_contraction
@@ -99,7 +99,7 @@ INLINE void conv2d_1_contraction_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
         const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_18 = SELECT(T_wide_t_v, test, product_2, chosen_3);
         } else if (OPT_activation == is_elu) {
             chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
@@ -119,9 +119,9 @@ INLINE void conv2d_1_contraction_at(
                     chosen_18 = chosen_3 * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_18 = abs_of;
@@ -641,7 +641,7 @@ INLINE void conv2d_1_row_at(
         } else {
             const truth test_4 = chosen_5 < (T_wide_t)0.0f;
             const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = test_4 ? product_2 : chosen_5;
             } else if (OPT_activation == is_elu) {
                 chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
@@ -661,9 +661,9 @@ INLINE void conv2d_1_row_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -821,7 +821,7 @@ INLINE void conv2d_1_column_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
@@ -841,9 +841,9 @@ INLINE void conv2d_1_column_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -1001,7 +1001,7 @@ INLINE void conv2d_1_column_masked_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
@@ -1021,9 +1021,9 @@ INLINE void conv2d_1_column_masked_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -1195,7 +1195,7 @@ INLINE void conv2d_1_general_at(
     } else {
         const truth test_4 = chosen_5 < (T_wide_t)0.0f;
         const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_20 = test_4 ? product_2 : chosen_5;
         } else if (OPT_activation == is_elu) {
             chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
@@ -1215,9 +1215,9 @@ INLINE void conv2d_1_general_at(
                     chosen_20 = chosen_5 * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_20 = abs_of;
@@ -1331,7 +1331,7 @@ INLINE void conv2d_2_contraction_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
         const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_18 = SELECT(T_wide_t_v, test, product_2, chosen_3);
         } else if (OPT_activation == is_elu) {
             chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
@@ -1351,9 +1351,9 @@ INLINE void conv2d_2_contraction_at(
                     chosen_18 = chosen_3 * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_18 = abs_of;
@@ -1873,7 +1873,7 @@ INLINE void conv2d_2_row_at(
         } else {
             const truth test_4 = chosen_5 < (T_wide_t)0.0f;
             const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = test_4 ? product_2 : chosen_5;
             } else if (OPT_activation == is_elu) {
                 chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
@@ -1893,9 +1893,9 @@ INLINE void conv2d_2_row_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -2053,7 +2053,7 @@ INLINE void conv2d_2_column_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
@@ -2073,9 +2073,9 @@ INLINE void conv2d_2_column_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -2233,7 +2233,7 @@ INLINE void conv2d_2_column_masked_at(
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
@@ -2253,9 +2253,9 @@ INLINE void conv2d_2_column_masked_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -2427,7 +2427,7 @@ INLINE void conv2d_2_general_at(
     } else {
         const truth test_4 = chosen_5 < (T_wide_t)0.0f;
         const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_20 = test_4 ? product_2 : chosen_5;
         } else if (OPT_activation == is_elu) {
             chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
@@ -2447,9 +2447,9 @@ INLINE void conv2d_2_general_at(
                     chosen_20 = chosen_5 * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_20 = abs_of;
@@ -2574,7 +2574,7 @@ INLINE void conv2d_3_contraction_at(
     } else {
         const truth_v test_2 = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
         const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_18 = SELECT(T_wide_t_v, test_2, product_2, chosen_3);
         } else if (OPT_activation == is_elu) {
             chosen_18 = SELECT(T_wide_t_v, test_2, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
@@ -2594,9 +2594,9 @@ INLINE void conv2d_3_contraction_at(
                     chosen_18 = chosen_3 * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_18 = abs_of;
@@ -2998,7 +2998,7 @@ ENTRY(conv2d_3_contraction)(const Geometry geometry, __global const B_t *restric
 #endif
 
 // ======== Stage 3: y, by the fast kernels ========
-#if BUILD_conv2d_3_row || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked
+#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row || BUILD_conv2d_3_split_column || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -3047,11 +3047,11 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
     Box my_interior;
     Reach x_reach, w_reach, bias_reach, y_reach;
-    Divisor by_size;
+    Divisor by_O_over_groups;
     ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, my_x_per_v0, w_per_c, w_per_u, my_w_per_v0, O;
 } Geometry;
 
-#if BUILD_conv2d_3_row
+#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row
 #define HELD_READS (GPU && HELD)
 INLINE void conv2d_3_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
@@ -3061,7 +3061,7 @@ INLINE void conv2d_3_row_at(
     const ix my_p = AT(g->p_at);
     const ix r = AT(g->r_at);
     const ix o = OPT_layout == is_NCHW ? my_p : r;
-    const ix value = QUOTIENT(ix, o, g->by_size);
+    const ix value = QUOTIENT(ix, o, g->by_O_over_groups);
     const ix product = value * g->C;
     const ix q = AT(g->q_at);
     const ix i = OPT_layout == is_NCHW ? q : my_p;
@@ -3137,7 +3137,7 @@ INLINE void conv2d_3_row_at(
         } else {
             const truth test_6 = chosen_8 < (T_wide_t)0.0f;
             const T_wide_t product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_23 = test_6 ? product_3 : chosen_8;
             } else if (OPT_activation == is_elu) {
                 chosen_23 = test_6 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
@@ -3157,9 +3157,9 @@ INLINE void conv2d_3_row_at(
                         chosen_23 = chosen_8 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_23 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_23 = abs_of;
@@ -3203,6 +3203,40 @@ INLINE void conv2d_3_row_at(
 }
 #endif
 
+#if BUILD_conv2d_3_split_row
+// Few long rows, each cut into parts.
+ENTRY(conv2d_3_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // A team's members are neighbours, as the elements of its row are.
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    conv2d_3_row_at(g, x, w, bias, y, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
+        const int live = VEC;
+        conv2d_3_row_at(g, x, w, bias, y, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
 #if BUILD_conv2d_3_row
 // A team for each row, with vectors along it.
 ENTRY(conv2d_3_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
@@ -3234,7 +3268,7 @@ ENTRY(conv2d_3_row)(const Geometry geometry, __global const T_t *restrict x, __g
 }
 #endif
 
-#if BUILD_conv2d_3_column
+#if BUILD_conv2d_3_split_column || BUILD_conv2d_3_column
 #define HELD_READS HELD
 INLINE void conv2d_3_column_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
@@ -3243,7 +3277,7 @@ INLINE void conv2d_3_column_at(
     const ix my_p = AT(g->p_at);
     const ix r = AT(g->r_at);
     const ix o = OPT_layout == is_NCHW ? my_p : r;
-    const ix value = QUOTIENT(ix, o, g->by_size);
+    const ix value = QUOTIENT(ix, o, g->by_O_over_groups);
     const ix product = value * g->C;
     const ix q = AT(g->q_at);
     const ix i = OPT_layout == is_NCHW ? q : my_p;
@@ -3319,7 +3353,7 @@ INLINE void conv2d_3_column_at(
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, chosen_8 < (T_wide_t)0.0f);
             const T_wide_t_v product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_23 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
             } else if (OPT_activation == is_elu) {
                 chosen_23 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
@@ -3339,9 +3373,9 @@ INLINE void conv2d_3_column_at(
                         chosen_23 = chosen_8 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_23 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_23 = abs_of;
@@ -3385,6 +3419,40 @@ INLINE void conv2d_3_column_at(
 }
 #endif
 
+#if BUILD_conv2d_3_split_column
+// Few long columns, each cut into parts.
+ENTRY(conv2d_3_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // Neighbours belong to different teams, and read neighbouring columns.
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    conv2d_3_column_at(g, x, w, bias, y, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        conv2d_3_column_at(g, x, w, bias, y, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
 #if BUILD_conv2d_3_column
 // A team for each few columns, with vectors across them.
 ENTRY(conv2d_3_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
@@ -3425,7 +3493,7 @@ INLINE void conv2d_3_column_masked_at(
     const ix_v my_p = AT_LANES(g->p_at);
     const ix_v r = AT_LANES(g->r_at);
     const ix_v o = OPT_layout == is_NCHW ? my_p : r;
-    const ix_v value = QUOTIENT(ix_v, o, g->by_size);
+    const ix_v value = QUOTIENT(ix_v, o, g->by_O_over_groups);
     const ix_v product = value * g->C;
     const ix_v q = AT_LANES(g->q_at);
     const ix_v i = OPT_layout == is_NCHW ? q : my_p;
@@ -3501,7 +3569,7 @@ INLINE void conv2d_3_column_masked_at(
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, chosen_8 < (T_wide_t)0.0f);
             const T_wide_t_v product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_23 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
             } else if (OPT_activation == is_elu) {
                 chosen_23 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
@@ -3521,9 +3589,9 @@ INLINE void conv2d_3_column_masked_at(
                         chosen_23 = chosen_8 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_23 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_23 = abs_of;
@@ -3649,7 +3717,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
     Reach x_reach, w_reach, bias_reach, y_reach;
-    Divisor by_size;
+    Divisor by_O_over_groups;
     ix C, KH, KW, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, my_x_per_v0, w_per_c, w_per_u, my_w_per_v0, O;
 } Geometry;
 
@@ -3661,7 +3729,7 @@ INLINE void conv2d_3_general_at(
     const ix my_p = AT(g->p_at);
     const ix r = AT(g->r_at);
     const ix o = OPT_layout == is_NCHW ? my_p : r;
-    const ix value = QUOTIENT(ix, o, g->by_size);
+    const ix value = QUOTIENT(ix, o, g->by_O_over_groups);
     const ix product = value * g->C;
     const ix q = AT(g->q_at);
     const ix i = OPT_layout == is_NCHW ? q : my_p;
@@ -3731,7 +3799,7 @@ INLINE void conv2d_3_general_at(
     } else {
         const truth test_5 = chosen_8 < (T_wide_t)0.0f;
         const T_wide_t product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_23 = test_5 ? product_3 : chosen_8;
         } else if (OPT_activation == is_elu) {
             chosen_23 = test_5 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
@@ -3751,9 +3819,9 @@ INLINE void conv2d_3_general_at(
                     chosen_23 = chosen_8 * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_23 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_23 = abs_of;

@@ -108,8 +108,11 @@ def plan(call: Call) -> None:
     most_parts = max(min(KW // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_1_split_row_{form_name}", few_rows) or call.wants(f"conv2d_1_split_column_{form_name}", few_columns) else 0
     few_columns_2 = few_rows or (KW >= 1024 and (abs(planning.at(planning.row_major((N, P, Q, R)), 2) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
     most_parts_2 = max(min(KW // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_2_split_row_{form_name}", few_rows) or call.wants(f"conv2d_2_split_column_{form_name}", few_columns_2) else 0
-    offsets = planning.pack_temps((most_parts * part * 8 if groups == 1 and planar else 0, most_parts_2 * part * 8 if groups == 1 and not planar else 0), (0, 1), (0, 1))
-    call.reserve(planning.at(offsets, 2))
+    part_2 = planning.row_major((N, P, Q, R))
+    few_columns_3 = few_rows or (KW >= 1024 and (abs((0 if planar else planning.at(part_2, 2)) * planning.at(dilation, 1) + (planning.at(part_2, 3) if planar else 0) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
+    most_parts_3 = max(min(KW // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_3_split_row_{form_name}", few_rows) or call.wants(f"conv2d_3_split_column_{form_name}", few_columns_3) else 0
+    offsets = planning.pack_temps((most_parts * part * 8 if groups == 1 and planar else 0, most_parts_2 * part * 8 if groups == 1 and not planar else 0, most_parts_3 * part * 8 if groups != 1 else 0), (0, 1, 2), (0, 1, 2))
+    call.reserve(planning.at(offsets, 3))
     if groups == 1 and planar and math.prod(window_extent) > 0:
 
         def stage_1() -> None:
@@ -129,8 +132,8 @@ def plan(call: Call) -> None:
             forms = (*y_at, *bias_at, *c_at, *subscript_at, *subscript_at_2, *x_at, *w_at)
             reaches = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
             values = (P, Q, R)
-            part_2 = (N, U, V, Z, C, KH, KW)
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, *planning.reach(part_2, (0, 0, 0, 0, 1, 0, 0), 0), 0, 0, *planning.reach(part_2, (0, 0, planning.at(stride, 0), 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_2, (0, 0, 0, planning.at(stride, 1), 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1)))
+            part_3 = (N, U, V, Z, C, KH, KW)
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, *planning.reach(part_3, (0, 0, 0, 0, 1, 0, 0), 0), 0, 0, *planning.reach(part_3, (0, 0, planning.at(stride, 0), 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_3, (0, 0, 0, planning.at(stride, 1), 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1)))
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             left_forms = (*c_at, *subscript_at, *subscript_at_2, *x_at)
             left_own = planning.still(outer, w_at)
@@ -150,9 +153,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*y_at, *w_at), ()))
             output_forms = (*y_at, *y_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_4 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_5 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_4 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_5 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_5 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv2d_1_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"conv2d_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"conv2d_1_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -215,15 +218,15 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, 0, C - 1, 0, 0, *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 1, 0), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0)))), *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 0, 1), 0), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1)))), 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values_2)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_5 = (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0))
-            part_6 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_2) and planning.aligned(axes, w_at_2, 0, part_6, vec_2))
+            part_6 = (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0))
+            part_7 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_2) and planning.aligned(axes, w_at_2, 0, part_7, vec_2))
             share = 4 if KW <= 16 else 8 * vec_2
             group_2 = call.knob(f"conv2d_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_2)))))
+            dense = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_2)))))
             step = call.knob(f"conv2d_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -257,13 +260,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_3) and planning.aligned(axes, w_at_2, 0, part_6, vec_3))
+            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_3) and planning.aligned(axes, w_at_2, 0, part_7, vec_3))
             share_2 = 4 if KW <= 16 else 8 * vec_3
             group_3 = call.knob(f"conv2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_3)))))
+            dense_2 = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_3)))))
             step_2 = call.knob(f"conv2d_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv2d_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -430,8 +433,8 @@ def plan(call: Call) -> None:
             forms = (*y_at, *bias_at, *subscript_at, *subscript_at_2, *c_at, *x_at, *w_at)
             reaches = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
             values = (P, Q, R)
-            part_2 = (N, U, V, Z, C, KH, KW)
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_2, (0, planning.at(stride, 0), 0, 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_2, (0, 0, planning.at(stride, 1), 0, 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1), *planning.reach(part_2, (0, 0, 0, 0, 1, 0, 0), 0)))
+            part_3 = (N, U, V, Z, C, KH, KW)
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_3, (0, planning.at(stride, 0), 0, 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_3, (0, 0, planning.at(stride, 1), 0, 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1), *planning.reach(part_3, (0, 0, 0, 0, 1, 0, 0), 0)))
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             left_forms = (*subscript_at, *subscript_at_2, *c_at, *x_at)
             left_own = planning.still(outer, w_at)
@@ -451,9 +454,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*y_at, *w_at), ()))
             output_forms = (*y_at, *y_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_4 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_5 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_4 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_5 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_5 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv2d_2_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"conv2d_2_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"conv2d_2_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -516,15 +519,15 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, 0, 0, *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 1, 0, 0), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0)))), *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 1, 0), 0), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1)))), 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values_2)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_5 = (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3))
-            part_6 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_2) and planning.aligned(axes, w_at_2, 0, part_6, vec_2))
+            part_6 = (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3))
+            part_7 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_2) and planning.aligned(axes, w_at_2, 0, part_7, vec_2))
             share = 4 if KW <= 16 else 8 * vec_2
             group_2 = call.knob(f"conv2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_2)))))
+            dense = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_2)))))
             step = call.knob(f"conv2d_2_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_2_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -558,13 +561,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, widest) and planning.aligned(axes, w_at_2, 0, part_6, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_5, 8) and planning.aligned(axes, w_at_2, 0, part_6, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_5, vec_3) and planning.aligned(axes, w_at_2, 0, part_6, vec_3))
+            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_3) and planning.aligned(axes, w_at_2, 0, part_7, vec_3))
             share_2 = 4 if KW <= 16 else 8 * vec_3
             group_3 = call.knob(f"conv2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_5, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_6, vec_3)))))
+            dense_2 = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_3)))))
             step_2 = call.knob(f"conv2d_2_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv2d_2_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -717,53 +720,53 @@ def plan(call: Call) -> None:
         def stage_3() -> None:
             # Computes y.
             choice = planning.Choice(call)
-            part_2 = planning.floordiv(O_, groups) if planar else 1
-            part_3 = planning.floordiv(O_, groups) if not planar else 1
-            start = (planning.at(window_start, 0), planning.floordiv(planning.at(window_start, 1), part_2), 0, planning.at(window_start, 2), planning.floordiv(planning.at(window_start, 3), part_3), 0, 0, 0, 0)
-            extent = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_2), part_2, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_3), part_3, C, KH, KW)
-            outer = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_2), part_2, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_3), part_3, 1, 1, 1)
+            part_3 = planning.floordiv(O_, groups) if planar else 1
+            part_4 = planning.floordiv(O_, groups) if not planar else 1
+            start = (planning.at(window_start, 0), planning.floordiv(planning.at(window_start, 1), part_3), 0, planning.at(window_start, 2), planning.floordiv(planning.at(window_start, 3), part_4), 0, 0, 0, 0)
+            extent = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_3), part_3, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_4), part_4, C, KH, KW)
+            outer = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_3), part_3, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_4), part_4, 1, 1, 1)
             summed = (1, 1, 1, 1, 1, 1, C, KH, KW)
-            y_at = planning.form(y.offset, (planning.at(y.strides, 0), planning.at(y.strides, 1) * part_2, planning.at(y.strides, 1), planning.at(y.strides, 2), planning.at(y.strides, 3) * part_3, planning.at(y.strides, 3)), start)
+            y_at = planning.form(y.offset, (planning.at(y.strides, 0), planning.at(y.strides, 1) * part_3, planning.at(y.strides, 1), planning.at(y.strides, 2), planning.at(y.strides, 3) * part_4, planning.at(y.strides, 3)), start)
             p_high_at = planning.form(0, (0, 1, 0, 0, 0, 0), start)
             p_low_at = planning.form(0, (0, 0, 1, 0, 0, 0), start)
             r_high_at = planning.form(0, (0, 0, 0, 0, 1, 0), start)
             r_low_at = planning.form(0, (0, 0, 0, 0, 0, 1), start)
-            part_4 = planning.at(bias.strides, 0) if planar else 0
-            part_5 = 0 if planar else planning.at(bias.strides, 0)
-            bias_at = planning.form(bias.offset, (0, part_4 * part_2, part_4, 0, part_5 * part_3, part_5), start)
-            part_6 = (1 if planar else 0) * C
-            part_7 = (0 if planar else 1) * planning.at(stride, 0)
-            subscript_at = planning.form(planning.at(pad, 0) * -(0 if planar else 1), (0, (part_6 if planar else 0) + (0 if planar else part_7) * part_2, 0 if planar else part_7, part_7 if planar else 0, 0 if planar else part_6, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), start)
-            part_8 = (1 if planar else 0) * planning.at(stride, 0)
-            part_9 = (0 if planar else 1) * planning.at(stride, 1)
-            subscript_at_2 = planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1), (0, (0 if planar else part_8) * part_2, 0 if planar else part_8, (part_8 if planar else 0) + (0 if planar else part_9), (part_9 if planar else 0) * part_3, part_9 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), start)
-            part_10 = (0 if planar else 1) * C
-            part_11 = (1 if planar else 0) * planning.at(stride, 1)
-            subscript_at_3 = planning.form(planning.at(pad, 1) * -(1 if planar else 0), (0, part_10 if planar else 0, 0, 0 if planar else part_11, (part_11 if planar else 0) * part_3 + (0 if planar else part_10), part_11 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), start)
-            part_12 = 0 if planar else planning.at(x.strides, 1)
-            part_13 = planning.at(x.strides, 2) if planar else 0
-            part_14 = 0 if planar else planning.at(x.strides, 2)
-            part_15 = planning.at(x.strides, 3) if planar else 0
-            part_16 = planning.at(x.strides, 1) if planar else 0
-            part_17 = 0 if planar else part_12 * planning.at(stride, 0)
+            part_5 = planning.at(bias.strides, 0) if planar else 0
+            part_6 = 0 if planar else planning.at(bias.strides, 0)
+            bias_at = planning.form(bias.offset, (0, part_5 * part_3, part_5, 0, part_6 * part_4, part_6), start)
+            part_7 = (1 if planar else 0) * C
+            part_8 = (0 if planar else 1) * planning.at(stride, 0)
+            subscript_at = planning.form(planning.at(pad, 0) * -(0 if planar else 1), (0, (part_7 if planar else 0) + (0 if planar else part_8) * part_3, 0 if planar else part_8, part_8 if planar else 0, 0 if planar else part_7, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), start)
+            part_9 = (1 if planar else 0) * planning.at(stride, 0)
+            part_10 = (0 if planar else 1) * planning.at(stride, 1)
+            subscript_at_2 = planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1), (0, (0 if planar else part_9) * part_3, 0 if planar else part_9, (part_9 if planar else 0) + (0 if planar else part_10), (part_10 if planar else 0) * part_4, part_10 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), start)
+            part_11 = (0 if planar else 1) * C
+            part_12 = (1 if planar else 0) * planning.at(stride, 1)
+            subscript_at_3 = planning.form(planning.at(pad, 1) * -(1 if planar else 0), (0, part_11 if planar else 0, 0, 0 if planar else part_12, (part_12 if planar else 0) * part_4 + (0 if planar else part_11), part_12 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), start)
+            part_13 = 0 if planar else planning.at(x.strides, 1)
+            part_14 = planning.at(x.strides, 2) if planar else 0
+            part_15 = 0 if planar else planning.at(x.strides, 2)
+            part_16 = planning.at(x.strides, 3) if planar else 0
+            part_17 = planning.at(x.strides, 1) if planar else 0
             part_18 = 0 if planar else part_13 * planning.at(stride, 0)
-            part_19 = 0 if planar else planning.at(x.strides, 3)
-            part_20 = part_14 * planning.at(stride, 1) if planar else 0
+            part_19 = 0 if planar else part_14 * planning.at(stride, 0)
+            part_20 = 0 if planar else planning.at(x.strides, 3)
             part_21 = part_15 * planning.at(stride, 1) if planar else 0
-            x_at = planning.form(x.offset + planning.at(pad, 0) * -part_12 + planning.at(pad, 0) * -part_13 + planning.at(pad, 1) * -part_14 + planning.at(pad, 1) * -part_15, (planning.at(x.strides, 0), (part_16 * C if planar else 0) + part_17 * part_2 + part_18 * part_2 + (part_19 * C if planar else 0), part_17 + part_18, (part_12 * planning.at(stride, 0) if planar else 0) + (part_13 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_14 * planning.at(stride, 1)) + (0 if planar else part_15 * planning.at(stride, 1)), (0 if planar else part_16 * C) + part_20 * part_3 + part_21 * part_3 + (0 if planar else part_19 * C), part_20 + part_21, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0), part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1)), start)
-            subscript_at_4 = planning.form(0, (0, (1 if planar else 0) * part_2, 1 if planar else 0, 0, (0 if planar else 1) * part_3, 0 if planar else 1, 0, 0, 0), start)
-            part_22 = planning.at(w.strides, 0) if planar else 0
-            part_23 = 0 if planar else planning.at(w.strides, 0)
-            w_at = planning.form(w.offset, (0, part_22 * part_2, part_22, 0, part_23 * part_3, part_23, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), start)
+            part_22 = part_16 * planning.at(stride, 1) if planar else 0
+            x_at = planning.form(x.offset + planning.at(pad, 0) * -part_13 + planning.at(pad, 0) * -part_14 + planning.at(pad, 1) * -part_15 + planning.at(pad, 1) * -part_16, (planning.at(x.strides, 0), (part_17 * C if planar else 0) + part_18 * part_3 + part_19 * part_3 + (part_20 * C if planar else 0), part_18 + part_19, (part_13 * planning.at(stride, 0) if planar else 0) + (part_14 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_15 * planning.at(stride, 1)) + (0 if planar else part_16 * planning.at(stride, 1)), (0 if planar else part_17 * C) + part_21 * part_4 + part_22 * part_4 + (0 if planar else part_20 * C), part_21 + part_22, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), start)
+            subscript_at_4 = planning.form(0, (0, (1 if planar else 0) * part_3, 1 if planar else 0, 0, (0 if planar else 1) * part_4, 0 if planar else 1, 0, 0, 0), start)
+            part_23 = planning.at(w.strides, 0) if planar else 0
+            part_24 = 0 if planar else planning.at(w.strides, 0)
+            w_at = planning.form(w.offset, (0, part_23 * part_3, part_23, 0, part_24 * part_4, part_24, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), start)
             forms = (*y_at, *p_high_at, *p_low_at, *r_high_at, *r_low_at, *bias_at, *subscript_at, *subscript_at_2, *subscript_at_3, *x_at, *subscript_at_4, *w_at)
             reaches = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
-            values = (part_2, part_3, O_, P, Q, R)
-            part_24 = (N, planning.floordiv(U, part_2), part_2, V, planning.floordiv(Z, part_3), part_3, C, KH, KW)
-            part_25 = (N, planning.floordiv(U, part_2), part_2, V, planning.floordiv(Z, part_3), part_3)
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_24, (0, (part_6 if planar else 0) + (0 if planar else part_7) * part_2, 0 if planar else part_7, part_7 if planar else 0, 0 if planar else part_6, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), planning.at(pad, 0) * -(0 if planar else 1)), *planning.reach(part_24, (0, (0 if planar else part_8) * part_2, 0 if planar else part_8, (part_8 if planar else 0) + (0 if planar else part_9), (part_9 if planar else 0) * part_3, part_9 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1)), *planning.reach(part_24, (0, part_10 if planar else 0, 0, 0 if planar else part_11, (part_11 if planar else 0) * part_3 + (0 if planar else part_10), part_11 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), planning.at(pad, 1) * -(1 if planar else 0)), *planning.reach(part_24, (0, (1 if planar else 0) * part_2, 1 if planar else 0, 0, (0 if planar else 1) * part_3, 0 if planar else 1, 0, 0, 0), 0), 0, 0, *planning.span_join(planning.span_add(planning.span_mul(planning.reach(part_25, (0, 1, 0, 0, 0, 0), 0), (part_2, part_2)), planning.reach(part_25, (0, 0, 1, 0, 0, 0), 0)), planning.span_add(planning.span_mul(planning.reach(part_25, (0, 0, 0, 0, 1, 0), 0), (part_3, part_3)), planning.reach(part_25, (0, 0, 0, 0, 0, 1), 0)))))
+            values = (part_3, part_4, O_, P, Q, R)
+            part_25 = (N, planning.floordiv(U, part_3), part_3, V, planning.floordiv(Z, part_4), part_4, C, KH, KW)
+            part_26 = (N, planning.floordiv(U, part_3), part_3, V, planning.floordiv(Z, part_4), part_4)
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_25, (0, (part_7 if planar else 0) + (0 if planar else part_8) * part_3, 0 if planar else part_8, part_8 if planar else 0, 0 if planar else part_7, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), planning.at(pad, 0) * -(0 if planar else 1)), *planning.reach(part_25, (0, (0 if planar else part_9) * part_3, 0 if planar else part_9, (part_9 if planar else 0) + (0 if planar else part_10), (part_10 if planar else 0) * part_4, part_10 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1)), *planning.reach(part_25, (0, part_11 if planar else 0, 0, 0 if planar else part_12, (part_12 if planar else 0) * part_4 + (0 if planar else part_11), part_12 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), planning.at(pad, 1) * -(1 if planar else 0)), *planning.reach(part_25, (0, (1 if planar else 0) * part_3, 1 if planar else 0, 0, (0 if planar else 1) * part_4, 0 if planar else 1, 0, 0, 0), 0), 0, 0, *planning.span_join(planning.span_add(planning.span_mul(planning.reach(part_26, (0, 1, 0, 0, 0, 0), 0), (part_3, part_3)), planning.reach(part_26, (0, 0, 1, 0, 0, 0), 0)), planning.span_add(planning.span_mul(planning.reach(part_26, (0, 0, 0, 0, 1, 0), 0), (part_4, part_4)), planning.reach(part_26, (0, 0, 0, 0, 0, 1), 0)))))
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             safe = planning.whole_box(extent)
-            safe = planning.limit(safe, planning.form(-1 + O_, (0, (-1 if planar else 0) * part_2, -1 if planar else 0, 0, (0 if planar else -1) * part_3, 0 if planar else -1, 0, 0, 0), start))
+            safe = planning.limit(safe, planning.form(-1 + O_, (0, (-1 if planar else 0) * part_3, -1 if planar else 0, 0, (0 if planar else -1) * part_4, 0 if planar else -1, 0, 0, 0), start))
             left_forms = (*subscript_at, *subscript_at_2, *subscript_at_3, *x_at)
             right_forms = (*subscript_at_4, *w_at)
             left_own = planning.still(outer, right_forms)
@@ -783,9 +786,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *right_forms), ()), planning.collapse(batch, (*y_at, *right_forms), ()))
             output_forms = (*y_at, *y_at, *p_high_at, *p_low_at, *r_high_at, *r_low_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_26 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_27 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_26 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_27 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_26 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_27 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_27 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_28 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_27 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_28 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_27 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_28 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv2d_3_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"conv2d_3_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"conv2d_3_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -796,8 +799,8 @@ def plan(call: Call) -> None:
             if choice.takes(
                 f"conv2d_3_contraction_{form_name}",
                 legal=(
-                    (part_2 > 0 and planning.mod(planning.at(window_start, 1), part_2) == 0 and planning.mod(planning.at(window_extent, 1), part_2) == 0, "axis p does not fall into whole groups"),
-                    (part_3 > 0 and planning.mod(planning.at(window_start, 3), part_3) == 0 and planning.mod(planning.at(window_extent, 3), part_3) == 0, "axis r does not fall into whole groups"),
+                    (part_3 > 0 and planning.mod(planning.at(window_start, 1), part_3) == 0 and planning.mod(planning.at(window_extent, 1), part_3) == 0, "axis p does not fall into whole groups"),
+                    (part_4 > 0 and planning.mod(planning.at(window_start, 3), part_4) == 0 and planning.mod(planning.at(window_extent, 3), part_4) == 0, "axis r does not fall into whole groups"),
                     (planning.covers(safe, extent), "a read may leave its tensor"),
                     (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
                     (depth > 0 and depth <= 442368, "its sums are empty or very long"),
@@ -838,96 +841,104 @@ def plan(call: Call) -> None:
             p_at = planning.form(0, (0, 1, 0, 0), window_start)
             r_at = planning.form(0, (0, 0, 0, 1), window_start)
             q_at = planning.form(0, (0, 0, 1, 0), window_start)
-            x_at_2 = planning.form(x.offset + planning.at(pad, 0) * -part_12 + planning.at(pad, 0) * -part_13 + planning.at(pad, 1) * -part_14 + planning.at(pad, 1) * -part_15, (planning.at(x.strides, 0), part_17 + part_18, (part_12 * planning.at(stride, 0) if planar else 0) + (part_13 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_14 * planning.at(stride, 1)) + (0 if planar else part_15 * planning.at(stride, 1)), part_20 + part_21), window_start)
-            w_at_2 = planning.form(w.offset, (0, part_22, 0, part_23), window_start)
-            bias_at_2 = planning.form(bias.offset, (0, part_4, 0, part_5), window_start)
+            x_at_2 = planning.form(x.offset + planning.at(pad, 0) * -part_13 + planning.at(pad, 0) * -part_14 + planning.at(pad, 1) * -part_15 + planning.at(pad, 1) * -part_16, (planning.at(x.strides, 0), part_18 + part_19, (part_13 * planning.at(stride, 0) if planar else 0) + (part_14 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_15 * planning.at(stride, 1)) + (0 if planar else part_16 * planning.at(stride, 1)), part_21 + part_22), window_start)
+            w_at_2 = planning.form(w.offset, (0, part_23, 0, part_24), window_start)
+            bias_at_2 = planning.form(bias.offset, (0, part_5, 0, part_6), window_start)
             forms_2 = (*y_at_2, *p_at, *r_at, *q_at, *x_at_2, *w_at_2, *bias_at_2)
             my_interior = planning.whole_box(window_extent)
-            my_interior = planning.limit(my_interior, planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1) + min(0, (1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else 1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_8, (part_8 if planar else 0) + (0 if planar else part_9), part_9 if planar else 0), window_start))
-            part_28 = (-1 if planar else 0) * planning.at(stride, 0)
-            part_29 = (0 if planar else -1) * planning.at(stride, 1)
-            my_interior = planning.limit(my_interior, planning.form(-1 + Q + planning.at(pad, 0) * -(-1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else -1) + min(0, (-1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else -1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_28, (part_28 if planar else 0) + (0 if planar else part_29), part_29 if planar else 0), window_start))
+            my_interior = planning.limit(my_interior, planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1) + min(0, (1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else 1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_9, (part_9 if planar else 0) + (0 if planar else part_10), part_10 if planar else 0), window_start))
+            part_29 = (-1 if planar else 0) * planning.at(stride, 0)
+            part_30 = (0 if planar else -1) * planning.at(stride, 1)
+            my_interior = planning.limit(my_interior, planning.form(-1 + Q + planning.at(pad, 0) * -(-1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else -1) + min(0, (-1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else -1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_29, (part_29 if planar else 0) + (0 if planar else part_30), part_30 if planar else 0), window_start))
             my_interior = planning.limit(my_interior, planning.form(0, (0, 1 if planar else 0, 0, 0 if planar else 1), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + O_, (0, -1 if planar else 0, 0, 0 if planar else -1), window_start))
             axes = planning.collapse(window_extent, forms_2, my_interior)
             reaches_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
-            values_2 = (KW, C, KH, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0), part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
-            part_30 = planning.reach(window_extent, (0, 1, 0, 0), 0)
-            part_31 = planning.reach(window_extent, (0, 0, 0, 1), 0)
-            part_32 = planning.span_div(planning.span_join(part_30, part_31), (planning.floordiv(O_, groups), planning.floordiv(O_, groups)))
-            part_33 = planning.span_add(planning.span_mul(part_32, (C, C)), (0, C - 1))
-            part_34 = planning.reach(window_extent, (0, 0, 1, 0), 0)
-            part_35 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_34, part_30), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0))))
-            part_36 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_31, part_34), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1))))
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, planning.floordiv(O_, groups), *planning.span_join(part_30, part_31), 0, 0, *planning.span_join(part_33, part_35), *planning.span_join(part_35, part_36), *planning.span_join(part_36, part_33), *part_32, 0, C - 1, 0, KH - 1, 0, KW - 1))
+            values_2 = (KW, C, KH, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
+            part_31 = planning.reach(window_extent, (0, 1, 0, 0), 0)
+            part_32 = planning.reach(window_extent, (0, 0, 0, 1), 0)
+            part_33 = planning.span_div(planning.span_join(part_31, part_32), (planning.floordiv(O_, groups), planning.floordiv(O_, groups)))
+            part_34 = planning.span_add(planning.span_mul(part_33, (C, C)), (0, C - 1))
+            part_35 = planning.reach(window_extent, (0, 0, 1, 0), 0)
+            part_36 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_35, part_31), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0))))
+            part_37 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_32, part_35), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1))))
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, planning.floordiv(O_, groups), *planning.span_join(part_31, part_32), 0, 0, *planning.span_join(part_34, part_36), *planning.span_join(part_36, part_37), *planning.span_join(part_37, part_34), *part_33, 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *planning.divisor(planning.floordiv(O_, groups)), *values_2)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_37 = (part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0))
-            part_38 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (1 if not (part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_37, widest) and planning.aligned(axes, w_at_2, 0, part_38, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_37, 8) and planning.aligned(axes, w_at_2, 0, part_38, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_37, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_38, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_37, vec_2) and planning.aligned(axes, w_at_2, 0, part_38, vec_2))
+            part_38 = (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0))
+            part_39 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_3_split_row_{form_name}", "VEC", (1 if not (part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, widest) and planning.aligned(axes, w_at_2, 0, part_39, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_38, 8) and planning.aligned(axes, w_at_2, 0, part_39, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, vec_2) and planning.aligned(axes, w_at_2, 0, part_39, vec_2))
             share = 4 if KW <= 16 else 8 * vec_2
-            group_2 = call.knob(f"conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
+            group_2 = call.knob(f"conv2d_3_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv2d_3_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_37, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_38, vec_2)))))
-            step = call.knob(f"conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
-            index_2 = call.knob(f"conv2d_3_row_{form_name}", "INDEX", 32) if narrow_2 else 64
+            dense = part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, vec_2)))))
+            step = call.knob(f"conv2d_3_split_row_{form_name}", "STEP", 1 if dense else 0)
+            index_2 = call.knob(f"conv2d_3_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
-                f"conv2d_3_row_{form_name}",
+                f"conv2d_3_split_row_{form_name}",
                 legal=(
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team <= group_2, "the pinned TEAM is larger than the work-group"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or ragged or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
+                    (most_parts_3 > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    ((abs(part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (few_rows, "its loops are short, or enough to fill the device"),
+                ),
+            ):
+                parts = min(most_parts_3, max(KW // 4096, 3))
+                stream = call.knob(f"conv2d_3_split_row_{form_name}", "STREAM", 0)
+                groups_2 = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
+                for phase in range(2):
+                    rank = call.knob(f"conv2d_3_split_row_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"conv2d_3_split_row_{form_name}",
+                        "split",
+                        {"BUILD_conv2d_3_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        groups=groups_2 * (parts if phase < 1 else 1),
+                        group_size=group_2,
+                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                        buffers=("x", "w", "bias", "y", "$workspace"),
+                        faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
+                        may_fault=not planning.covers(my_interior, window_extent),
+                    )
+                return
+
+            vec_3 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (1 if not (part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, widest) and planning.aligned(axes, w_at_2, 0, part_39, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_38, 8) and planning.aligned(axes, w_at_2, 0, part_39, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, vec_3) and planning.aligned(axes, w_at_2, 0, part_39, vec_3))
+            share_2 = 4 if KW <= 16 else 8 * vec_3
+            group_3 = call.knob(f"conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, vec_3)))))
+            step_2 = call.knob(f"conv2d_3_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_3 = call.knob(f"conv2d_3_row_{form_name}", "INDEX", 32) if narrow_2 else 64
+            if choice.takes(
+                f"conv2d_3_row_{form_name}",
+                legal=(
+                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
+                ),
+                profitable=(
+                    ((abs(part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv2d_3_row_{form_name}", "STREAM", 0)
-                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                 rank = call.knob(f"conv2d_3_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_3_row_{form_name}",
                     "row",
-                    {"BUILD_conv2d_3_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=groups_2,
-                    group_size=group_2,
-                    geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
-                    buffers=("x", "w", "bias", "y"),
-                    faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
-                    may_fault=not planning.covers(my_interior, window_extent),
-                )
-                return
-
-            vec_3 = call.knob(f"conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0), part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1)), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_3 = call.knob(f"conv2d_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            steady = (*p_at, *r_at, *q_at)
-            dense_2 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0), part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1)), vec_3) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_3) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_3)) and planning.aligned(axes, y_at_2, 1, (), vec_3)))
-            step_2 = call.knob(f"conv2d_3_column_{form_name}", "STEP", 1 if dense_2 else 0)
-            team_2 = call.knob(f"conv2d_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
-            index_3 = call.knob(f"conv2d_3_column_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"conv2d_3_column_{form_name}",
-                legal=(
-                    (planning.is_steady(axes, window_extent, steady, 0), "its subscripts change along the innermost axis"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
-                ),
-            ):
-                run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_3 * target.compute_units)), 1)
-                stream = call.knob(f"conv2d_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
-                rank = call.knob(f"conv2d_3_column_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"conv2d_3_column_{form_name}",
-                    "column",
-                    {"BUILD_conv2d_3_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_3_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
@@ -937,32 +948,105 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_4 = call.knob(f"conv2d_3_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_4 = call.knob(f"conv2d_3_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_4)) and planning.aligned(axes, y_at_2, 1, (), vec_4)))
-            step_3 = call.knob(f"conv2d_3_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = call.knob(f"conv2d_3_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
-            index_4 = call.knob(f"conv2d_3_column_masked_{form_name}", "INDEX", 32) if narrow_2 else 64
+            vec_4 = call.knob(f"conv2d_3_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_4 = call.knob(f"conv2d_3_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            steady = (*p_at, *r_at, *q_at)
+            dense_3 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_4)) and planning.aligned(axes, y_at_2, 1, (), vec_4)))
+            step_3 = call.knob(f"conv2d_3_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
+            team_3 = call.knob(f"conv2d_3_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
+            index_4 = call.knob(f"conv2d_3_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
-                f"conv2d_3_column_masked_{form_name}",
+                f"conv2d_3_split_column_{form_name}",
                 legal=(
+                    (planning.is_steady(axes, window_extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
                     (team_3 <= group_4, "the pinned TEAM is larger than the work-group"),
+                    (most_parts_3 > 0, "its loops are short, or enough to fill the device"),
+                ),
+                profitable=(
+                    (few_columns_3, "its loops are short, or enough to fill the device"),
                 ),
             ):
-                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
-                stream = call.knob(f"conv2d_3_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                parts = min(most_parts_3, 32 * team_3 if target.gpu else 64)
+                run = vec_4 if target.gpu else 64 * vec_4
+                stream = call.knob(f"conv2d_3_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
+                for phase in range(2):
+                    rank = call.knob(f"conv2d_3_split_column_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"conv2d_3_split_column_{form_name}",
+                        "split",
+                        {"BUILD_conv2d_3_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        groups=groups_2 * (parts if phase < 1 else 1),
+                        group_size=group_4,
+                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                        buffers=("x", "w", "bias", "y", "$workspace"),
+                        faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
+                        may_fault=not planning.covers(my_interior, window_extent),
+                    )
+                return
+
+            vec_5 = call.knob(f"conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_5 = call.knob(f"conv2d_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_4 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_5) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_5)) and planning.aligned(axes, y_at_2, 1, (), vec_5)))
+            step_4 = call.knob(f"conv2d_3_column_{form_name}", "STEP", 1 if dense_4 else 0)
+            team_4 = call.knob(f"conv2d_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
+            index_5 = call.knob(f"conv2d_3_column_{form_name}", "INDEX", 32) if narrow_2 else 64
+            if choice.takes(
+                f"conv2d_3_column_{form_name}",
+                legal=(
+                    (planning.is_steady(axes, window_extent, steady, 0), "its subscripts change along the innermost axis"),
+                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_5) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_5 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_4 <= group_5, "the pinned TEAM is larger than the work-group"),
+                ),
+            ):
+                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
+                stream = call.knob(f"conv2d_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_5)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
+                rank = call.knob(f"conv2d_3_column_{form_name}", "RANK", 1)
+                choice.launch(
+                    f"conv2d_3_column_{form_name}",
+                    "column",
+                    {"BUILD_conv2d_3_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=groups_2,
+                    group_size=group_5,
+                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    buffers=("x", "w", "bias", "y"),
+                    faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
+                    may_fault=not planning.covers(my_interior, window_extent),
+                )
+                return
+
+            vec_6 = call.knob(f"conv2d_3_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_6 = call.knob(f"conv2d_3_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_5 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_6) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_6)) and planning.aligned(axes, y_at_2, 1, (), vec_6)))
+            step_5 = call.knob(f"conv2d_3_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
+            team_5 = call.knob(f"conv2d_3_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_6 * vec_6 // 32, 1)), group_6) if target.gpu else 1)
+            index_6 = call.knob(f"conv2d_3_column_masked_{form_name}", "INDEX", 32) if narrow_2 else 64
+            if choice.takes(
+                f"conv2d_3_column_masked_{form_name}",
+                legal=(
+                    (step_5 == 0 or (step_5 == 1 and dense_5), "the strides do not have the pinned STEP"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_6) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_6 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_5 <= group_6, "the pinned TEAM is larger than the work-group"),
+                ),
+            ):
+                run = vec_6 if target.gpu else vec_6 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_6 * target.compute_units)), 1)
+                stream = call.knob(f"conv2d_3_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_6 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["B"]]) >= 4 and planning.aligned(axes, y_at_2, 1, (), vec_6)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_6, team_5))
                 rank = call.knob(f"conv2d_3_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv2d_3_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv2d_3_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv2d_3_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
-                    group_size=group_4,
-                    geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
+                    group_size=group_6,
+                    geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, my_interior), *fields_2)),
                     buffers=("x", "w", "bias", "y"),
                     faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -970,19 +1054,19 @@ def plan(call: Call) -> None:
                 return
 
             axes_2 = planning.collapse(window_extent, forms_2, ())
-            values_3 = (C, KH, KW, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_16 * C + part_19 * C, part_16 + part_19, part_12 * planning.at(dilation, 0) + part_13 * planning.at(dilation, 0), part_14 * planning.at(dilation, 1) + part_15 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
-            narrow_3 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches_2, *values_3, planning.floordiv(O_, groups), *planning.span_join(part_30, part_31), 0, 0, *planning.span_join(part_33, part_35), *planning.span_join(part_35, part_36), *planning.span_join(part_36, part_33), *part_32, 0, C - 1, 0, KH - 1, 0, KW - 1))
+            values_3 = (C, KH, KW, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
+            narrow_3 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches_2, *values_3, planning.floordiv(O_, groups), *planning.span_join(part_31, part_32), 0, 0, *planning.span_join(part_34, part_36), *planning.span_join(part_36, part_37), *planning.span_join(part_37, part_34), *part_33, 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_3 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *planning.divisor(planning.floordiv(O_, groups)), *values_3)
-            index_5 = call.knob("conv2d_3_general", "INDEX", 32) if narrow_3 else 64
-            group_5 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+            index_7 = call.knob("conv2d_3_general", "INDEX", 32) if narrow_3 else 64
+            group_7 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "conv2d_3_general",
                 "general",
-                {"BUILD_conv2d_3_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "INDEX": index_5, "GROUP": group_5},
-                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
-                group_size=group_5,
-                geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
+                {"BUILD_conv2d_3_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "INDEX": index_7, "GROUP": group_7},
+                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_7),
+                group_size=group_7,
+                geometry=planning.geometry(index_7, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_2), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
                 buffers=("x", "w", "bias", "y"),
                 faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
                 may_fault=True,

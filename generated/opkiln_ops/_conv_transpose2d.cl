@@ -15,7 +15,7 @@
 //   -DTYPE_T                       f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_B                       i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DOPT_layout                   is_NCHW | is_NHWC
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   -DOPT_has_bias                 0 | 1
 //   -DOPT_stride_0                 an integer
 //   -DOPT_dilation_0               an integer
@@ -23,7 +23,7 @@
 //   -DOPT_dilation_1               an integer
 // and with the options that the prelude lists.
 
-enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== Stage 1: stamps, by the contraction kernel ========
 #if BUILD_conv_transpose2d_1_contraction
@@ -446,7 +446,7 @@ ENTRY(conv_transpose2d_1_contraction)(const Geometry geometry, __global const T_
 #endif
 
 // ======== Stage 1: stamps, by the fast kernels ========
-#if BUILD_conv_transpose2d_1_row || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked
+#if BUILD_conv_transpose2d_1_split_row || BUILD_conv_transpose2d_1_row || BUILD_conv_transpose2d_1_split_column || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -478,7 +478,7 @@ typedef struct __attribute__((aligned(8))) {
     ix C, x_per_c, P, Q, R, w_per_c, I;
 } Geometry;
 
-#if BUILD_conv_transpose2d_1_row
+#if BUILD_conv_transpose2d_1_split_row || BUILD_conv_transpose2d_1_row
 #define HELD_READS (GPU && HELD)
 INLINE void conv_transpose2d_1_row_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token,
@@ -540,6 +540,40 @@ INLINE void conv_transpose2d_1_row_at(
 }
 #endif
 
+#if BUILD_conv_transpose2d_1_split_row
+// Few long rows, each cut into parts.
+ENTRY(conv_transpose2d_1_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // A team's members are neighbours, as the elements of its row are.
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    conv_transpose2d_1_row_at(g, x, w, stamps, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
+        const int live = VEC;
+        conv_transpose2d_1_row_at(g, x, w, stamps, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
 #if BUILD_conv_transpose2d_1_row
 // A team for each row, with vectors along it.
 ENTRY(conv_transpose2d_1_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token) {
@@ -571,7 +605,7 @@ ENTRY(conv_transpose2d_1_row)(const Geometry geometry, __global const T_t *restr
 }
 #endif
 
-#if BUILD_conv_transpose2d_1_column
+#if BUILD_conv_transpose2d_1_split_column || BUILD_conv_transpose2d_1_column
 #define HELD_READS HELD
 INLINE void conv_transpose2d_1_column_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token,
@@ -629,6 +663,40 @@ INLINE void conv_transpose2d_1_column_at(
         REPORT(chosen_6);
         WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), sum_of);
     }
+}
+#endif
+
+#if BUILD_conv_transpose2d_1_split_column
+// Few long columns, each cut into parts.
+ENTRY(conv_transpose2d_1_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // Neighbours belong to different teams, and read neighbouring columns.
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    conv_transpose2d_1_column_at(g, x, w, stamps, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        conv_transpose2d_1_column_at(g, x, w, stamps, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -853,7 +921,7 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 #endif
 
 // ======== Stage 2: y, by the fast kernels ========
-#if BUILD_conv_transpose2d_2_row || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked
+#if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row || BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked
 
 #if IS(TYPE_T, f64)
 #define T_derived0_t f64
@@ -897,10 +965,10 @@ typedef struct __attribute__((aligned(8))) {
     Box my_interior;
     Reach stamps_reach, bias_reach, y_reach;
     Divisor by_M;
-    ix host, host_2, groups, host_3, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3, stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, my_stamps_per_t0, host_4;
+    ix host, host_2, groups, host_3, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3, stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, my_stamps_per_t0, my_M_times_groups;
 } Geometry;
 
-#if BUILD_conv_transpose2d_2_row
+#if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 #define HELD_READS (GPU && HELD)
 INLINE void conv_transpose2d_2_row_at(
     const Geometry *g, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
@@ -958,7 +1026,7 @@ INLINE void conv_transpose2d_2_row_at(
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
-        const truth test_12 = interior || o < g->host_4;
+        const truth test_12 = interior || o < g->my_M_times_groups;
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -979,7 +1047,7 @@ INLINE void conv_transpose2d_2_row_at(
         } else {
             const truth test_13 = chosen_5 < (T_wide_t)0.0f;
             const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = test_13 ? product_2 : chosen_5;
             } else if (OPT_activation == is_elu) {
                 chosen_20 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
@@ -999,9 +1067,9 @@ INLINE void conv_transpose2d_2_row_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -1020,6 +1088,40 @@ INLINE void conv_transpose2d_2_row_at(
         REPORT(chosen_21);
         SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_20, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
+}
+#endif
+
+#if BUILD_conv_transpose2d_2_split_row
+// Few long rows, each cut into parts.
+ENTRY(conv_transpose2d_2_split_row)(const Geometry geometry, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // A team's members are neighbours, as the elements of its row are.
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    conv_transpose2d_2_row_at(g, stamps, bias, y, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
+        const int live = VEC;
+        conv_transpose2d_2_row_at(g, stamps, bias, y, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -1054,7 +1156,7 @@ ENTRY(conv_transpose2d_2_row)(const Geometry geometry, __global const T_derived0
 }
 #endif
 
-#if BUILD_conv_transpose2d_2_column
+#if BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column
 #define HELD_READS HELD
 INLINE void conv_transpose2d_2_column_at(
     const Geometry *g, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
@@ -1106,7 +1208,7 @@ INLINE void conv_transpose2d_2_column_at(
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_2 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
-        const truth test_11 = interior || o < g->host_4;
+        const truth test_11 = interior || o < g->my_M_times_groups;
         T_wide_t_v chosen_4;
         if (!OPT_has_bias) {
             chosen_4 = chosen_2;
@@ -1127,7 +1229,7 @@ INLINE void conv_transpose2d_2_column_at(
         } else {
             const truth_v test_12 = MASK(T_wide_t_v, chosen_4 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_4;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_19 = SELECT(T_wide_t_v, test_12, product_2, chosen_4);
             } else if (OPT_activation == is_elu) {
                 chosen_19 = SELECT(T_wide_t_v, test_12, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_4), chosen_4);
@@ -1147,9 +1249,9 @@ INLINE void conv_transpose2d_2_column_at(
                         chosen_19 = chosen_4 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_19 = (T_wide_t)0.5f * chosen_4 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_4));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_19 = chosen_4 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_4 + REAL(T_wide_t, 0.044715) * chosen_4 * chosen_4 * chosen_4)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_19 = chosen_4 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_4 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_19 = abs_of;
@@ -1168,6 +1270,40 @@ INLINE void conv_transpose2d_2_column_at(
         REPORT(chosen_20);
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_19, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
+}
+#endif
+
+#if BUILD_conv_transpose2d_2_split_column
+// Few long columns, each cut into parts.
+ENTRY(conv_transpose2d_2_split_column)(const Geometry geometry, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // Neighbours belong to different teams, and read neighbouring columns.
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    conv_transpose2d_2_column_at(g, stamps, bias, y, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        conv_transpose2d_2_column_at(g, stamps, bias, y, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -1260,7 +1396,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
     if (RUNS(1) && LEADS) {
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
-        const truth_v test_12 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->host_4);
+        const truth_v test_12 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->my_M_times_groups);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -1281,7 +1417,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
         } else {
             const truth_v test_13 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
             const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_20 = SELECT(T_wide_t_v, test_13, product_2, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_13, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
@@ -1301,9 +1437,9 @@ INLINE void conv_transpose2d_2_column_masked_at(
                         chosen_20 = chosen_5 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = abs_of;
@@ -1402,7 +1538,7 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, p_at, r_at, q_at, stamps_at, bias_at;
     Reach stamps_reach, bias_reach, y_reach;
     Divisor by_M;
-    ix host, host_2, groups, host_3, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3, stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, my_stamps_per_t0, host_4;
+    ix host, host_2, groups, host_3, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3, stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, my_stamps_per_t0, my_M_times_groups;
 } Geometry;
 
 #if BUILD_conv_transpose2d_2_general
@@ -1458,7 +1594,7 @@ INLINE void conv_transpose2d_2_general_at(
     T_derived0_t total = TOTAL(T_derived0_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
     const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
-    const truth test_12 = o < g->host_4;
+    const truth test_12 = o < g->my_M_times_groups;
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
@@ -1479,7 +1615,7 @@ INLINE void conv_transpose2d_2_general_at(
     } else {
         const truth test_13 = chosen_5 < (T_wide_t)0.0f;
         const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_20 = test_13 ? product_2 : chosen_5;
         } else if (OPT_activation == is_elu) {
             chosen_20 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
@@ -1499,9 +1635,9 @@ INLINE void conv_transpose2d_2_general_at(
                     chosen_20 = chosen_5 * ratio;
                 } else if (OPT_activation == is_gelu) {
                     chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_20 = abs_of;

@@ -28,11 +28,11 @@ enum { is_bilinear, is_nearest };
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot host, host_2, host_3, host_4, x_scale, x_zero_point, outside;
+    Slot my_H_minus_one, host, my_W_minus_one, host_2, x_scale, x_zero_point, outside;
     Nest nest;
     Form y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
     Reach boxes_reach, batch_reach, x_reach, y_reach;
-    ix host_5, size_0, host_6, host_7, size_1, host_8, N, H, W, x_per_n, x_per_step, x_per_step_2;
+    ix host_3, size_0, size_0_minus_one, host_4, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
 } Geometry;
 
 #if BUILD_crop_resize_transpose
@@ -41,32 +41,32 @@ INLINE f32_v crop_resize_transpose_at(
     const Point p, const int live, const bool interior
 ) {
     const f32_v boxes_read = READ(f32_v, boxes, AT(g->boxes_at), STEP_OF(g->boxes_at));
-    const f32_v product = boxes_read * SCALAR(f32, g->host);
+    const f32_v product = boxes_read * SCALAR(f32, g->my_H_minus_one);
     const f32_v boxes_read_2 = READ(f32_v, boxes, AT(g->boxes_at_2), STEP_OF(g->boxes_at_2));
-    const f32_v product_2 = boxes_read_2 * SCALAR(f32, g->host);
+    const f32_v product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
     f32_v row;
-    if (g->host_5 != 0) {
+    if (g->host_3 != 0) {
         row = 0.5f * (product + product_2);
     } else {
         const ix_v i = AT_LANES(g->i_at);
-        const f32_v step = (product_2 - product) / SCALAR(f32, g->host_2);
-        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? product + CAST(f32_v, i) * step : product_2 - CAST(f32_v, g->host_6 - i) * step;
+        const f32_v step = (product_2 - product) / SCALAR(f32, g->host);
+        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? product + CAST(f32_v, i) * step : product_2 - CAST(f32_v, g->size_0_minus_one - i) * step;
         row = chosen;
     }
     const f32_v boxes_read_3 = READ(f32_v, boxes, AT(g->boxes_at_3), STEP_OF(g->boxes_at_3));
-    const f32_v product_3 = boxes_read_3 * SCALAR(f32, g->host_3);
+    const f32_v product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
     const f32_v boxes_read_4 = READ(f32_v, boxes, AT(g->boxes_at_4), STEP_OF(g->boxes_at_4));
-    const f32_v product_4 = boxes_read_4 * SCALAR(f32, g->host_3);
+    const f32_v product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
     f32_v column;
-    if (g->host_7 != 0) {
+    if (g->host_4 != 0) {
         column = 0.5f * (product_3 + product_4);
     } else {
         const ix_v j = AT_LANES(g->j_at);
-        const f32_v step_2 = (product_4 - product_3) / SCALAR(f32, g->host_4);
-        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->host_8 - j) * step_2;
+        const f32_v step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
+        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->size_1_minus_one - j) * step_2;
         column = chosen_2;
     }
-    const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->host))) & ((0.0f <= column) & (column <= SCALAR(f32, g->host_3)));
+    const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->my_H_minus_one))) & ((0.0f <= column) & (column <= SCALAR(f32, g->my_W_minus_one)));
     const I_t_v batch_read = READ(I_t_v, batch, AT(g->batch_at), STEP_OF(g->batch_at));
     const ix_v n = CAST(ix_v, WIDEN(I_t_v, batch_read, 1.0f, 0));
     const truth_v test_2 = MASK(ix_v, 0 <= n) & MASK(ix_v, n < g->N);
@@ -255,32 +255,32 @@ INLINE void crop_resize_map_at(
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const f32 boxes_read = ELEMENT(f32, boxes, AT(g->boxes_at));
-    const f32 product = boxes_read * SCALAR(f32, g->host);
+    const f32 product = boxes_read * SCALAR(f32, g->my_H_minus_one);
     const f32 boxes_read_2 = ELEMENT(f32, boxes, AT(g->boxes_at_2));
-    const f32 product_2 = boxes_read_2 * SCALAR(f32, g->host);
+    const f32 product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
     f32 row;
-    if (g->host_5 != 0) {
+    if (g->host_3 != 0) {
         row = 0.5f * (product + product_2);
     } else {
         const ix i = AT(g->i_at);
-        const f32 step = (product_2 - product) / SCALAR(f32, g->host_2);
-        const f32 chosen = 2 * i < g->size_0 ? product + CAST(f32, i) * step : product_2 - CAST(f32, g->host_6 - i) * step;
+        const f32 step = (product_2 - product) / SCALAR(f32, g->host);
+        const f32 chosen = 2 * i < g->size_0 ? product + CAST(f32, i) * step : product_2 - CAST(f32, g->size_0_minus_one - i) * step;
         row = chosen;
     }
     const f32 boxes_read_3 = ELEMENT(f32, boxes, AT(g->boxes_at_3));
-    const f32 product_3 = boxes_read_3 * SCALAR(f32, g->host_3);
+    const f32 product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
     const f32 boxes_read_4 = ELEMENT(f32, boxes, AT(g->boxes_at_4));
-    const f32 product_4 = boxes_read_4 * SCALAR(f32, g->host_3);
+    const f32 product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
     f32 column;
-    if (g->host_7 != 0) {
+    if (g->host_4 != 0) {
         column = 0.5f * (product_3 + product_4);
     } else {
         const ix j = AT(g->j_at);
-        const f32 step_2 = (product_4 - product_3) / SCALAR(f32, g->host_4);
-        const f32 chosen_2 = 2 * j < g->size_1 ? product_3 + CAST(f32, j) * step_2 : product_4 - CAST(f32, g->host_8 - j) * step_2;
+        const f32 step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
+        const f32 chosen_2 = 2 * j < g->size_1 ? product_3 + CAST(f32, j) * step_2 : product_4 - CAST(f32, g->size_1_minus_one - j) * step_2;
         column = chosen_2;
     }
-    const truth test = 0.0f <= row && row <= SCALAR(f32, g->host) && (0.0f <= column && column <= SCALAR(f32, g->host_3));
+    const truth test = 0.0f <= row && row <= SCALAR(f32, g->my_H_minus_one) && (0.0f <= column && column <= SCALAR(f32, g->my_W_minus_one));
     const I_t batch_read = ELEMENT(I_t, batch, AT(g->batch_at));
     const ix n = CAST(ix, WIDEN(I_t, batch_read, 1.0f, 0));
     const truth test_2 = 0 <= n && n < g->N;
@@ -389,32 +389,32 @@ INLINE void crop_resize_map_masked_at(
     Point p, const int live, const bool interior
 ) {
     const f32_v boxes_read = READ(f32_v, boxes, AT(g->boxes_at), STEP_OF(g->boxes_at));
-    const f32_v product = boxes_read * SCALAR(f32, g->host);
+    const f32_v product = boxes_read * SCALAR(f32, g->my_H_minus_one);
     const f32_v boxes_read_2 = READ(f32_v, boxes, AT(g->boxes_at_2), STEP_OF(g->boxes_at_2));
-    const f32_v product_2 = boxes_read_2 * SCALAR(f32, g->host);
+    const f32_v product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
     f32_v row;
-    if (g->host_5 != 0) {
+    if (g->host_3 != 0) {
         row = 0.5f * (product + product_2);
     } else {
         const ix_v i = AT_LANES(g->i_at);
-        const f32_v step = (product_2 - product) / SCALAR(f32, g->host_2);
-        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? product + CAST(f32_v, i) * step : product_2 - CAST(f32_v, g->host_6 - i) * step;
+        const f32_v step = (product_2 - product) / SCALAR(f32, g->host);
+        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? product + CAST(f32_v, i) * step : product_2 - CAST(f32_v, g->size_0_minus_one - i) * step;
         row = chosen;
     }
     const f32_v boxes_read_3 = READ(f32_v, boxes, AT(g->boxes_at_3), STEP_OF(g->boxes_at_3));
-    const f32_v product_3 = boxes_read_3 * SCALAR(f32, g->host_3);
+    const f32_v product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
     const f32_v boxes_read_4 = READ(f32_v, boxes, AT(g->boxes_at_4), STEP_OF(g->boxes_at_4));
-    const f32_v product_4 = boxes_read_4 * SCALAR(f32, g->host_3);
+    const f32_v product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
     f32_v column;
-    if (g->host_7 != 0) {
+    if (g->host_4 != 0) {
         column = 0.5f * (product_3 + product_4);
     } else {
         const ix_v j = AT_LANES(g->j_at);
-        const f32_v step_2 = (product_4 - product_3) / SCALAR(f32, g->host_4);
-        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->host_8 - j) * step_2;
+        const f32_v step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
+        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->size_1_minus_one - j) * step_2;
         column = chosen_2;
     }
-    const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->host))) & ((0.0f <= column) & (column <= SCALAR(f32, g->host_3)));
+    const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->my_H_minus_one))) & ((0.0f <= column) & (column <= SCALAR(f32, g->my_W_minus_one)));
     const I_t_v batch_read = READ(I_t_v, batch, AT(g->batch_at), STEP_OF(g->batch_at));
     const ix_v n = CAST(ix_v, WIDEN(I_t_v, batch_read, 1.0f, 0));
     const truth_v test_2 = MASK(ix_v, 0 <= n) & MASK(ix_v, n < g->N);
@@ -573,11 +573,11 @@ ENTRY(crop_resize_map_masked)(const Geometry geometry, __global const f32 *restr
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot host, host_2, host_3, host_4, x_scale, x_zero_point, outside;
+    Slot my_H_minus_one, host, my_W_minus_one, host_2, x_scale, x_zero_point, outside;
     Nest nest;
     Form y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
     Reach boxes_reach, batch_reach, x_reach, y_reach;
-    ix host_5, size_0, host_6, host_7, size_1, host_8, N, H, W, x_per_n, x_per_step, x_per_step_2;
+    ix host_3, size_0, size_0_minus_one, host_4, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
 } Geometry;
 
 #if BUILD_crop_resize_general
@@ -586,32 +586,32 @@ INLINE void crop_resize_general_at(
     const Point p
 ) {
     const f32 boxes_read = ELEMENT(f32, boxes, AT(g->boxes_at));
-    const f32 product = boxes_read * SCALAR(f32, g->host);
+    const f32 product = boxes_read * SCALAR(f32, g->my_H_minus_one);
     const f32 boxes_read_2 = ELEMENT(f32, boxes, AT(g->boxes_at_2));
-    const f32 product_2 = boxes_read_2 * SCALAR(f32, g->host);
+    const f32 product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
     f32 row;
-    if (g->host_5 != 0) {
+    if (g->host_3 != 0) {
         row = 0.5f * (product + product_2);
     } else {
         const ix i = AT(g->i_at);
-        const f32 step = (product_2 - product) / SCALAR(f32, g->host_2);
-        const f32 chosen = 2 * i < g->size_0 ? product + CAST(f32, i) * step : product_2 - CAST(f32, g->host_6 - i) * step;
+        const f32 step = (product_2 - product) / SCALAR(f32, g->host);
+        const f32 chosen = 2 * i < g->size_0 ? product + CAST(f32, i) * step : product_2 - CAST(f32, g->size_0_minus_one - i) * step;
         row = chosen;
     }
     const f32 boxes_read_3 = ELEMENT(f32, boxes, AT(g->boxes_at_3));
-    const f32 product_3 = boxes_read_3 * SCALAR(f32, g->host_3);
+    const f32 product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
     const f32 boxes_read_4 = ELEMENT(f32, boxes, AT(g->boxes_at_4));
-    const f32 product_4 = boxes_read_4 * SCALAR(f32, g->host_3);
+    const f32 product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
     f32 column;
-    if (g->host_7 != 0) {
+    if (g->host_4 != 0) {
         column = 0.5f * (product_3 + product_4);
     } else {
         const ix j = AT(g->j_at);
-        const f32 step_2 = (product_4 - product_3) / SCALAR(f32, g->host_4);
-        const f32 chosen_2 = 2 * j < g->size_1 ? product_3 + CAST(f32, j) * step_2 : product_4 - CAST(f32, g->host_8 - j) * step_2;
+        const f32 step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
+        const f32 chosen_2 = 2 * j < g->size_1 ? product_3 + CAST(f32, j) * step_2 : product_4 - CAST(f32, g->size_1_minus_one - j) * step_2;
         column = chosen_2;
     }
-    const truth test = 0.0f <= row && row <= SCALAR(f32, g->host) && (0.0f <= column && column <= SCALAR(f32, g->host_3));
+    const truth test = 0.0f <= row && row <= SCALAR(f32, g->my_H_minus_one) && (0.0f <= column && column <= SCALAR(f32, g->my_W_minus_one));
     const I_t batch_read = ELEMENT(I_t, batch, AT(g->batch_at));
     const ix n = CAST(ix, WIDEN(I_t, batch_read, 1.0f, 0));
     const truth test_2 = 0 <= n && n < g->N;

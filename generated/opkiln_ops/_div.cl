@@ -8,10 +8,10 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 // and with the options that the prelude lists.
 
-enum { is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== y, by the fast kernels ========
 #if BUILD_div_transpose || BUILD_div_map
@@ -43,7 +43,7 @@ INLINE T_t_v div_map_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, ratio < (T_wide_t)0.0f);
         const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * ratio;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_15 = SELECT(T_wide_t_v, test, product, ratio);
         } else if (OPT_activation == is_elu) {
             chosen_15 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, ratio), ratio);
@@ -63,9 +63,9 @@ INLINE T_t_v div_map_at(
                     chosen_15 = ratio * ratio_2;
                 } else if (OPT_activation == is_gelu) {
                     chosen_15 = (T_wide_t)0.5f * ratio * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * ratio));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_15 = ratio * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (ratio + REAL(T_wide_t, 0.044715) * ratio * ratio * ratio)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_15 = ratio * (MIN(T_wide_t_v, MAX(T_wide_t_v, ratio + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_15 = abs_of;
@@ -251,7 +251,7 @@ INLINE void div_general_at(
     } else {
         const truth test = ratio < (T_wide_t)0.0f;
         const T_wide_t product = SCALAR(T_wide_t, g->alpha) * ratio;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             chosen_15 = test ? product : ratio;
         } else if (OPT_activation == is_elu) {
             chosen_15 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, ratio) : ratio;
@@ -271,9 +271,9 @@ INLINE void div_general_at(
                     chosen_15 = ratio * ratio_2;
                 } else if (OPT_activation == is_gelu) {
                     chosen_15 = (T_wide_t)0.5f * ratio * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * ratio));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     chosen_15 = ratio * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (ratio + REAL(T_wide_t, 0.044715) * ratio * ratio * ratio)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     chosen_15 = ratio * (MIN(T_wide_t, MAX(T_wide_t, ratio + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     chosen_15 = abs_of;

@@ -25,7 +25,7 @@ typedef struct __attribute__((aligned(8))) {
     Form roots_at, p_at, n_at;
     Reach roots_reach;
     Divisor by_N;
-    ix host, host_2, N2;
+    ix host, my_N_over_two, N2;
 } Geometry;
 
 #if BUILD_fft_1_map
@@ -39,10 +39,10 @@ INLINE void fft_1_map_at(
         chosen = 0;
     } else {
         const ix n = AT(g->n_at);
-        const ix sum = (OPT_inverse ? n : -n) + g->host_2;
+        const ix sum = (OPT_inverse ? n : -n) + g->my_N_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_N) * g->N2;
     }
-    const T_wide_t halves = CAST(T_wide_t, 2 * (chosen - g->host_2)) / SCALAR(T_wide_t, g->N);
+    const T_wide_t halves = CAST(T_wide_t, 2 * (chosen - g->my_N_over_two)) / SCALAR(T_wide_t, g->N);
     T_wide_t chosen_2;
     if (my_p == 1) {
         const T_wide_t sine = sinpi(halves);
@@ -117,10 +117,10 @@ INLINE void fft_1_map_masked_at(
         chosen = SPLAT(ix_v, 0);
     } else {
         const ix_v n = AT_LANES(g->n_at);
-        const ix_v sum = (OPT_inverse ? n : -n) + g->host_2;
+        const ix_v sum = (OPT_inverse ? n : -n) + g->my_N_over_two;
         chosen = sum - QUOTIENT(ix_v, sum, g->by_N) * g->N2;
     }
-    const T_wide_t_v halves = CAST(T_wide_t_v, 2 * (chosen - g->host_2)) / SCALAR(T_wide_t, g->N);
+    const T_wide_t_v halves = CAST(T_wide_t_v, 2 * (chosen - g->my_N_over_two)) / SCALAR(T_wide_t, g->N);
     const T_wide_t_v sine = sinpi(halves);
     const T_wide_t_v cosine = cospi(halves);
     EACH_LAYER {
@@ -190,7 +190,7 @@ typedef struct __attribute__((aligned(8))) {
     Form roots_at, p_at, n_at;
     Reach roots_reach;
     Divisor by_N;
-    ix host, host_2, N2;
+    ix host, my_N_over_two, N2;
 } Geometry;
 
 #if BUILD_fft_1_general
@@ -204,10 +204,10 @@ INLINE void fft_1_general_at(
         chosen = 0;
     } else {
         const ix n = AT(g->n_at);
-        const ix sum = (OPT_inverse ? n : -n) + g->host_2;
+        const ix sum = (OPT_inverse ? n : -n) + g->my_N_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_N) * g->N2;
     }
-    const T_wide_t halves = CAST(T_wide_t, 2 * (chosen - g->host_2)) / SCALAR(T_wide_t, g->N);
+    const T_wide_t halves = CAST(T_wide_t, 2 * (chosen - g->my_N_over_two)) / SCALAR(T_wide_t, g->N);
     T_wide_t chosen_2;
     if (my_p == 1) {
         const T_wide_t sine = sinpi(halves);
@@ -375,7 +375,7 @@ typedef struct __attribute__((aligned(8))) {
     Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
     Reach roots_reach, p_pair_reach, q_pair_reach;
     Divisor by_runs, by_bins, by_N;
-    ix joined, host, bins, runs, host_2, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, host_3, host_4, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
+    ix joined, host, bins, my_N_over_bins_times_joined, host_2, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, host_3, host_4, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_3_row
@@ -388,14 +388,14 @@ INLINE void fft_3_row_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_N_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_N_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
-            const ix_v sum = first + LANES_FROM(j) * g->runs;
+            const ix_v sum = first + LANES_FROM(j) * g->my_N_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->N);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const T_wide_t_v p_pair_read = READ_IF(T_wide_t_v, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * STRIDE(g->p_pair_per_j), STRIDE(g->p_pair_per_j), test_2);
@@ -404,7 +404,7 @@ INLINE void fft_3_row_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = LANES_FROM(j) * k * g->runs;
+                const ix_v product = LANES_FROM(j) * k * g->my_N_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_N) * g->N;
             }
             const T_wide_t_v roots_read = GATHER(T_wide_t_v, roots, AT(g->roots_at) + chosen_3 * g->roots_per_step, SPLAT(truth_v, 1));
@@ -466,14 +466,14 @@ INLINE void fft_3_column_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_N_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_N_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(T_wide_t_v, sum_of_so_far);
     LADDER(T_wide_t_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix sum = first + j * g->runs;
+            const ix sum = first + j * g->my_N_over_bins_times_joined;
             const truth test = 0 <= sum && sum < g->N;
             const truth test_2 = g->host_3 != 0 && test;
             const T_wide_t_v p_pair_read = READ_WHEN(T_wide_t_v, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j, STEP_OF(g->p_pair_at_2), test_2);
@@ -482,7 +482,7 @@ INLINE void fft_3_column_at(
             if (g->host_4 != 0) {
                 chosen_3 = 0;
             } else {
-                const ix product = j * k * g->runs;
+                const ix product = j * k * g->my_N_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix, product, g->by_N) * g->N;
             }
             const T_wide_t_v roots_read = READ(T_wide_t_v, roots, AT(g->roots_at) + chosen_3 * g->roots_per_step, STEP_OF(g->roots_at));
@@ -544,14 +544,14 @@ INLINE void fft_3_column_masked_at(
     const ix_v n = AT_LANES(g->n_at);
     const ix_v k = QUOTIENT(ix_v, n, g->by_runs);
     const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : k - QUOTIENT(ix_v, k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->runs;
-    const ix_v first = chosen * g->joined * g->runs + s;
+    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->my_N_over_bins_times_joined;
+    const ix_v first = chosen * g->joined * g->my_N_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(T_wide_t_v, sum_of_so_far);
     LADDER(T_wide_t_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix_v sum = first + j * g->runs;
+            const ix_v sum = first + j * g->my_N_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->N);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
@@ -565,7 +565,7 @@ INLINE void fft_3_column_masked_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = j * k * g->runs;
+                const ix_v product = j * k * g->my_N_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_N) * g->N;
             }
             const T_wide_t_v roots_read = GATHER(T_wide_t_v, roots, AT_LANES(g->roots_at) + chosen_3 * g->roots_per_step, SPLAT(truth_v, 1));
@@ -636,7 +636,7 @@ typedef struct __attribute__((aligned(8))) {
     Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
     Reach roots_reach, p_pair_reach, q_pair_reach;
     Divisor by_runs, by_bins, by_N;
-    ix joined, host, bins, runs, host_2, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, host_3, host_4, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
+    ix joined, host, bins, my_N_over_bins_times_joined, host_2, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, host_3, host_4, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_3_general
@@ -647,11 +647,11 @@ INLINE void fft_3_general_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_N_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_N_over_bins_times_joined + s;
     LADDER(T_wide_t, sum_of_so_far);
     for (ix j = 0; j < g->joined; j++) {
-        const ix sum = first + j * g->runs;
+        const ix sum = first + j * g->my_N_over_bins_times_joined;
         const truth test = 0 <= sum && sum < g->N;
         const truth test_2 = g->host_3 != 0 && test;
         T_wide_t chosen_2;
@@ -665,7 +665,7 @@ INLINE void fft_3_general_at(
         if (g->host_4 != 0) {
             chosen_3 = 0;
         } else {
-            const ix product = j * k * g->runs;
+            const ix product = j * k * g->my_N_over_bins_times_joined;
             chosen_3 = product - QUOTIENT(ix, product, g->by_N) * g->N;
         }
         const T_wide_t roots_read = ELEMENT(T_wide_t, roots, AT(g->roots_at) + chosen_3 * g->roots_per_step);
@@ -682,7 +682,7 @@ INLINE void fft_3_general_at(
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     LADDER(T_wide_t, sum_of_2_so_far);
     for (ix j2 = 0; j2 < g->joined; j2++) {
-        const ix sum_2 = first + j2 * g->runs;
+        const ix sum_2 = first + j2 * g->my_N_over_bins_times_joined;
         const truth test_3 = 0 <= sum_2 && sum_2 < g->N;
         const truth test_4 = g->host_3 != 0 && test_3;
         T_wide_t chosen_5;
@@ -696,7 +696,7 @@ INLINE void fft_3_general_at(
         if (g->host_4 != 0) {
             chosen_6 = 0;
         } else {
-            const ix product_2 = j2 * k * g->runs;
+            const ix product_2 = j2 * k * g->my_N_over_bins_times_joined;
             chosen_6 = product_2 - QUOTIENT(ix, product_2, g->by_N) * g->N;
         }
         const T_wide_t roots_read_3 = ELEMENT(T_wide_t, roots, AT(g->roots_at_2) + chosen_6 * g->roots_per_step);

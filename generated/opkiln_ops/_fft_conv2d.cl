@@ -23,7 +23,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_roots_at, p_at, n_at, fft_roots_4_at;
     Reach fft_roots_reach, fft_roots_4_reach;
     Divisor by_FW;
-    ix host, host_2, FW_2;
+    ix host, my_FW_over_two, FW_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_1_map
@@ -38,10 +38,10 @@ INLINE void fft_conv2d_1_map_at(
     if (g->host != 0) {
         chosen = 0;
     } else {
-        const ix sum = -n + g->host_2;
+        const ix sum = -n + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FW) * g->FW_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FW);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     f32 chosen_2;
     if (test) {
         const f32 sine = sinpi(halves);
@@ -54,10 +54,10 @@ INLINE void fft_conv2d_1_map_at(
     if (g->host != 0) {
         chosen_3 = 0;
     } else {
-        const ix sum_2 = n + g->host_2;
+        const ix sum_2 = n + g->my_FW_over_two;
         chosen_3 = sum_2 - QUOTIENT(ix, sum_2, g->by_FW) * g->FW_2;
     }
-    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->host_2)) / SCALAR(f32, g->FW);
+    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     f32 chosen_4;
     if (test) {
         const f32 sine_2 = sinpi(halves_2);
@@ -134,20 +134,20 @@ INLINE void fft_conv2d_1_map_masked_at(
     if (g->host != 0) {
         chosen = SPLAT(ix_v, 0);
     } else {
-        const ix_v sum = -n + g->host_2;
+        const ix_v sum = -n + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix_v, sum, g->by_FW) * g->FW_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FW);
+    const f32_v halves = CAST(f32_v, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     const f32_v sine = sinpi(halves);
     const f32_v cosine = cospi(halves);
     ix_v chosen_2;
     if (g->host != 0) {
         chosen_2 = SPLAT(ix_v, 0);
     } else {
-        const ix_v sum_2 = n + g->host_2;
+        const ix_v sum_2 = n + g->my_FW_over_two;
         chosen_2 = sum_2 - QUOTIENT(ix_v, sum_2, g->by_FW) * g->FW_2;
     }
-    const f32_v halves_2 = CAST(f32_v, 2 * (chosen_2 - g->host_2)) / SCALAR(f32, g->FW);
+    const f32_v halves_2 = CAST(f32_v, 2 * (chosen_2 - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     const f32_v sine_2 = sinpi(halves_2);
     const f32_v cosine_2 = cospi(halves_2);
     EACH_LAYER {
@@ -215,7 +215,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_roots_at, p_at, n_at, fft_roots_4_at;
     Reach fft_roots_reach, fft_roots_4_reach;
     Divisor by_FW;
-    ix host, host_2, FW_2;
+    ix host, my_FW_over_two, FW_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_1_general
@@ -230,10 +230,10 @@ INLINE void fft_conv2d_1_general_at(
     if (g->host != 0) {
         chosen = 0;
     } else {
-        const ix sum = -n + g->host_2;
+        const ix sum = -n + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FW) * g->FW_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FW);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     f32 chosen_2;
     if (test) {
         const f32 sine = sinpi(halves);
@@ -246,10 +246,10 @@ INLINE void fft_conv2d_1_general_at(
     if (g->host != 0) {
         chosen_3 = 0;
     } else {
-        const ix sum_2 = n + g->host_2;
+        const ix sum_2 = n + g->my_FW_over_two;
         chosen_3 = sum_2 - QUOTIENT(ix, sum_2, g->by_FW) * g->FW_2;
     }
-    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->host_2)) / SCALAR(f32, g->FW);
+    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     f32 chosen_4;
     if (test) {
         const f32 sine_2 = sinpi(halves_2);
@@ -497,7 +497,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
     Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach;
     Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, runs, host_2, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j, host_3, host_4, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
+    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j, host_3, host_4, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_3_row
@@ -510,14 +510,14 @@ INLINE void fft_conv2d_3_row_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(RUNNING(f32_v), sum_of_so_far);
     LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
-            const ix_v sum = first + LANES_FROM(j) * g->runs;
+            const ix_v sum = first + LANES_FROM(j) * g->my_FW_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_pair_read = READ_IF(f32_v, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * STRIDE(g->fft_p_pair_per_j), STRIDE(g->fft_p_pair_per_j), test_2);
@@ -526,7 +526,7 @@ INLINE void fft_conv2d_3_row_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = LANES_FROM(j) * k * g->runs;
+                const ix_v product = LANES_FROM(j) * k * g->my_FW_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_read = GATHER(f32_v, fft_roots, AT(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step, SPLAT(truth_v, 1));
@@ -588,14 +588,14 @@ INLINE void fft_conv2d_3_column_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix sum = first + j * g->runs;
+            const ix sum = first + j * g->my_FW_over_bins_times_joined;
             const truth test = 0 <= sum && sum < g->FW;
             const truth test_2 = g->host_3 != 0 && test;
             const f32_v fft_p_pair_read = READ_WHEN(f32_v, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, STEP_OF(g->fft_p_pair_at_2), test_2);
@@ -604,7 +604,7 @@ INLINE void fft_conv2d_3_column_at(
             if (g->host_4 != 0) {
                 chosen_3 = 0;
             } else {
-                const ix product = j * k * g->runs;
+                const ix product = j * k * g->my_FW_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_read = READ(f32_v, fft_roots, AT(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step, STEP_OF(g->fft_roots_at));
@@ -666,14 +666,14 @@ INLINE void fft_conv2d_3_column_masked_at(
     const ix_v n = AT_LANES(g->n_at);
     const ix_v k = QUOTIENT(ix_v, n, g->by_runs);
     const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : k - QUOTIENT(ix_v, k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->runs;
-    const ix_v first = chosen * g->joined * g->runs + s;
+    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->my_FW_over_bins_times_joined;
+    const ix_v first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix_v sum = first + j * g->runs;
+            const ix_v sum = first + j * g->my_FW_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
@@ -687,7 +687,7 @@ INLINE void fft_conv2d_3_column_masked_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = j * k * g->runs;
+                const ix_v product = j * k * g->my_FW_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_read = GATHER(f32_v, fft_roots, AT_LANES(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step, SPLAT(truth_v, 1));
@@ -755,7 +755,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
     Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach;
     Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, runs, host_2, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j, host_3, host_4, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
+    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j, host_3, host_4, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_3_general
@@ -766,11 +766,11 @@ INLINE void fft_conv2d_3_general_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     LADDER(f32, sum_of_so_far);
     for (ix j = 0; j < g->joined; j++) {
-        const ix sum = first + j * g->runs;
+        const ix sum = first + j * g->my_FW_over_bins_times_joined;
         const truth test = 0 <= sum && sum < g->FW;
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
@@ -784,7 +784,7 @@ INLINE void fft_conv2d_3_general_at(
         if (g->host_4 != 0) {
             chosen_3 = 0;
         } else {
-            const ix product = j * k * g->runs;
+            const ix product = j * k * g->my_FW_over_bins_times_joined;
             chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
         }
         const f32 fft_roots_read = ELEMENT(f32, fft_roots, AT(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step);
@@ -801,7 +801,7 @@ INLINE void fft_conv2d_3_general_at(
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
     for (ix j2 = 0; j2 < g->joined; j2++) {
-        const ix sum_2 = first + j2 * g->runs;
+        const ix sum_2 = first + j2 * g->my_FW_over_bins_times_joined;
         const truth test_3 = 0 <= sum_2 && sum_2 < g->FW;
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
@@ -815,7 +815,7 @@ INLINE void fft_conv2d_3_general_at(
         if (g->host_4 != 0) {
             chosen_6 = 0;
         } else {
-            const ix product_2 = j2 * k * g->runs;
+            const ix product_2 = j2 * k * g->my_FW_over_bins_times_joined;
             chosen_6 = product_2 - QUOTIENT(ix, product_2, g->by_FW) * g->FW;
         }
         const f32 fft_roots_read_3 = ELEMENT(f32, fft_roots, AT(g->fft_roots_at_2) + chosen_6 * g->fft_roots_per_step);
@@ -860,7 +860,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_roots_2_at, p_at, n_at, fft_roots_3_at;
     Reach fft_roots_2_reach, fft_roots_3_reach;
     Divisor by_FH;
-    ix host, host_2, FH_2;
+    ix host, my_FH_over_two, FH_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_4_map
@@ -875,10 +875,10 @@ INLINE void fft_conv2d_4_map_at(
     if (g->host != 0) {
         chosen = 0;
     } else {
-        const ix sum = -n + g->host_2;
+        const ix sum = -n + g->my_FH_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FH) * g->FH_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FH);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     f32 chosen_2;
     if (test) {
         const f32 sine = sinpi(halves);
@@ -891,10 +891,10 @@ INLINE void fft_conv2d_4_map_at(
     if (g->host != 0) {
         chosen_3 = 0;
     } else {
-        const ix sum_2 = n + g->host_2;
+        const ix sum_2 = n + g->my_FH_over_two;
         chosen_3 = sum_2 - QUOTIENT(ix, sum_2, g->by_FH) * g->FH_2;
     }
-    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->host_2)) / SCALAR(f32, g->FH);
+    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     f32 chosen_4;
     if (test) {
         const f32 sine_2 = sinpi(halves_2);
@@ -971,20 +971,20 @@ INLINE void fft_conv2d_4_map_masked_at(
     if (g->host != 0) {
         chosen = SPLAT(ix_v, 0);
     } else {
-        const ix_v sum = -n + g->host_2;
+        const ix_v sum = -n + g->my_FH_over_two;
         chosen = sum - QUOTIENT(ix_v, sum, g->by_FH) * g->FH_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FH);
+    const f32_v halves = CAST(f32_v, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     const f32_v sine = sinpi(halves);
     const f32_v cosine = cospi(halves);
     ix_v chosen_2;
     if (g->host != 0) {
         chosen_2 = SPLAT(ix_v, 0);
     } else {
-        const ix_v sum_2 = n + g->host_2;
+        const ix_v sum_2 = n + g->my_FH_over_two;
         chosen_2 = sum_2 - QUOTIENT(ix_v, sum_2, g->by_FH) * g->FH_2;
     }
-    const f32_v halves_2 = CAST(f32_v, 2 * (chosen_2 - g->host_2)) / SCALAR(f32, g->FH);
+    const f32_v halves_2 = CAST(f32_v, 2 * (chosen_2 - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     const f32_v sine_2 = sinpi(halves_2);
     const f32_v cosine_2 = cospi(halves_2);
     EACH_LAYER {
@@ -1052,7 +1052,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_roots_2_at, p_at, n_at, fft_roots_3_at;
     Reach fft_roots_2_reach, fft_roots_3_reach;
     Divisor by_FH;
-    ix host, host_2, FH_2;
+    ix host, my_FH_over_two, FH_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_4_general
@@ -1067,10 +1067,10 @@ INLINE void fft_conv2d_4_general_at(
     if (g->host != 0) {
         chosen = 0;
     } else {
-        const ix sum = -n + g->host_2;
+        const ix sum = -n + g->my_FH_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FH) * g->FH_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FH);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     f32 chosen_2;
     if (test) {
         const f32 sine = sinpi(halves);
@@ -1083,10 +1083,10 @@ INLINE void fft_conv2d_4_general_at(
     if (g->host != 0) {
         chosen_3 = 0;
     } else {
-        const ix sum_2 = n + g->host_2;
+        const ix sum_2 = n + g->my_FH_over_two;
         chosen_3 = sum_2 - QUOTIENT(ix, sum_2, g->by_FH) * g->FH_2;
     }
-    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->host_2)) / SCALAR(f32, g->FH);
+    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     f32 chosen_4;
     if (test) {
         const f32 sine_2 = sinpi(halves_2);
@@ -1256,7 +1256,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
     Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
     Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, runs, host_2, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s, fft_p_2_pair_per_j, host_3, host_4, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s, fft_q_2_pair_per_j;
+    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s, fft_p_2_pair_per_j, host_3, host_4, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s, fft_q_2_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_6_row
@@ -1269,14 +1269,14 @@ INLINE void fft_conv2d_6_row_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(RUNNING(f32_v), sum_of_so_far);
     LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
-            const ix_v sum = first + LANES_FROM(j) * g->runs;
+            const ix_v sum = first + LANES_FROM(j) * g->my_FH_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_2_pair_read = READ_IF(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * STRIDE(g->fft_p_2_pair_per_j), STRIDE(g->fft_p_2_pair_per_j), test_2);
@@ -1285,7 +1285,7 @@ INLINE void fft_conv2d_6_row_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = LANES_FROM(j) * k * g->runs;
+                const ix_v product = LANES_FROM(j) * k * g->my_FH_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_2_read = GATHER(f32_v, fft_roots_2, AT(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step, SPLAT(truth_v, 1));
@@ -1347,14 +1347,14 @@ INLINE void fft_conv2d_6_column_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix sum = first + j * g->runs;
+            const ix sum = first + j * g->my_FH_over_bins_times_joined;
             const truth test = 0 <= sum && sum < g->FH;
             const truth test_2 = g->host_3 != 0 && test;
             const f32_v fft_p_2_pair_read = READ_WHEN(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, STEP_OF(g->fft_p_2_pair_at_2), test_2);
@@ -1363,7 +1363,7 @@ INLINE void fft_conv2d_6_column_at(
             if (g->host_4 != 0) {
                 chosen_3 = 0;
             } else {
-                const ix product = j * k * g->runs;
+                const ix product = j * k * g->my_FH_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_2_read = READ(f32_v, fft_roots_2, AT(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step, STEP_OF(g->fft_roots_2_at));
@@ -1425,14 +1425,14 @@ INLINE void fft_conv2d_6_column_masked_at(
     const ix_v n = AT_LANES(g->n_at);
     const ix_v k = QUOTIENT(ix_v, n, g->by_runs);
     const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : k - QUOTIENT(ix_v, k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->runs;
-    const ix_v first = chosen * g->joined * g->runs + s;
+    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->my_FH_over_bins_times_joined;
+    const ix_v first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix_v sum = first + j * g->runs;
+            const ix_v sum = first + j * g->my_FH_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
@@ -1446,7 +1446,7 @@ INLINE void fft_conv2d_6_column_masked_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = j * k * g->runs;
+                const ix_v product = j * k * g->my_FH_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_2_read = GATHER(f32_v, fft_roots_2, AT_LANES(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step, SPLAT(truth_v, 1));
@@ -1514,7 +1514,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
     Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
     Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, runs, host_2, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s, fft_p_2_pair_per_j, host_3, host_4, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s, fft_q_2_pair_per_j;
+    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s, fft_p_2_pair_per_j, host_3, host_4, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s, fft_q_2_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_6_general
@@ -1525,11 +1525,11 @@ INLINE void fft_conv2d_6_general_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     LADDER(f32, sum_of_so_far);
     for (ix j = 0; j < g->joined; j++) {
-        const ix sum = first + j * g->runs;
+        const ix sum = first + j * g->my_FH_over_bins_times_joined;
         const truth test = 0 <= sum && sum < g->FH;
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
@@ -1543,7 +1543,7 @@ INLINE void fft_conv2d_6_general_at(
         if (g->host_4 != 0) {
             chosen_3 = 0;
         } else {
-            const ix product = j * k * g->runs;
+            const ix product = j * k * g->my_FH_over_bins_times_joined;
             chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
         }
         const f32 fft_roots_2_read = ELEMENT(f32, fft_roots_2, AT(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step);
@@ -1560,7 +1560,7 @@ INLINE void fft_conv2d_6_general_at(
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
     for (ix j2 = 0; j2 < g->joined; j2++) {
-        const ix sum_2 = first + j2 * g->runs;
+        const ix sum_2 = first + j2 * g->my_FH_over_bins_times_joined;
         const truth test_3 = 0 <= sum_2 && sum_2 < g->FH;
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
@@ -1574,7 +1574,7 @@ INLINE void fft_conv2d_6_general_at(
         if (g->host_4 != 0) {
             chosen_6 = 0;
         } else {
-            const ix product_2 = j2 * k * g->runs;
+            const ix product_2 = j2 * k * g->my_FH_over_bins_times_joined;
             chosen_6 = product_2 - QUOTIENT(ix, product_2, g->by_FH) * g->FH;
         }
         const f32 fft_roots_2_read_3 = ELEMENT(f32, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_6 * g->fft_roots_2_per_step);
@@ -1619,7 +1619,7 @@ typedef struct __attribute__((aligned(8))) {
     Form across_at, part_at, j_at, v_at;
     Reach across_reach;
     Divisor by_FW;
-    ix host, host_2, FW_2;
+    ix host, my_FW_over_two, FW_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_7_map
@@ -1634,10 +1634,10 @@ INLINE void fft_conv2d_7_map_at(
     } else {
         const ix j = AT(g->j_at);
         const ix v = AT(g->v_at);
-        const ix sum = j * v + g->host_2;
+        const ix sum = j * v + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FW) * g->FW_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FW);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     f32 chosen_2;
     if (part == 0) {
         const f32 cosine = cospi(halves);
@@ -1713,10 +1713,10 @@ INLINE void fft_conv2d_7_map_masked_at(
     } else {
         const ix_v j = AT_LANES(g->j_at);
         const ix_v v = AT_LANES(g->v_at);
-        const ix_v sum = j * v + g->host_2;
+        const ix_v sum = j * v + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix_v, sum, g->by_FW) * g->FW_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FW);
+    const f32_v halves = CAST(f32_v, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     const f32_v cosine = cospi(halves);
     const f32_v sine = sinpi(halves);
     EACH_LAYER {
@@ -1783,7 +1783,7 @@ typedef struct __attribute__((aligned(8))) {
     Form across_at, part_at, j_at, v_at;
     Reach across_reach;
     Divisor by_FW;
-    ix host, host_2, FW_2;
+    ix host, my_FW_over_two, FW_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_7_general
@@ -1798,10 +1798,10 @@ INLINE void fft_conv2d_7_general_at(
     } else {
         const ix j = AT(g->j_at);
         const ix v = AT(g->v_at);
-        const ix sum = j * v + g->host_2;
+        const ix sum = j * v + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FW) * g->FW_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FW);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
     f32 chosen_2;
     if (part == 0) {
         const f32 cosine = cospi(halves);
@@ -1839,7 +1839,7 @@ typedef struct __attribute__((aligned(8))) {
     Form down_at, part_at, source_at, i_at, u_at;
     Reach down_reach;
     Divisor by_FH;
-    ix host, host_2, FH_2;
+    ix host, my_FH_over_two, FH_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_8_map
@@ -1855,10 +1855,10 @@ INLINE void fft_conv2d_8_map_at(
     } else {
         const ix i = AT(g->i_at);
         const ix u = AT(g->u_at);
-        const ix sum = i * u + g->host_2;
+        const ix sum = i * u + g->my_FH_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FH) * g->FH_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FH);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     f32 chosen_2;
     if (part == source) {
         const f32 cosine = cospi(halves);
@@ -1935,10 +1935,10 @@ INLINE void fft_conv2d_8_map_masked_at(
     } else {
         const ix_v i = AT_LANES(g->i_at);
         const ix_v u = AT_LANES(g->u_at);
-        const ix_v sum = i * u + g->host_2;
+        const ix_v sum = i * u + g->my_FH_over_two;
         chosen = sum - QUOTIENT(ix_v, sum, g->by_FH) * g->FH_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FH);
+    const f32_v halves = CAST(f32_v, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     const f32_v cosine = cospi(halves);
     const f32_v sine = sinpi(halves);
     EACH_LAYER {
@@ -2005,7 +2005,7 @@ typedef struct __attribute__((aligned(8))) {
     Form down_at, part_at, source_at, i_at, u_at;
     Reach down_reach;
     Divisor by_FH;
-    ix host, host_2, FH_2;
+    ix host, my_FH_over_two, FH_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_8_general
@@ -2021,10 +2021,10 @@ INLINE void fft_conv2d_8_general_at(
     } else {
         const ix i = AT(g->i_at);
         const ix u = AT(g->u_at);
-        const ix sum = i * u + g->host_2;
+        const ix sum = i * u + g->my_FH_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FH) * g->FH_2;
     }
-    const f32 halves = CAST(f32, 2 * (chosen - g->host_2)) / SCALAR(f32, g->FH);
+    const f32 halves = CAST(f32, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
     f32 chosen_2;
     if (part == source) {
         const f32 cosine = cospi(halves);
@@ -3007,7 +3007,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form filters_at, down_at, filter_rows_at;
     Reach down_reach, filter_rows_reach, filters_reach;
-    ix host, down_per_su, filter_rows_per_su;
+    ix two_times_KH, down_per_su, filter_rows_per_su;
 } Geometry;
 
 #if BUILD_fft_conv2d_10_split_row || BUILD_fft_conv2d_10_row
@@ -3020,7 +3020,7 @@ INLINE void fft_conv2d_10_row_at(
     // Pass 1: sum_of.
     LADDER(RUNNING(f32_v), sum_of_so_far);
     if (RUNS(0)) {
-        EACH_VECTOR(su, g->host, {
+        EACH_VECTOR(su, g->two_times_KH, {
             const f32_v down_read = READ(f32_v, down, AT(g->down_at) + su * STRIDE(g->down_per_su), STRIDE(g->down_per_su));
             const f32_v filter_rows_read = READ(f32_v, filter_rows, AT(g->filter_rows_at) + su * STRIDE(g->filter_rows_per_su), STRIDE(g->filter_rows_per_su));
             CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, down_read * filter_rows_read, 0.0f));
@@ -3106,7 +3106,7 @@ INLINE void fft_conv2d_10_column_at(
     // Pass 1: sum_of.
     LADDER(f32_v, sum_of_so_far);
     if (RUNS(0)) {
-        EACH_STEP(su, g->host, {
+        EACH_STEP(su, g->two_times_KH, {
             const f32_v down_read = READ(f32_v, down, AT(g->down_at) + su * g->down_per_su, STEP_OF(g->down_at));
             const f32_v filter_rows_read = READ(f32_v, filter_rows, AT(g->filter_rows_at) + su * g->filter_rows_per_su, STEP_OF(g->filter_rows_at));
             CLIMB_SHARED(f32_v, sum_of_so_far, due ? down_read * filter_rows_read : SPLAT(f32_v, 0.0f));
@@ -3193,7 +3193,7 @@ typedef struct __attribute__((aligned(8))) {
     Form filters_at, down_at, filter_rows_at;
     Reach down_reach, filter_rows_reach, filters_reach;
     Divisor by_size, by_size_2, by_KH;
-    ix host, host_2, KH, down_per_step, down_per_step_2, filter_rows_per_step, filter_rows_per_step_2;
+    ix two_times_KH, host, KH, down_per_step, down_per_step_2, filter_rows_per_step, filter_rows_per_step_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_10_general
@@ -3202,10 +3202,10 @@ INLINE void fft_conv2d_10_general_at(
     const Point p
 ) {
     LADDER(f32, sum_of_so_far);
-    for (ix su = 0; su < g->host; su++) {
+    for (ix su = 0; su < g->two_times_KH; su++) {
         const ix mod_of = MOD(ix, QUOTIENT(ix, su, g->by_size), 2);
         ix chosen;
-        if (g->host_2 != 0) {
+        if (g->host != 0) {
             chosen = 0;
         } else {
             const ix value = QUOTIENT(ix, su, g->by_size_2);
@@ -4232,7 +4232,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
     Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
     Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, runs, host_2, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s, fft_p_3_pair_per_j, host_3, host_4, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s, fft_q_3_pair_per_j;
+    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s, fft_p_3_pair_per_j, host_3, host_4, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s, fft_q_3_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_14_row
@@ -4245,14 +4245,14 @@ INLINE void fft_conv2d_14_row_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(RUNNING(f32_v), sum_of_so_far);
     LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
-            const ix_v sum = first + LANES_FROM(j) * g->runs;
+            const ix_v sum = first + LANES_FROM(j) * g->my_FH_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_3_pair_read = READ_IF(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * STRIDE(g->fft_p_3_pair_per_j), STRIDE(g->fft_p_3_pair_per_j), test_2);
@@ -4261,7 +4261,7 @@ INLINE void fft_conv2d_14_row_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = LANES_FROM(j) * k * g->runs;
+                const ix_v product = LANES_FROM(j) * k * g->my_FH_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_3_read = GATHER(f32_v, fft_roots_3, AT(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step, SPLAT(truth_v, 1));
@@ -4323,14 +4323,14 @@ INLINE void fft_conv2d_14_column_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix sum = first + j * g->runs;
+            const ix sum = first + j * g->my_FH_over_bins_times_joined;
             const truth test = 0 <= sum && sum < g->FH;
             const truth test_2 = g->host_3 != 0 && test;
             const f32_v fft_p_3_pair_read = READ_WHEN(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, STEP_OF(g->fft_p_3_pair_at_2), test_2);
@@ -4339,7 +4339,7 @@ INLINE void fft_conv2d_14_column_at(
             if (g->host_4 != 0) {
                 chosen_3 = 0;
             } else {
-                const ix product = j * k * g->runs;
+                const ix product = j * k * g->my_FH_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_3_read = READ(f32_v, fft_roots_3, AT(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step, STEP_OF(g->fft_roots_3_at));
@@ -4401,14 +4401,14 @@ INLINE void fft_conv2d_14_column_masked_at(
     const ix_v n = AT_LANES(g->n_at);
     const ix_v k = QUOTIENT(ix_v, n, g->by_runs);
     const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : k - QUOTIENT(ix_v, k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->runs;
-    const ix_v first = chosen * g->joined * g->runs + s;
+    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->my_FH_over_bins_times_joined;
+    const ix_v first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix_v sum = first + j * g->runs;
+            const ix_v sum = first + j * g->my_FH_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
@@ -4422,7 +4422,7 @@ INLINE void fft_conv2d_14_column_masked_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = j * k * g->runs;
+                const ix_v product = j * k * g->my_FH_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FH) * g->FH;
             }
             const f32_v fft_roots_3_read = GATHER(f32_v, fft_roots_3, AT_LANES(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step, SPLAT(truth_v, 1));
@@ -4490,7 +4490,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
     Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
     Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, runs, host_2, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s, fft_p_3_pair_per_j, host_3, host_4, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s, fft_q_3_pair_per_j;
+    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s, fft_p_3_pair_per_j, host_3, host_4, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s, fft_q_3_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_14_general
@@ -4501,11 +4501,11 @@ INLINE void fft_conv2d_14_general_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FH_over_bins_times_joined + s;
     LADDER(f32, sum_of_so_far);
     for (ix j = 0; j < g->joined; j++) {
-        const ix sum = first + j * g->runs;
+        const ix sum = first + j * g->my_FH_over_bins_times_joined;
         const truth test = 0 <= sum && sum < g->FH;
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
@@ -4519,7 +4519,7 @@ INLINE void fft_conv2d_14_general_at(
         if (g->host_4 != 0) {
             chosen_3 = 0;
         } else {
-            const ix product = j * k * g->runs;
+            const ix product = j * k * g->my_FH_over_bins_times_joined;
             chosen_3 = product - QUOTIENT(ix, product, g->by_FH) * g->FH;
         }
         const f32 fft_roots_3_read = ELEMENT(f32, fft_roots_3, AT(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step);
@@ -4536,7 +4536,7 @@ INLINE void fft_conv2d_14_general_at(
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
     for (ix j2 = 0; j2 < g->joined; j2++) {
-        const ix sum_2 = first + j2 * g->runs;
+        const ix sum_2 = first + j2 * g->my_FH_over_bins_times_joined;
         const truth test_3 = 0 <= sum_2 && sum_2 < g->FH;
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
@@ -4550,7 +4550,7 @@ INLINE void fft_conv2d_14_general_at(
         if (g->host_4 != 0) {
             chosen_6 = 0;
         } else {
-            const ix product_2 = j2 * k * g->runs;
+            const ix product_2 = j2 * k * g->my_FH_over_bins_times_joined;
             chosen_6 = product_2 - QUOTIENT(ix, product_2, g->by_FH) * g->FH;
         }
         const f32 fft_roots_3_read_3 = ELEMENT(f32, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_6 * g->fft_roots_3_per_step);
@@ -4844,7 +4844,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
     Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
     Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, runs, host_2, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s, fft_p_4_pair_per_j, host_3, host_4, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s, fft_q_4_pair_per_j;
+    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s, fft_p_4_pair_per_j, host_3, host_4, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s, fft_q_4_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_16_row
@@ -4857,14 +4857,14 @@ INLINE void fft_conv2d_16_row_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(RUNNING(f32_v), sum_of_so_far);
     LADDER(RUNNING(f32_v), sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(j, g->joined, {
-            const ix_v sum = first + LANES_FROM(j) * g->runs;
+            const ix_v sum = first + LANES_FROM(j) * g->my_FW_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const f32_v fft_p_4_pair_read = READ_IF(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * STRIDE(g->fft_p_4_pair_per_j), STRIDE(g->fft_p_4_pair_per_j), test_2);
@@ -4873,7 +4873,7 @@ INLINE void fft_conv2d_16_row_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = LANES_FROM(j) * k * g->runs;
+                const ix_v product = LANES_FROM(j) * k * g->my_FW_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_4_read = GATHER(f32_v, fft_roots_4, AT(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step, SPLAT(truth_v, 1));
@@ -4935,14 +4935,14 @@ INLINE void fft_conv2d_16_column_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix sum = first + j * g->runs;
+            const ix sum = first + j * g->my_FW_over_bins_times_joined;
             const truth test = 0 <= sum && sum < g->FW;
             const truth test_2 = g->host_3 != 0 && test;
             const f32_v fft_p_4_pair_read = READ_WHEN(f32_v, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, STEP_OF(g->fft_p_4_pair_at_2), test_2);
@@ -4951,7 +4951,7 @@ INLINE void fft_conv2d_16_column_at(
             if (g->host_4 != 0) {
                 chosen_3 = 0;
             } else {
-                const ix product = j * k * g->runs;
+                const ix product = j * k * g->my_FW_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_4_read = READ(f32_v, fft_roots_4, AT(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step, STEP_OF(g->fft_roots_4_at));
@@ -5013,14 +5013,14 @@ INLINE void fft_conv2d_16_column_masked_at(
     const ix_v n = AT_LANES(g->n_at);
     const ix_v k = QUOTIENT(ix_v, n, g->by_runs);
     const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : k - QUOTIENT(ix_v, k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->runs;
-    const ix_v first = chosen * g->joined * g->runs + s;
+    const ix_v s = g->host_2 != 0 ? SPLAT(ix_v, 0) : n - k * g->my_FW_over_bins_times_joined;
+    const ix_v first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     // Pass 1: sum_of, sum_of_2.
     LADDER(f32_v, sum_of_so_far);
     LADDER(f32_v, sum_of_2_so_far);
     if (RUNS(0)) {
         EACH_STEP(j, g->joined, {
-            const ix_v sum = first + j * g->runs;
+            const ix_v sum = first + j * g->my_FW_over_bins_times_joined;
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
@@ -5034,7 +5034,7 @@ INLINE void fft_conv2d_16_column_masked_at(
             if (g->host_4 != 0) {
                 chosen_3 = SPLAT(ix_v, 0);
             } else {
-                const ix_v product = j * k * g->runs;
+                const ix_v product = j * k * g->my_FW_over_bins_times_joined;
                 chosen_3 = product - QUOTIENT(ix_v, product, g->by_FW) * g->FW;
             }
             const f32_v fft_roots_4_read = GATHER(f32_v, fft_roots_4, AT_LANES(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step, SPLAT(truth_v, 1));
@@ -5102,7 +5102,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
     Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
     Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, runs, host_2, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s, fft_p_4_pair_per_j, host_3, host_4, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s, fft_q_4_pair_per_j;
+    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s, fft_p_4_pair_per_j, host_3, host_4, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s, fft_q_4_pair_per_j;
 } Geometry;
 
 #if BUILD_fft_conv2d_16_general
@@ -5113,11 +5113,11 @@ INLINE void fft_conv2d_16_general_at(
     const ix n = AT(g->n_at);
     const ix k = QUOTIENT(ix, n, g->by_runs);
     const ix chosen = g->host != 0 ? 0 : k - QUOTIENT(ix, k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->runs;
-    const ix first = chosen * g->joined * g->runs + s;
+    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
+    const ix first = chosen * g->joined * g->my_FW_over_bins_times_joined + s;
     LADDER(f32, sum_of_so_far);
     for (ix j = 0; j < g->joined; j++) {
-        const ix sum = first + j * g->runs;
+        const ix sum = first + j * g->my_FW_over_bins_times_joined;
         const truth test = 0 <= sum && sum < g->FW;
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
@@ -5131,7 +5131,7 @@ INLINE void fft_conv2d_16_general_at(
         if (g->host_4 != 0) {
             chosen_3 = 0;
         } else {
-            const ix product = j * k * g->runs;
+            const ix product = j * k * g->my_FW_over_bins_times_joined;
             chosen_3 = product - QUOTIENT(ix, product, g->by_FW) * g->FW;
         }
         const f32 fft_roots_4_read = ELEMENT(f32, fft_roots_4, AT(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step);
@@ -5148,7 +5148,7 @@ INLINE void fft_conv2d_16_general_at(
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
     for (ix j2 = 0; j2 < g->joined; j2++) {
-        const ix sum_2 = first + j2 * g->runs;
+        const ix sum_2 = first + j2 * g->my_FW_over_bins_times_joined;
         const truth test_3 = 0 <= sum_2 && sum_2 < g->FW;
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
@@ -5162,7 +5162,7 @@ INLINE void fft_conv2d_16_general_at(
         if (g->host_4 != 0) {
             chosen_6 = 0;
         } else {
-            const ix product_2 = j2 * k * g->runs;
+            const ix product_2 = j2 * k * g->my_FW_over_bins_times_joined;
             chosen_6 = product_2 - QUOTIENT(ix, product_2, g->by_FW) * g->FW;
         }
         const f32 fft_roots_4_read_3 = ELEMENT(f32, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_6 * g->fft_roots_4_per_step);

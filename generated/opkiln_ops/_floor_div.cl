@@ -8,10 +8,10 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 // and with the options that the prelude lists.
 
-enum { is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== y, by the fast kernels ========
 #if BUILD_floor_div_transpose || BUILD_floor_div_map
@@ -110,7 +110,7 @@ INLINE T_t_v floor_div_map_at(
             const truth_v test = MASK(T_wide_t_v, floordiv_of < (T_wide_t)0);
             const T_derived4_t_v value_3 = CAST(T_derived4_t_v, floordiv_of);
             const T_derived4_t_v product = SCALAR(T_derived4_t, g->alpha) * value_3;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_17 = SELECT(T_derived4_t_v, test, product, value_3);
             } else if (OPT_activation == is_elu) {
                 chosen_17 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_3), value_3);
@@ -130,9 +130,9 @@ INLINE T_t_v floor_div_map_at(
                         chosen_17 = value_3 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_3));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_17 = value_3 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, floordiv_of, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_17 = CAST(T_derived4_t_v, abs_of);
@@ -387,7 +387,7 @@ INLINE void floor_div_general_at(
             const truth test = floordiv_of < (T_wide_t)0;
             const T_derived4_t value_3 = CAST(T_derived4_t, floordiv_of);
             const T_derived4_t product = SCALAR(T_derived4_t, g->alpha) * value_3;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_17 = test ? product : value_3;
             } else if (OPT_activation == is_elu) {
                 chosen_17 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_3) : value_3;
@@ -407,9 +407,9 @@ INLINE void floor_div_general_at(
                         chosen_17 = value_3 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_3));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_17 = value_3 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, floordiv_of, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_17 = CAST(T_derived4_t, abs_of);

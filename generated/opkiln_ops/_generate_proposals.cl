@@ -436,7 +436,7 @@ typedef struct __attribute__((aligned(8))) {
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, host_4, top_k_keys_per_step, host_5, top_k_places_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, my_P_times_Q_times_R, top_k_keys_per_step, host_3, top_k_places_per_step;
 } Geometry;
 
 #if BUILD_generate_proposals_3_stencil
@@ -455,33 +455,33 @@ INLINE void generate_proposals_3_stencil_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
-        const truth test = 0 <= value_2 && value_2 < g->host_4;
-        const T_t top_k_keys_read = g->host_5 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
+        const truth test = 0 <= value_2 && value_2 < g->my_P_times_Q_times_R;
+        const T_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
         const T_wide_t last = test ? WIDEN(T_t, top_k_keys_read, 1.0f, 0) : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
-        const truth test_2 = 0 <= value_3 && value_3 < g->host_4;
-        const T_t top_k_keys_read_2 = g->host_5 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
+        const truth test_2 = 0 <= value_3 && value_3 < g->my_P_times_Q_times_R;
+        const T_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
         const T_wide_t rival = test_2 ? WIDEN(T_t, top_k_keys_read_2, 1.0f, 0) : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
     }
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
-    const truth test_3 = 0 <= value_4 && value_4 < g->host_4;
-    const T_t top_k_keys_read_3 = g->host_5 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
+    const truth test_3 = 0 <= value_4 && value_4 < g->my_P_times_Q_times_R;
+    const T_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
     const T_wide_t chosen_2 = test_3 ? WIDEN(T_t, top_k_keys_read_3, 1.0f, 0) : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
-    const truth test_4 = 0 <= value_5 && value_5 < g->host_4;
-    const T_t top_k_keys_read_4 = g->host_5 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
+    const truth test_4 = 0 <= value_5 && value_5 < g->my_P_times_Q_times_R;
+    const T_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
     const T_wide_t chosen_3 = test_4 ? WIDEN(T_t, top_k_keys_read_4, 1.0f, 0) : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
-    const truth test_5 = 0 <= value_6 && value_6 < g->host_4;
-    const truth test_6 = g->host_5 != 0 && test_5;
+    const truth test_5 = 0 <= value_6 && value_6 < g->my_P_times_Q_times_R;
+    const truth test_6 = g->host_3 != 0 && test_5;
     const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_t)0;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
@@ -554,22 +554,22 @@ INLINE void generate_proposals_3_stencil_masked_at(
     const i32_v sum = ADD(i32_v, right, before);
     i32_v found = MAX(i32_v, SUB(i32_v, before, rights), SPLAT(i32_v, 0));
     for (ix e = 0; e < g->host; e++) {
-        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
+        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->bits_minus_one - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
-        const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->host_4);
+        const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->my_P_times_Q_times_R);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_2)) {
-            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test);
+            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = WIDEN(T_t_v, top_k_keys_read, 1.0f, 0);
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
-        const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->host_4);
+        const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->my_P_times_Q_times_R);
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_t_v top_k_keys_read_2 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test_3);
+            const T_t_v top_k_keys_read_2 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = WIDEN(T_t_v, top_k_keys_read_2, 1.0f, 0);
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -578,29 +578,29 @@ INLINE void generate_proposals_3_stencil_masked_at(
     }
     const i32_v my_p = ADD(i32_v, left, found);
     const ix_v value_4 = CAST(ix_v, my_p);
-    const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->host_4);
+    const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->my_P_times_Q_times_R);
     const truth_v test_6 = test_5;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_6)) {
-        const T_t_v top_k_keys_read_3 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test_5);
+        const T_t_v top_k_keys_read_3 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_5);
         chosen_2 = WIDEN(T_t_v, top_k_keys_read_3, 1.0f, 0);
     }
     if (ANY(!test_6)) chosen_2 = SELECT(T_wide_t_v, test_6, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const i32_v q = SUB(i32_v, sum, found);
     const ix_v value_5 = CAST(ix_v, q);
-    const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->host_4);
+    const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->my_P_times_Q_times_R);
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_8)) {
-        const T_t_v top_k_keys_read_4 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_5 != 0) & test_7);
+        const T_t_v top_k_keys_read_4 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_3 = WIDEN(T_t_v, top_k_keys_read_4, 1.0f, 0);
     }
     if (ANY(!test_8)) chosen_3 = SELECT(T_wide_t_v, test_8, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v overtakes = MASK(T_wide_t_v, chosen_2 < chosen_3) | (MASK(T_wide_t_v, isnan(chosen_3)) & !MASK(T_wide_t_v, isnan(chosen_2)));
     const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
-    const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->host_4);
-    const truth_v test_10 = SPLAT(truth_v, g->host_5 != 0) & test_9;
+    const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->my_P_times_Q_times_R);
+    const truth_v test_10 = SPLAT(truth_v, g->host_3 != 0) & test_9;
     const truth_v test_11 = test_9;
     T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_11)) {
@@ -683,7 +683,7 @@ typedef struct __attribute__((aligned(8))) {
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, host_4, top_k_keys_per_step, host_5, top_k_places_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, my_P_times_Q_times_R, top_k_keys_per_step, host_3, top_k_places_per_step;
 } Geometry;
 
 #if BUILD_generate_proposals_3_general
@@ -702,21 +702,21 @@ INLINE void generate_proposals_3_general_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
-        const truth test = 0 <= value_2 && value_2 < g->host_4;
+        const truth test = 0 <= value_2 && value_2 < g->my_P_times_Q_times_R;
         T_wide_t last;
         if (test) {
-            const T_t top_k_keys_read = g->host_5 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
+            const T_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
             last = WIDEN(T_t, top_k_keys_read, 1.0f, 0);
         } else {
             last = (T_wide_t)0.0f;
         }
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
-        const truth test_2 = 0 <= value_3 && value_3 < g->host_4;
+        const truth test_2 = 0 <= value_3 && value_3 < g->my_P_times_Q_times_R;
         T_wide_t rival;
         if (test_2) {
-            const T_t top_k_keys_read_2 = g->host_5 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
+            const T_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
             rival = WIDEN(T_t, top_k_keys_read_2, 1.0f, 0);
         } else {
             rival = (T_wide_t)0.0f;
@@ -726,20 +726,20 @@ INLINE void generate_proposals_3_general_at(
     }
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
-    const truth test_3 = 0 <= value_4 && value_4 < g->host_4;
+    const truth test_3 = 0 <= value_4 && value_4 < g->my_P_times_Q_times_R;
     T_wide_t chosen_2;
     if (test_3) {
-        const T_t top_k_keys_read_3 = g->host_5 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
         chosen_2 = WIDEN(T_t, top_k_keys_read_3, 1.0f, 0);
     } else {
         chosen_2 = (T_wide_t)0.0f;
     }
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
-    const truth test_4 = 0 <= value_5 && value_5 < g->host_4;
+    const truth test_4 = 0 <= value_5 && value_5 < g->my_P_times_Q_times_R;
     T_wide_t chosen_3;
     if (test_4) {
-        const T_t top_k_keys_read_4 = g->host_5 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
         chosen_3 = WIDEN(T_t, top_k_keys_read_4, 1.0f, 0);
     } else {
         chosen_3 = (T_wide_t)0.0f;
@@ -747,8 +747,8 @@ INLINE void generate_proposals_3_general_at(
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
-    const truth test_5 = 0 <= value_6 && value_6 < g->host_4;
-    const truth test_6 = g->host_5 != 0 && test_5;
+    const truth test_5 = 0 <= value_6 && value_6 < g->my_P_times_Q_times_R;
+    const truth test_6 = g->host_3 != 0 && test_5;
     T_t chosen_4;
     if (test_5) {
         const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_t)0;
@@ -793,13 +793,13 @@ __kernel void generate_proposals_3_general(const Geometry geometry, __global T_t
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot spatial_scale, host, host_2;
+    Slot spatial_scale, image_size_0_minus_one, image_size_1_minus_one;
     Nest nest;
     Form boxes_at, p_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4;
     Box my_interior, box;
     Reach top_k_places_reach, anchors_reach, deltas_reach, boxes_reach;
     Divisor by_A, by_W, by_width;
-    ix host_3, host_4, host_5, A, host_6, anchors_per_a, host_7, host_8, width, Q, host_9, deltas_per_a, deltas_per_step, deltas_per_step_2, host_10, W;
+    ix host, host_2, host_3, A, host_4, anchors_per_a, host_5, host_6, width, Q, host_7, deltas_per_a, deltas_per_step, deltas_per_step_2, host_8, W;
 } Geometry;
 
 #if BUILD_generate_proposals_4_transpose
@@ -809,11 +809,11 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
 ) {
     const ix_v my_p = AT_LANES(g->p_at);
     const truth_v test = MASK(ix_v, my_p == 3);
-    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0));
+    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0));
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-    const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_6);
+    const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
+    const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -830,14 +830,14 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_7);
-    const ix_v chosen_3 = g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_5);
+    const ix_v chosen_3 = g->host_6 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
     const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
     const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_9);
+    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_7);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -858,10 +858,10 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const ix_v sum_3 = product + 3;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_7);
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_5);
     const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_9);
+    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_7);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -874,24 +874,24 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const truth_v test_20 = MASK(ix_v, my_p == 2);
     const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_11);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_11 < g->host_7);
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_11 < g->host_5);
     const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_24 = MASK(ix_v, chosen_12 < g->host_9);
+    const truth_v test_24 = MASK(ix_v, chosen_12 < g->host_7);
     const truth_v test_25 = test_23 & test_24;
     const ix_v sum_4 = product + 2;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_26 = MASK(ix_v, 0 <= chosen_13);
-    const truth_v test_27 = test_26 & MASK(ix_v, chosen_13 < g->host_7);
+    const truth_v test_27 = test_26 & MASK(ix_v, chosen_13 < g->host_5);
     const truth_v test_28 = test_27 & test_8;
     const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_29 = MASK(ix_v, chosen_14 < g->host_9);
+    const truth_v test_29 = MASK(ix_v, chosen_14 < g->host_7);
     const truth_v test_30 = test_28 & test_29;
     const truth_v test_31 = MASK(ix_v, my_p == 1);
     const truth_v test_36 = test;
     T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_36)) {
-        const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+        const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
         chosen_19 = y1;
     }
     if (ANY(!test_36)) {
@@ -902,7 +902,7 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
             chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
         }
         if (ANY(!test_32)) chosen_15 = SELECT(T_wide_t_v, test_32, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v across = CAST(T_wide_t_v, g->host_10 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+        const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
         const T_wide_t_v sum_5 = chosen_15 + across;
         const truth_v test_33 = test_25;
         T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -928,16 +928,16 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
         }
         if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-        const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
-        const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
-        const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+        const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
+        const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
+        const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
         chosen_19 = SELECT(T_wide_t_v, test_36, chosen_19, SELECT(T_wide_t_v, test_20, x1, SELECT(T_wide_t_v, test_31, y0, x0)));
     }
     i32_v chosen_21;
     if (interior) {
         chosen_21 = SPLAT(i32_v, 0);
     } else {
-        const i32 chosen_20 = g->host_5 != 0 ? 0 : 1;
+        const i32 chosen_20 = g->host_3 != 0 ? 0 : 1;
         const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
         const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
@@ -1050,11 +1050,11 @@ INLINE void generate_proposals_4_map_at(
     const truth test_3 = my_p == 1;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0));
+        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0));
         const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
         const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-        const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-        const truth_v test_4 = MASK(ix_v, a < g->host_6);
+        const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
+        const truth_v test_4 = MASK(ix_v, a < g->host_4);
         const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
         const truth_v test_6 = test_4;
         T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1071,14 +1071,14 @@ INLINE void generate_proposals_4_map_at(
         const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
         const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
         const truth_v test_7 = MASK(ix_v, 0 <= chosen_2);
-        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_7);
-        const ix_v chosen_3 = g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
+        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_5);
+        const ix_v chosen_3 = g->host_6 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
         const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
         const truth_v test_9 = MASK(ix_v, 0 <= chosen_4);
         const truth_v test_10 = test_9 & MASK(ix_v, chosen_4 < g->Q);
         const truth_v test_11 = test_8 & test_10;
         const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-        const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_9);
+        const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_7);
         const truth_v test_13 = test_11 & test_12;
         const truth_v test_14 = test_13;
         T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1099,10 +1099,10 @@ INLINE void generate_proposals_4_map_at(
         const ix_v sum_3 = product + 3;
         const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
         const truth_v test_16 = MASK(ix_v, 0 <= chosen_8);
-        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_7);
+        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_5);
         const truth_v test_18 = test_17 & test_10;
         const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_9);
+        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_7);
         const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
         T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1114,22 +1114,22 @@ INLINE void generate_proposals_4_map_at(
         const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
         const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
         const truth_v test_22 = MASK(ix_v, 0 <= chosen_11);
-        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_7);
+        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_5);
         const truth_v test_24 = test_23 & test_10;
         const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_9);
+        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_7);
         const truth_v test_26 = test_24 & test_25;
         const ix_v sum_4 = product + 2;
         const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
         const truth_v test_27 = MASK(ix_v, 0 <= chosen_13);
-        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_7);
+        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_5);
         const truth_v test_29 = test_28 & test_10;
         const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_9);
+        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_7);
         const truth_v test_31 = test_29 & test_30;
         T_wide_t_v chosen_21;
         if (test) {
-            const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+            const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
             chosen_21 = y1;
         } else {
             const truth_v test_32 = test_4;
@@ -1139,7 +1139,7 @@ INLINE void generate_proposals_4_map_at(
                 chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
             }
             if (ANY(!test_32)) chosen_15 = SELECT(T_wide_t_v, test_32, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v across = CAST(T_wide_t_v, g->host_10 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+            const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
             const T_wide_t_v sum_5 = chosen_15 + across;
             const truth_v test_33 = test_26;
             T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1166,13 +1166,13 @@ INLINE void generate_proposals_4_map_at(
             if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
             if (test_2) {
-                const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+                const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
                 chosen_21 = x1;
             } else if (test_3) {
-                const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+                const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
                 chosen_21 = y0;
             } else {
-                const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+                const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
                 chosen_21 = x0;
             }
         }
@@ -1180,7 +1180,7 @@ INLINE void generate_proposals_4_map_at(
         if (interior) {
             chosen_24 = SPLAT(i32_v, 0);
         } else {
-            const i32 chosen_22 = g->host_5 != 0 ? 0 : 1;
+            const i32 chosen_22 = g->host_3 != 0 ? 0 : 1;
             const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_4 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_22));
             const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_22), test_9 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
             const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_7 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_8 ? max_of_2 : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_13 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
@@ -1260,11 +1260,11 @@ INLINE void generate_proposals_4_map_masked_at(
     const truth_v test_2 = MASK(ix_v, my_p == 2);
     const truth_v test_3 = MASK(ix_v, my_p == 1);
     EACH_LAYER {
-        const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0));
+        const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0));
         const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
         const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-        const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-        const truth_v test_4 = MASK(ix_v, a < g->host_6);
+        const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
+        const truth_v test_4 = MASK(ix_v, a < g->host_4);
         const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
         const truth_v test_6 = test_4;
         T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1281,14 +1281,14 @@ INLINE void generate_proposals_4_map_masked_at(
         const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
         const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
         const truth_v test_7 = MASK(ix_v, 0 <= chosen_2);
-        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_7);
-        const ix_v chosen_3 = g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
+        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_5);
+        const ix_v chosen_3 = g->host_6 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
         const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
         const truth_v test_9 = MASK(ix_v, 0 <= chosen_4);
         const truth_v test_10 = test_9 & MASK(ix_v, chosen_4 < g->Q);
         const truth_v test_11 = test_8 & test_10;
         const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-        const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_9);
+        const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_7);
         const truth_v test_13 = test_11 & test_12;
         const truth_v test_14 = test_13;
         T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1309,10 +1309,10 @@ INLINE void generate_proposals_4_map_masked_at(
         const ix_v sum_3 = product + 3;
         const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
         const truth_v test_16 = MASK(ix_v, 0 <= chosen_8);
-        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_7);
+        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_5);
         const truth_v test_18 = test_17 & test_10;
         const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_9);
+        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_7);
         const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
         T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1324,23 +1324,23 @@ INLINE void generate_proposals_4_map_masked_at(
         const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
         const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
         const truth_v test_22 = MASK(ix_v, 0 <= chosen_11);
-        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_7);
+        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_5);
         const truth_v test_24 = test_23 & test_10;
         const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_9);
+        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_7);
         const truth_v test_26 = test_24 & test_25;
         const ix_v sum_4 = product + 2;
         const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
         const truth_v test_27 = MASK(ix_v, 0 <= chosen_13);
-        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_7);
+        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_5);
         const truth_v test_29 = test_28 & test_10;
         const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_9);
+        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_7);
         const truth_v test_31 = test_29 & test_30;
         const truth_v test_36 = test;
         T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_36)) {
-            const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+            const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
             chosen_19 = y1;
         }
         if (ANY(!test_36)) {
@@ -1351,7 +1351,7 @@ INLINE void generate_proposals_4_map_masked_at(
                 chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
             }
             if (ANY(!test_32)) chosen_15 = SELECT(T_wide_t_v, test_32, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v across = CAST(T_wide_t_v, g->host_10 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+            const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
             const T_wide_t_v sum_5 = chosen_15 + across;
             const truth_v test_33 = test_26;
             T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1377,16 +1377,16 @@ INLINE void generate_proposals_4_map_masked_at(
             }
             if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-            const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
-            const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
-            const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+            const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
+            const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
+            const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
             chosen_19 = SELECT(T_wide_t_v, test_36, chosen_19, SELECT(T_wide_t_v, test_2, x1, SELECT(T_wide_t_v, test_3, y0, x0)));
         }
         i32_v chosen_21;
         if (interior) {
             chosen_21 = SPLAT(i32_v, 0);
         } else {
-            const i32 chosen_20 = g->host_5 != 0 ? 0 : 1;
+            const i32 chosen_20 = g->host_3 != 0 ? 0 : 1;
             const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_4 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
             const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
             const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_8 ? max_of_2 : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_13 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
@@ -1462,12 +1462,12 @@ ENTRY(generate_proposals_4_map_masked)(const Geometry geometry, __global const i
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot spatial_scale, host, host_2;
+    Slot spatial_scale, image_size_0_minus_one, image_size_1_minus_one;
     Nest nest;
     Form boxes_at, p_at, n_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4;
     Reach top_k_places_reach, anchors_reach, deltas_reach, boxes_reach;
     Divisor by_A, by_W, by_width;
-    ix host_3, host_4, host_5, host_6, A, host_7, anchors_per_a, host_8, host_9, width, Q, host_10, deltas_per_a, deltas_per_step, deltas_per_step_2, host_11, W;
+    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, anchors_per_a, host_5, host_6, width, Q, host_7, deltas_per_a, deltas_per_step, deltas_per_step_2, host_8, W;
 } Geometry;
 
 #if BUILD_generate_proposals_4_general
@@ -1478,11 +1478,11 @@ INLINE void generate_proposals_4_general_at(
     const ix my_p = AT(g->p_at);
     const truth test = my_p == 3;
     const ix n = AT(g->n_at);
-    const i32 top_k_places_read = g->host_4 != 0 && n < g->host_5 && g->host_6 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : 0;
+    const i32 top_k_places_read = g->host_2 != 0 && n < g->my_P_times_Q_times_R && g->host_3 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : 0;
     const ix value = CAST(ix, CAST(i32, CAST(i64, top_k_places_read)));
     const ix pixel = QUOTIENT(ix, value, g->by_A);
-    const ix a = g->host_3 != 0 ? 0 : value - pixel * g->A;
-    const truth test_2 = a < g->host_7;
+    const ix a = g->host != 0 ? 0 : value - pixel * g->A;
+    const truth test_2 = a < g->host_4;
     const truth test_3 = 0 <= a && test_2;
     T_wide_t chosen;
     if (test_2) {
@@ -1499,14 +1499,14 @@ INLINE void generate_proposals_4_general_at(
     const ix value_3 = QUOTIENT(ix, pixel, g->by_width);
     const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth test_4 = 0 <= chosen_2;
-    const truth test_5 = test_4 && chosen_2 < g->host_8;
-    const ix chosen_3 = g->host_9 != 0 ? 0 : pixel - value_3 * g->width;
+    const truth test_5 = test_4 && chosen_2 < g->host_5;
+    const ix chosen_3 = g->host_6 != 0 ? 0 : pixel - value_3 * g->width;
     const ix chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth test_6 = 0 <= chosen_4;
     const truth test_7 = test_6 && chosen_4 < g->Q;
     const truth test_8 = test_5 && test_7;
     const ix chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth test_9 = chosen_5 < g->host_10;
+    const truth test_9 = chosen_5 < g->host_7;
     const truth test_10 = test_8 && test_9;
     T_wide_t chosen_6;
     if (test_10) {
@@ -1527,10 +1527,10 @@ INLINE void generate_proposals_4_general_at(
     const ix sum_3 = product + 3;
     const ix chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
     const truth test_11 = 0 <= chosen_8;
-    const truth test_12 = test_11 && chosen_8 < g->host_8;
+    const truth test_12 = test_11 && chosen_8 < g->host_5;
     const truth test_13 = test_12 && test_7;
     const ix chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-    const truth test_14 = chosen_9 < g->host_10;
+    const truth test_14 = chosen_9 < g->host_7;
     const truth test_15 = test_13 && test_14;
     T_wide_t chosen_10;
     if (test_15) {
@@ -1543,23 +1543,23 @@ INLINE void generate_proposals_4_general_at(
     const truth test_16 = my_p == 2;
     const ix chosen_11 = OPT_layout == is_NCHW ? product : value_3;
     const truth test_17 = 0 <= chosen_11;
-    const truth test_18 = test_17 && chosen_11 < g->host_8;
+    const truth test_18 = test_17 && chosen_11 < g->host_5;
     const truth test_19 = test_18 && test_7;
     const ix chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth test_20 = chosen_12 < g->host_10;
+    const truth test_20 = chosen_12 < g->host_7;
     const truth test_21 = test_19 && test_20;
     const ix sum_4 = product + 2;
     const ix chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth test_22 = 0 <= chosen_13;
-    const truth test_23 = test_22 && chosen_13 < g->host_8;
+    const truth test_23 = test_22 && chosen_13 < g->host_5;
     const truth test_24 = test_23 && test_7;
     const ix chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth test_25 = chosen_14 < g->host_10;
+    const truth test_25 = chosen_14 < g->host_7;
     const truth test_26 = test_24 && test_25;
     const truth test_27 = my_p == 1;
     T_wide_t chosen_21;
     if (test) {
-        const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->host));
+        const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_0_minus_one));
         chosen_21 = y1;
     } else {
         T_wide_t chosen_15;
@@ -1569,7 +1569,7 @@ INLINE void generate_proposals_4_general_at(
         } else {
             chosen_15 = (T_wide_t)0.0f;
         }
-        const T_wide_t across = CAST(T_wide_t, g->host_11 != 0 ? 0 : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+        const T_wide_t across = CAST(T_wide_t, g->host_8 != 0 ? 0 : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
         const T_wide_t sum_5 = chosen_15 + across;
         T_wide_t chosen_16;
         if (test_21) {
@@ -1596,17 +1596,17 @@ INLINE void generate_proposals_4_general_at(
         }
         const T_wide_t reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t, MIN(T_wide_t, chosen_18, LOG(T_wide_t, (T_wide_t)62.5f)));
         if (test_16) {
-            const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->host_2));
+            const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
             chosen_21 = x1;
         } else if (test_27) {
-            const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host));
+            const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_0_minus_one));
             chosen_21 = y0;
         } else {
-            const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host_2));
+            const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
             chosen_21 = x0;
         }
     }
-    const i32 chosen_22 = g->host_6 != 0 ? 0 : 1;
+    const i32 chosen_22 = g->host_3 != 0 ? 0 : 1;
     const i32 max_of = MAX(i32, MAX(i32, chosen_22, test_2 ? chosen_22 : 0), chosen_22);
     const i32 max_of_2 = MAX(i32, chosen_22, test_6 ? chosen_22 : 0);
     const i32 max_of_3 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_4 ? chosen_22 : 0), test_5 ? max_of_2 : 0), test_8 ? chosen_22 : 0), test_10 ? chosen_22 : 0);
@@ -1651,13 +1651,13 @@ __kernel void generate_proposals_4_general(const Geometry geometry, __global con
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot min_size, spatial_scale, host, host_2;
+    Slot min_size, spatial_scale, image_size_1_minus_one, image_size_0_minus_one;
     Nest nest;
     Form nms_top_k_x_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4, top_k_keys_at;
     Box my_interior, box;
     Reach top_k_places_reach, anchors_reach, deltas_reach, top_k_keys_reach, nms_top_k_x_reach;
     Divisor by_A, by_W, by_width;
-    ix host_3, host_4, host_5, A, host_6, anchors_per_a, host_7, W, host_8, host_9, width, Q, host_10, deltas_per_a, deltas_per_step, deltas_per_step_2;
+    ix host, host_2, host_3, A, host_4, anchors_per_a, host_5, W, host_6, host_7, width, Q, host_8, deltas_per_a, deltas_per_step, deltas_per_step_2;
 } Geometry;
 
 #if BUILD_generate_proposals_5_transpose
@@ -1665,12 +1665,12 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0);
+    const truth_v test = (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0);
     const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test);
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-    const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_6);
+    const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
+    const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1680,20 +1680,20 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     }
     if (ANY(!test_4)) chosen = SELECT(T_wide_t_v, test_4, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-    const T_wide_t_v across = CAST(T_wide_t_v, g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+    const T_wide_t_v across = CAST(T_wide_t_v, g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
     const T_wide_t_v sum = chosen + across;
     const ix_v product = 4 * a;
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_8);
-    const ix_v chosen_3 = g->host_9 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_6);
+    const ix_v chosen_3 = g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
     const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
     const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_10);
+    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1714,10 +1714,10 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const ix_v sum_2 = product + 2;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_8);
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_6);
     const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_10);
+    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1727,8 +1727,8 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
-    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+    const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
+    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const truth_v test_20 = test_2;
     T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_20)) {
@@ -1741,10 +1741,10 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const ix_v sum_4 = product + 1;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_8);
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_6);
     const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_10);
+    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
     const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
     T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1765,10 +1765,10 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const ix_v sum_5 = product + 3;
     const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_8);
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_6);
     const truth_v test_30 = test_29 & test_8;
     const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_10);
+    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1778,8 +1778,8 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
-    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+    const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
+    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
     const truth_v test_34 = MASK(T_wide_t_v, SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
     const T_t_v top_k_keys_read = READ_IF(T_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), test);
     const T_wide_t_v chosen_19 = SELECT(T_wide_t_v, test_34, WIDEN(T_t_v, top_k_keys_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)-INFINITY));
@@ -1788,14 +1788,14 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     if (interior) {
         chosen_21 = SPLAT(i32_v, 0);
     } else {
-        const i32 chosen_20 = g->host_5 != 0 ? 0 : 2;
+        const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
         const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
         const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of_2 : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_21 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_22 ? max_of_2 : SPLAT(i32_v, 0)), test_23 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_25 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of_2 : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_5 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
+        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
         chosen_21 = MAX(i32_v, max_of_7, isnan_of ? SPLAT(i32_v, 0) : max_of_7);
     }
     REPORT_LANES(chosen_21);
@@ -1894,12 +1894,12 @@ INLINE void generate_proposals_5_map_at(
     const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0);
+    const truth_v test = (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0);
     const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), test);
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-    const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_6);
+    const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
+    const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1909,20 +1909,20 @@ INLINE void generate_proposals_5_map_at(
     }
     if (ANY(!test_4)) chosen = SELECT(T_wide_t_v, test_4, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-    const T_wide_t_v across = CAST(T_wide_t_v, g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+    const T_wide_t_v across = CAST(T_wide_t_v, g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
     const T_wide_t_v sum = chosen + across;
     const ix_v product = 4 * a;
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_8);
-    const ix_v chosen_3 = g->host_9 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_6);
+    const ix_v chosen_3 = g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
     const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
     const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_10);
+    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1943,10 +1943,10 @@ INLINE void generate_proposals_5_map_at(
     const ix_v sum_2 = product + 2;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_8);
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_6);
     const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_10);
+    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1956,8 +1956,8 @@ INLINE void generate_proposals_5_map_at(
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
-    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+    const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
+    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const truth_v test_20 = test_2;
     T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_20)) {
@@ -1970,10 +1970,10 @@ INLINE void generate_proposals_5_map_at(
     const ix_v sum_4 = product + 1;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_8);
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_6);
     const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_10);
+    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
     const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
     T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -1994,10 +1994,10 @@ INLINE void generate_proposals_5_map_at(
     const ix_v sum_5 = product + 3;
     const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_8);
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_6);
     const truth_v test_30 = test_29 & test_8;
     const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_10);
+    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2007,8 +2007,8 @@ INLINE void generate_proposals_5_map_at(
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
-    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+    const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
+    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
     const truth_v test_34 = MASK(T_wide_t_v, SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
     const T_t_v top_k_keys_read = READ_IF(T_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), test);
     const T_wide_t_v chosen_19 = SELECT(T_wide_t_v, test_34, WIDEN(T_t_v, top_k_keys_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)-INFINITY));
@@ -2017,14 +2017,14 @@ INLINE void generate_proposals_5_map_at(
     if (interior) {
         chosen_21 = SPLAT(i32_v, 0);
     } else {
-        const i32 chosen_20 = g->host_5 != 0 ? 0 : 2;
+        const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
         const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
         const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of_2 : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_21 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_22 ? max_of_2 : SPLAT(i32_v, 0)), test_23 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_25 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of_2 : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_5 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
+        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
         chosen_21 = MAX(i32_v, max_of_7, isnan_of ? SPLAT(i32_v, 0) : max_of_7);
     }
     REPORT_LANES(chosen_21);
@@ -2084,12 +2084,12 @@ INLINE void generate_proposals_5_map_masked_at(
     const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const truth_v test = (SPLAT(truth_v, g->host_4 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_5 != 0);
+    const truth_v test = (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0);
     const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test);
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-    const ix_v a = g->host_3 != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_6);
+    const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
+    const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2099,20 +2099,20 @@ INLINE void generate_proposals_5_map_masked_at(
     }
     if (ANY(!test_4)) chosen = SELECT(T_wide_t_v, test_4, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-    const T_wide_t_v across = CAST(T_wide_t_v, g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+    const T_wide_t_v across = CAST(T_wide_t_v, g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
     const T_wide_t_v sum = chosen + across;
     const ix_v product = 4 * a;
     const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
     const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
     const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_8);
-    const ix_v chosen_3 = g->host_9 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
+    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_6);
+    const ix_v chosen_3 = g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
     const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
     const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
     const truth_v test_9 = test_6 & test_8;
     const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_10);
+    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
     T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2133,10 +2133,10 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v sum_2 = product + 2;
     const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_8);
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_6);
     const truth_v test_16 = test_15 & test_8;
     const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_10);
+    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2146,8 +2146,8 @@ INLINE void generate_proposals_5_map_masked_at(
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
-    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host)));
+    const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
+    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const truth_v test_20 = test_2;
     T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_20)) {
@@ -2160,10 +2160,10 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v sum_4 = product + 1;
     const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_8);
+    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_6);
     const truth_v test_23 = test_22 & test_8;
     const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_10);
+    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
     const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
     T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2184,10 +2184,10 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v sum_5 = product + 3;
     const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_8);
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_6);
     const truth_v test_30 = test_29 & test_8;
     const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_10);
+    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
@@ -2197,8 +2197,8 @@ INLINE void generate_proposals_5_map_masked_at(
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
-    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2)));
+    const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
+    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
     const truth_v test_34 = MASK(T_wide_t_v, SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
     const T_t_v top_k_keys_read = READ_IF(T_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), test);
     const T_wide_t_v chosen_19 = SELECT(T_wide_t_v, test_34, WIDEN(T_t_v, top_k_keys_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)-INFINITY));
@@ -2207,14 +2207,14 @@ INLINE void generate_proposals_5_map_masked_at(
     if (interior) {
         chosen_21 = SPLAT(i32_v, 0);
     } else {
-        const i32 chosen_20 = g->host_5 != 0 ? 0 : 2;
+        const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
         const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
         const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of_2 : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_21 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_22 ? max_of_2 : SPLAT(i32_v, 0)), test_23 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_25 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
         const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of_2 : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_5 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
+        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
         chosen_21 = MAX(i32_v, max_of_7, isnan_of ? SPLAT(i32_v, 0) : max_of_7);
     }
     REPORT_LANES(chosen_21);
@@ -2280,12 +2280,12 @@ ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot min_size, spatial_scale, host, host_2;
+    Slot min_size, spatial_scale, image_size_1_minus_one, image_size_0_minus_one;
     Nest nest;
     Form nms_top_k_x_at, k_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4, top_k_keys_at;
     Reach top_k_places_reach, anchors_reach, deltas_reach, top_k_keys_reach, nms_top_k_x_reach;
     Divisor by_A, by_W, by_width;
-    ix host_3, host_4, host_5, host_6, A, host_7, anchors_per_a, host_8, W, host_9, host_10, width, Q, host_11, deltas_per_a, deltas_per_step, deltas_per_step_2;
+    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, anchors_per_a, host_5, W, host_6, host_7, width, Q, host_8, deltas_per_a, deltas_per_step, deltas_per_step_2;
 } Geometry;
 
 #if BUILD_generate_proposals_5_general
@@ -2294,12 +2294,12 @@ INLINE void generate_proposals_5_general_at(
     const Point p
 ) {
     const ix k = AT(g->k_at);
-    const truth test = g->host_4 != 0 && k < g->host_5 && g->host_6 != 0;
+    const truth test = g->host_2 != 0 && k < g->my_P_times_Q_times_R && g->host_3 != 0;
     const i32 top_k_places_read = test ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : 0;
     const ix value = CAST(ix, CAST(i32, CAST(i64, top_k_places_read)));
     const ix pixel = QUOTIENT(ix, value, g->by_A);
-    const ix a = g->host_3 != 0 ? 0 : value - pixel * g->A;
-    const truth test_2 = a < g->host_7;
+    const ix a = g->host != 0 ? 0 : value - pixel * g->A;
+    const truth test_2 = a < g->host_4;
     const truth test_3 = 0 <= a && test_2;
     T_wide_t chosen;
     if (test_2) {
@@ -2309,20 +2309,20 @@ INLINE void generate_proposals_5_general_at(
         chosen = (T_wide_t)0.0f;
     }
     const ix value_2 = QUOTIENT(ix, pixel, g->by_W);
-    const T_wide_t across = CAST(T_wide_t, g->host_8 != 0 ? 0 : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+    const T_wide_t across = CAST(T_wide_t, g->host_5 != 0 ? 0 : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
     const T_wide_t sum = chosen + across;
     const ix product = 4 * a;
     const ix value_3 = QUOTIENT(ix, pixel, g->by_width);
     const ix chosen_2 = OPT_layout == is_NCHW ? product : value_3;
     const truth test_4 = 0 <= chosen_2;
-    const truth test_5 = test_4 && chosen_2 < g->host_9;
-    const ix chosen_3 = g->host_10 != 0 ? 0 : pixel - value_3 * g->width;
+    const truth test_5 = test_4 && chosen_2 < g->host_6;
+    const ix chosen_3 = g->host_7 != 0 ? 0 : pixel - value_3 * g->width;
     const ix chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
     const truth test_6 = 0 <= chosen_4;
     const truth test_7 = test_6 && chosen_4 < g->Q;
     const truth test_8 = test_5 && test_7;
     const ix chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth test_9 = chosen_5 < g->host_11;
+    const truth test_9 = chosen_5 < g->host_8;
     const truth test_10 = test_8 && test_9;
     T_wide_t chosen_6;
     if (test_10) {
@@ -2343,10 +2343,10 @@ INLINE void generate_proposals_5_general_at(
     const ix sum_2 = product + 2;
     const ix chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
     const truth test_11 = 0 <= chosen_8;
-    const truth test_12 = test_11 && chosen_8 < g->host_9;
+    const truth test_12 = test_11 && chosen_8 < g->host_6;
     const truth test_13 = test_12 && test_7;
     const ix chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth test_14 = chosen_9 < g->host_11;
+    const truth test_14 = chosen_9 < g->host_8;
     const truth test_15 = test_13 && test_14;
     T_wide_t chosen_10;
     if (test_15) {
@@ -2356,8 +2356,8 @@ INLINE void generate_proposals_5_general_at(
         chosen_10 = (T_wide_t)0.0f;
     }
     const T_wide_t reach = (T_wide_t)0.5f * length * EXP(T_wide_t, MIN(T_wide_t, chosen_10, LOG(T_wide_t, (T_wide_t)62.5f)));
-    const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->host));
-    const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host));
+    const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
+    const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
     T_wide_t chosen_11;
     if (test_2) {
         const T_t anchors_read_3 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : (T_t)0;
@@ -2370,10 +2370,10 @@ INLINE void generate_proposals_5_general_at(
     const ix sum_4 = product + 1;
     const ix chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
     const truth test_16 = 0 <= chosen_12;
-    const truth test_17 = test_16 && chosen_12 < g->host_9;
+    const truth test_17 = test_16 && chosen_12 < g->host_6;
     const truth test_18 = test_17 && test_7;
     const ix chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth test_19 = chosen_13 < g->host_11;
+    const truth test_19 = chosen_13 < g->host_8;
     const truth test_20 = test_18 && test_19;
     T_wide_t chosen_14;
     if (test_20) {
@@ -2394,10 +2394,10 @@ INLINE void generate_proposals_5_general_at(
     const ix sum_5 = product + 3;
     const ix chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
     const truth test_21 = 0 <= chosen_16;
-    const truth test_22 = test_21 && chosen_16 < g->host_9;
+    const truth test_22 = test_21 && chosen_16 < g->host_6;
     const truth test_23 = test_22 && test_7;
     const ix chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth test_24 = chosen_17 < g->host_11;
+    const truth test_24 = chosen_17 < g->host_8;
     const truth test_25 = test_23 && test_24;
     T_wide_t chosen_18;
     if (test_25) {
@@ -2407,8 +2407,8 @@ INLINE void generate_proposals_5_general_at(
         chosen_18 = (T_wide_t)0.0f;
     }
     const T_wide_t reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t, MIN(T_wide_t, chosen_18, LOG(T_wide_t, (T_wide_t)62.5f)));
-    const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->host_2));
-    const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), SCALAR(T_wide_t, g->host_2));
+    const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_0_minus_one));
+    const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_0_minus_one));
     const truth test_26 = SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
     T_wide_t chosen_19;
     if (test_26) {
@@ -2418,14 +2418,14 @@ INLINE void generate_proposals_5_general_at(
         chosen_19 = (T_wide_t)-INFINITY;
     }
     const truth isnan_of = isnan(chosen_19);
-    const i32 chosen_20 = g->host_6 != 0 ? 0 : 2;
+    const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
     const i32 max_of = MAX(i32, MAX(i32, chosen_20, test_2 ? chosen_20 : 0), chosen_20);
     const i32 max_of_2 = MAX(i32, chosen_20, test_6 ? chosen_20 : 0);
     const i32 max_of_3 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_4 ? chosen_20 : 0), test_5 ? max_of_2 : 0), test_8 ? chosen_20 : 0), test_10 ? chosen_20 : 0);
     const i32 max_of_4 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_11 ? chosen_20 : 0), test_12 ? max_of_2 : 0), test_13 ? chosen_20 : 0), test_15 ? chosen_20 : 0);
     const i32 max_of_5 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_16 ? chosen_20 : 0), test_17 ? max_of_2 : 0), test_18 ? chosen_20 : 0), test_20 ? chosen_20 : 0);
     const i32 max_of_6 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_21 ? chosen_20 : 0), test_22 ? max_of_2 : 0), test_23 ? chosen_20 : 0), test_25 ? chosen_20 : 0);
-    const i32 max_of_7 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, max_of, MAX(i32, max_of_3, max_of)), MAX(i32, max_of, max_of_4)), MAX(i32, MAX(i32, max_of, MAX(i32, max_of_5, max_of)), MAX(i32, max_of, max_of_6))), test_26 ? (g->host_6 != 0 ? 0 : 1) : 0);
+    const i32 max_of_7 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, max_of, MAX(i32, max_of_3, max_of)), MAX(i32, max_of, max_of_4)), MAX(i32, MAX(i32, max_of, MAX(i32, max_of_5, max_of)), MAX(i32, max_of, max_of_6))), test_26 ? (g->host_3 != 0 ? 0 : 1) : 0);
     REPORT(MAX(i32, max_of_7, isnan_of ? 0 : max_of_7));
     SET(T_wide_t, nms_top_k_x, AT(g->nms_top_k_x_at), isnan_of ? (T_wide_t)-INFINITY : chosen_19);
 }
@@ -2637,7 +2637,7 @@ typedef struct __attribute__((aligned(8))) {
     Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
     Reach top_k_keys_2_reach, top_k_places_2_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, K, top_k_keys_2_per_step, host_4, top_k_places_2_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, K, top_k_keys_2_per_step, host_3, top_k_places_2_per_step;
 } Geometry;
 
 #if BUILD_generate_proposals_7_stencil
@@ -2656,14 +2656,14 @@ INLINE void generate_proposals_7_stencil_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->K;
-        const T_wide_t top_k_keys_2_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
         const T_wide_t last = test ? top_k_keys_2_read : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->K;
-        const T_wide_t top_k_keys_2_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
         const T_wide_t rival = test_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
@@ -2671,18 +2671,18 @@ INLINE void generate_proposals_7_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->K;
-    const T_wide_t top_k_keys_2_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_2_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
     const T_wide_t chosen_2 = test_3 ? top_k_keys_2_read_3 : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->K;
-    const T_wide_t top_k_keys_2_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_2_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
     const T_wide_t chosen_3 = test_4 ? top_k_keys_2_read_4 : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->K;
-    const truth test_6 = g->host_4 != 0 && test_5;
+    const truth test_6 = g->host_3 != 0 && test_5;
     const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
@@ -2755,13 +2755,13 @@ INLINE void generate_proposals_7_stencil_masked_at(
     const i32_v sum = ADD(i32_v, right, before);
     i32_v found = MAX(i32_v, SUB(i32_v, before, rights), SPLAT(i32_v, 0));
     for (ix e = 0; e < g->host; e++) {
-        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
+        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->bits_minus_one - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->K);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_2)) {
-            const T_wide_t_v top_k_keys_2_read = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test);
+            const T_wide_t_v top_k_keys_2_read = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = top_k_keys_2_read;
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2770,7 +2770,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_wide_t_v top_k_keys_2_read_2 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test_3);
+            const T_wide_t_v top_k_keys_2_read_2 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = top_k_keys_2_read_2;
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2783,7 +2783,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
     const truth_v test_6 = test_5;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_6)) {
-        const T_wide_t_v top_k_keys_2_read_3 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test_5);
+        const T_wide_t_v top_k_keys_2_read_3 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test_5);
         chosen_2 = top_k_keys_2_read_3;
     }
     if (ANY(!test_6)) chosen_2 = SELECT(T_wide_t_v, test_6, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2793,7 +2793,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_8)) {
-        const T_wide_t_v top_k_keys_2_read_4 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_4 != 0) & test_7);
+        const T_wide_t_v top_k_keys_2_read_4 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_3 = top_k_keys_2_read_4;
     }
     if (ANY(!test_8)) chosen_3 = SELECT(T_wide_t_v, test_8, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -2801,7 +2801,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
     const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
     const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->K);
-    const truth_v test_10 = SPLAT(truth_v, g->host_4 != 0) & test_9;
+    const truth_v test_10 = SPLAT(truth_v, g->host_3 != 0) & test_9;
     const truth_v test_11 = test_9;
     T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_11)) {
@@ -2882,7 +2882,7 @@ typedef struct __attribute__((aligned(8))) {
     Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
     Reach top_k_keys_2_reach, top_k_places_2_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, K, top_k_keys_2_per_step, host_4, top_k_places_2_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, K, top_k_keys_2_per_step, host_3, top_k_places_2_per_step;
 } Geometry;
 
 #if BUILD_generate_proposals_7_general
@@ -2901,12 +2901,12 @@ INLINE void generate_proposals_7_general_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->K;
         T_wide_t last;
         if (test) {
-            const T_wide_t top_k_keys_2_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_2_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
             last = top_k_keys_2_read;
         } else {
             last = (T_wide_t)0.0f;
@@ -2915,7 +2915,7 @@ INLINE void generate_proposals_7_general_at(
         const truth test_2 = 0 <= value_3 && value_3 < g->K;
         T_wide_t rival;
         if (test_2) {
-            const T_wide_t top_k_keys_2_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
             rival = top_k_keys_2_read_2;
         } else {
             rival = (T_wide_t)0.0f;
@@ -2928,7 +2928,7 @@ INLINE void generate_proposals_7_general_at(
     const truth test_3 = 0 <= value_4 && value_4 < g->K;
     T_wide_t chosen_2;
     if (test_3) {
-        const T_wide_t top_k_keys_2_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
         chosen_2 = top_k_keys_2_read_3;
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -2938,7 +2938,7 @@ INLINE void generate_proposals_7_general_at(
     const truth test_4 = 0 <= value_5 && value_5 < g->K;
     T_wide_t chosen_3;
     if (test_4) {
-        const T_wide_t top_k_keys_2_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
         chosen_3 = top_k_keys_2_read_4;
     } else {
         chosen_3 = (T_wide_t)0.0f;
@@ -2947,7 +2947,7 @@ INLINE void generate_proposals_7_general_at(
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->K;
-    const truth test_6 = g->host_4 != 0 && test_5;
+    const truth test_6 = g->host_3 != 0 && test_5;
     T_wide_t chosen_4;
     if (test_5) {
         const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
@@ -4064,7 +4064,7 @@ typedef struct __attribute__((aligned(8))) {
     Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at;
     Box my_interior;
     Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
-    ix host, host_2, host_3, nms_open_per_e, nms_rivals_per_e;
+    ix zero_up_to_nms_t_minus_one, host, host_2, nms_open_per_e, nms_rivals_per_e;
 } Geometry;
 
 #if BUILD_generate_proposals_13_stencil
@@ -4075,9 +4075,9 @@ INLINE void generate_proposals_13_stencil_at(
     const ix c = AT(g->c_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2), g->host_2 != 0);
+        const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2), g->host != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
-        for (ix e = 0; e < g->host_3; e++) {
+        for (ix e = 0; e < g->host_2; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
             const u64_v nms_rivals_read = READ(u64_v, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e, STEP_OF(g->nms_rivals_at));
             const u64_v chosen = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
@@ -4087,7 +4087,7 @@ INLINE void generate_proposals_13_stencil_at(
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, g->host != 0 ? nms_totals_read : SPLAT(i32_v, 0), sum_of));
+        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, g->zero_up_to_nms_t_minus_one != 0 ? nms_totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -4146,9 +4146,9 @@ INLINE void generate_proposals_13_stencil_masked_at(
 ) {
     const ix_v c = AT_LANES(g->c_at);
     EACH_LAYER {
-        const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2), g->host_2 != 0);
+        const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2), g->host != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
-        for (ix e = 0; e < g->host_3; e++) {
+        for (ix e = 0; e < g->host_2; e++) {
             const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
             const u64_v nms_rivals_read = READ(u64_v, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e, STEP_OF(g->nms_rivals_at));
             const u64_v chosen = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
@@ -4158,7 +4158,7 @@ INLINE void generate_proposals_13_stencil_masked_at(
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, g->host != 0 ? nms_totals_read : SPLAT(i32_v, 0), sum_of));
+        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, g->zero_up_to_nms_t_minus_one != 0 ? nms_totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -4218,7 +4218,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at;
     Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
-    ix host, host_2, host_3, nms_open_per_e, nms_rivals_per_e;
+    ix zero_up_to_nms_t_minus_one, host, host_2, nms_open_per_e, nms_rivals_per_e;
 } Geometry;
 
 #if BUILD_generate_proposals_13_general
@@ -4227,15 +4227,15 @@ INLINE void generate_proposals_13_general_at(
     const Point p
 ) {
     i32 chosen;
-    if (g->host != 0) {
-        const i32 nms_totals_read = g->host_2 != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at_2)) : 0;
+    if (g->zero_up_to_nms_t_minus_one != 0) {
+        const i32 nms_totals_read = g->host != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at_2)) : 0;
         chosen = nms_totals_read;
     } else {
         chosen = 0;
     }
     const ix c = AT(g->c_at);
     u64 word = (u64)0;
-    for (ix e = 0; e < g->host_3; e++) {
+    for (ix e = 0; e < g->host_2; e++) {
         const b8 nms_open_read = ELEMENT(b8, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e);
         const u64 nms_rivals_read = ELEMENT(u64, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e);
         const u64 chosen_2 = e <= c && WIDEN(b8, nms_open_read, 1.0f, 0) && (nms_rivals_read & word) == (u64)0 ? word | SHL(u64, (u64)1, CAST(u64, e)) : word;
@@ -4982,7 +4982,7 @@ typedef struct __attribute__((aligned(8))) {
     Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at;
     Box my_interior;
     Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
-    ix K, top_k_places_2_per_step, host, host_2, top_k_keys_per_step, host_3, host_4;
+    ix K, top_k_places_2_per_step, host, host_2, top_k_keys_per_step, host_3, my_P_times_Q_times_R;
 } Geometry;
 
 #if BUILD_generate_proposals_16_transpose
@@ -5006,7 +5006,7 @@ INLINE T_t_v generate_proposals_16_transpose_at(
     const truth_v test_5 = test_4;
     T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_5)) {
-        const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->host_4))) & SPLAT(truth_v, g->host_2 != 0));
+        const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->my_P_times_Q_times_R))) & SPLAT(truth_v, g->host_2 != 0));
         chosen_2 = top_k_keys_read;
     }
     if (ANY(!test_5)) chosen_2 = SELECT(T_t_v, test_5, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
@@ -5129,7 +5129,7 @@ INLINE void generate_proposals_16_map_at(
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v top_k_keys_read = READ_WHEN(T_t_v, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, STEP_OF(g->top_k_keys_at), g->host_3 != 0 && (test_2 && value_2 < g->host_4) && g->host_2 != 0);
+        const T_t_v top_k_keys_read = READ_WHEN(T_t_v, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, STEP_OF(g->top_k_keys_at), g->host_3 != 0 && (test_2 && value_2 < g->my_P_times_Q_times_R) && g->host_2 != 0);
         REPORT(chosen_2);
         WRITE(T_t_v, confidences, AT(g->confidences_at), STEP_OF(g->confidences_at), test_3 ? top_k_keys_read : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
     }
@@ -5214,7 +5214,7 @@ INLINE void generate_proposals_16_map_masked_at(
         const truth_v test_5 = test_4;
         T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
         if (ANY(test_5)) {
-            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->host_4))) & SPLAT(truth_v, g->host_2 != 0));
+            const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->my_P_times_Q_times_R))) & SPLAT(truth_v, g->host_2 != 0));
             chosen_4 = top_k_keys_read;
         }
         if (ANY(!test_5)) chosen_4 = SELECT(T_t_v, test_5, chosen_4, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
@@ -5286,7 +5286,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at;
     Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
-    ix K, top_k_places_2_per_step, host, host_2, top_k_keys_per_step, host_3, host_4;
+    ix K, top_k_places_2_per_step, host, host_2, top_k_keys_per_step, host_3, my_P_times_Q_times_R;
 } Geometry;
 
 #if BUILD_generate_proposals_16_general
@@ -5309,7 +5309,7 @@ INLINE void generate_proposals_16_general_at(
     const truth test_3 = test_2 && value_2 < g->K;
     T_t chosen_2;
     if (test_3) {
-        const T_t top_k_keys_read = g->host_3 != 0 && (test_2 && value_2 < g->host_4) && g->host_2 != 0 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read = g->host_3 != 0 && (test_2 && value_2 < g->my_P_times_Q_times_R) && g->host_2 != 0 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step) : (T_t)0;
         chosen_2 = top_k_keys_read;
     } else {
         chosen_2 = CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0);
@@ -5345,7 +5345,7 @@ typedef struct __attribute__((aligned(8))) {
     Form count_at, nms_totals_at;
     Box my_interior;
     Reach nms_totals_reach, count_reach;
-    ix host_2, host_3;
+    ix zero_up_to_nms_Words_minus_one, host_2;
 } Geometry;
 
 #if BUILD_generate_proposals_17_transpose || BUILD_generate_proposals_17_map
@@ -5353,8 +5353,8 @@ INLINE i64_v generate_proposals_17_map_at(
     const Geometry *g, __global const i32 *restrict nms_totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
-    const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), g->host_3 != 0);
-    return CAST(i64_v, MIN(i32_v, g->host_2 != 0 ? nms_totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->host))));
+    const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), g->host_2 != 0);
+    return CAST(i64_v, MIN(i32_v, g->zero_up_to_nms_Words_minus_one != 0 ? nms_totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->host))));
 }
 #endif
 
@@ -5506,7 +5506,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form count_at, nms_totals_at;
     Reach nms_totals_reach, count_reach;
-    ix host_2, host_3;
+    ix zero_up_to_nms_Words_minus_one, host_2;
 } Geometry;
 
 #if BUILD_generate_proposals_17_general
@@ -5515,8 +5515,8 @@ INLINE void generate_proposals_17_general_at(
     const Point p
 ) {
     i32 chosen;
-    if (g->host_2 != 0) {
-        const i32 nms_totals_read = g->host_3 != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at)) : 0;
+    if (g->zero_up_to_nms_Words_minus_one != 0) {
+        const i32 nms_totals_read = g->host_2 != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at)) : 0;
         chosen = nms_totals_read;
     } else {
         chosen = 0;

@@ -51,11 +51,11 @@ enum { is_NCHW, is_NHWC };
 #define T_derived5_t_v LANES(T_derived5_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot host, x_scale, x_zero_point, host_2, host_3, y_scale, host_4, y_zero_point;
+    Slot my_H_times_W, x_scale, x_zero_point, my_H_times_W_2, my_H_times_W_3, y_scale, my_H_times_W_4, y_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix host_5, x_per_uv;
+    ix my_H_times_W_5, x_per_uv;
 } Geometry;
 
 #if BUILD_global_avg_pool2d_split_row || BUILD_global_avg_pool2d_row
@@ -69,7 +69,7 @@ INLINE void global_avg_pool2d_row_at(
     // Pass 1: total.
     LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
-        EACH_VECTOR(uv, g->host_5, {
+        EACH_VECTOR(uv, g->my_H_times_W_5, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
@@ -81,7 +81,7 @@ INLINE void global_avg_pool2d_row_at(
     // Pass 2: shares.
     LADDER(RUNNING(T_wide_t_v), shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
-        EACH_VECTOR(uv, g->host_5, {
+        EACH_VECTOR(uv, g->my_H_times_W_5, {
             T_wide_t_v x_value_2;
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
@@ -89,7 +89,7 @@ INLINE void global_avg_pool2d_row_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2, (T_wide_t)0));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))) : x_value_2, (T_wide_t)0));
         })
     }
     T_wide_t shares = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), shares_so_far));
@@ -98,10 +98,10 @@ INLINE void global_avg_pool2d_row_at(
         T_derived2_t chosen_2;
         if (IS_INTEGER(T_t)) {
             const T_derived3_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0) : CAST(T_derived3_t, (i64)0);
-            const T_derived2_t rest = SUB(T_derived2_t, total, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->host_3)), 1.0f, 0));
-            const T_derived2_t mod_of = MOD(T_derived2_t, rest, SCALAR(T_derived2_t, g->host));
-            const T_derived2_t lacking = SUB(T_derived2_t, SCALAR(T_derived2_t, g->host), mod_of);
-            const T_derived2_t sum = ADD(T_derived2_t, CONVERT(T_derived2_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived2_t, rest, SCALAR(T_derived2_t, g->host)));
+            const T_derived2_t rest = SUB(T_derived2_t, total, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->my_H_times_W_3)), 1.0f, 0));
+            const T_derived2_t mod_of = MOD(T_derived2_t, rest, SCALAR(T_derived2_t, g->my_H_times_W));
+            const T_derived2_t lacking = SUB(T_derived2_t, SCALAR(T_derived2_t, g->my_H_times_W), mod_of);
+            const T_derived2_t sum = ADD(T_derived2_t, CONVERT(T_derived2_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived2_t, rest, SCALAR(T_derived2_t, g->my_H_times_W)));
             const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived2_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
             chosen_2 = up ? ADD(T_derived2_t, sum, (T_derived2_t)1) : sum;
         } else {
@@ -109,10 +109,10 @@ INLINE void global_avg_pool2d_row_at(
             T_derived5_t chosen;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t steps = ROUND(T_derived5_t, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-                const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->host_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
+                const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->my_H_times_W_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
                 chosen = product;
             } else {
-                chosen = value / SCALAR(T_derived5_t, g->host_4);
+                chosen = value / SCALAR(T_derived5_t, g->my_H_times_W_4);
             }
             chosen_2 = CONVERT(T_derived2_t, T_derived5_t, chosen, 1.0f, 0);
         }
@@ -196,7 +196,7 @@ INLINE void global_avg_pool2d_column_at(
     // Pass 1: total.
     LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
-        EACH_STEP(uv, g->host_5, {
+        EACH_STEP(uv, g->my_H_times_W_5, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
@@ -208,7 +208,7 @@ INLINE void global_avg_pool2d_column_at(
     // Pass 2: shares.
     LADDER(T_wide_t_v, shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
-        EACH_STEP(uv, g->host_5, {
+        EACH_STEP(uv, g->my_H_times_W_5, {
             T_wide_t_v x_value_2;
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
@@ -216,7 +216,7 @@ INLINE void global_avg_pool2d_column_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? (IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->host_2))) : x_value_2) : SPLAT(T_wide_t_v, (T_wide_t)0));
+            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? (IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))) : x_value_2) : SPLAT(T_wide_t_v, (T_wide_t)0));
         })
     }
     T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
@@ -225,10 +225,10 @@ INLINE void global_avg_pool2d_column_at(
         T_derived2_t_v chosen_2;
         if (IS_INTEGER(T_t)) {
             const T_derived3_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0) : SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
-            const T_derived2_t_v rest = SUB(T_derived2_t_v, total, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, SCALAR(T_derived3_t, g->host_3))), 1.0f, 0));
-            const T_derived2_t_v mod_of = MOD(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host)));
-            const T_derived2_t_v lacking = SUB(T_derived2_t_v, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host)), mod_of);
-            const T_derived2_t_v sum = ADD(T_derived2_t_v, CONVERT(T_derived2_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->host))));
+            const T_derived2_t_v rest = SUB(T_derived2_t_v, total, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, SCALAR(T_derived3_t, g->my_H_times_W_3))), 1.0f, 0));
+            const T_derived2_t_v mod_of = MOD(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->my_H_times_W)));
+            const T_derived2_t_v lacking = SUB(T_derived2_t_v, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->my_H_times_W)), mod_of);
+            const T_derived2_t_v sum = ADD(T_derived2_t_v, CONVERT(T_derived2_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->my_H_times_W))));
             const truth_v up = MASK(T_derived2_t_v, lacking < mod_of) | (MASK(T_derived2_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
             chosen_2 = SELECT(T_derived2_t_v, up, ADD(T_derived2_t_v, sum, SPLAT(T_derived2_t_v, (T_derived2_t)1)), sum);
         } else {
@@ -236,10 +236,10 @@ INLINE void global_avg_pool2d_column_at(
             T_derived5_t_v chosen;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived5_t_v steps = ROUND(T_derived5_t_v, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-                const T_derived5_t_v product = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->host_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
+                const T_derived5_t_v product = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->my_H_times_W_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
                 chosen = product;
             } else {
-                chosen = value / SCALAR(T_derived5_t, g->host_4);
+                chosen = value / SCALAR(T_derived5_t, g->my_H_times_W_4);
             }
             chosen_2 = CONVERT(T_derived2_t_v, T_derived5_t_v, chosen, 1.0f, 0);
         }
@@ -354,12 +354,12 @@ ENTRY(global_avg_pool2d_column)(const Geometry geometry, __global const T_t *res
 #define T_derived5_t_v LANES(T_derived5_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot host, x_scale, x_zero_point, host_2, host_3, y_scale, host_4, y_zero_point;
+    Slot my_H_times_W, x_scale, x_zero_point, my_H_times_W_2, my_H_times_W_3, y_scale, my_H_times_W_4, y_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_size, by_H, by_size_2, by_W;
-    ix host_5, host_6, H, host_7, W, x_per_step, x_per_step_2;
+    ix my_H_times_W_5, host, H, host_2, W, x_per_step, x_per_step_2;
 } Geometry;
 
 #if BUILD_global_avg_pool2d_general
@@ -368,16 +368,16 @@ INLINE void global_avg_pool2d_general_at(
     const Point p
 ) {
     LADDER(T_derived1_t, total_so_far);
-    for (ix uv = 0; uv < g->host_5; uv++) {
+    for (ix uv = 0; uv < g->my_H_times_W_5; uv++) {
         ix chosen;
-        if (g->host_6 != 0) {
+        if (g->host != 0) {
             chosen = 0;
         } else {
             const ix value = QUOTIENT(ix, uv, g->by_size);
             chosen = value - QUOTIENT(ix, value, g->by_H) * g->H;
         }
         ix chosen_2;
-        if (g->host_7 != 0) {
+        if (g->host_2 != 0) {
             chosen_2 = 0;
         } else {
             const ix value_2 = QUOTIENT(ix, uv, g->by_size_2);
@@ -393,16 +393,16 @@ INLINE void global_avg_pool2d_general_at(
         T_derived3_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
             LADDER(T_wide_t, shares_so_far);
-            for (ix uv_2 = 0; uv_2 < g->host_5; uv_2++) {
+            for (ix uv_2 = 0; uv_2 < g->my_H_times_W_5; uv_2++) {
                 ix chosen_3;
-                if (g->host_6 != 0) {
+                if (g->host != 0) {
                     chosen_3 = 0;
                 } else {
                     const ix value_3 = QUOTIENT(ix, uv_2, g->by_size);
                     chosen_3 = value_3 - QUOTIENT(ix, value_3, g->by_H) * g->H;
                 }
                 ix chosen_4;
-                if (g->host_7 != 0) {
+                if (g->host_2 != 0) {
                     chosen_4 = 0;
                 } else {
                     const ix value_4 = QUOTIENT(ix, uv_2, g->by_size_2);
@@ -410,17 +410,17 @@ INLINE void global_avg_pool2d_general_at(
                 }
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + chosen_3 * g->x_per_step + chosen_4 * g->x_per_step_2);
                 const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                CLIMB(T_wide_t, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->host_2)) : x_value_2);
+                CLIMB(T_wide_t, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->my_H_times_W_2)) : x_value_2);
             }
             T_wide_t shares = TOTAL(T_wide_t, shares_so_far);
             base = CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0);
         } else {
             base = CAST(T_derived3_t, (i64)0);
         }
-        const T_derived1_t rest = SUB(T_derived1_t, total, CONVERT(T_derived1_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->host_3)), 1.0f, 0));
-        const T_derived1_t mod_of = MOD(T_derived1_t, rest, SCALAR(T_derived1_t, g->host));
-        const T_derived1_t lacking = SUB(T_derived1_t, SCALAR(T_derived1_t, g->host), mod_of);
-        const T_derived1_t sum = ADD(T_derived1_t, CONVERT(T_derived1_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived1_t, rest, SCALAR(T_derived1_t, g->host)));
+        const T_derived1_t rest = SUB(T_derived1_t, total, CONVERT(T_derived1_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->my_H_times_W_3)), 1.0f, 0));
+        const T_derived1_t mod_of = MOD(T_derived1_t, rest, SCALAR(T_derived1_t, g->my_H_times_W));
+        const T_derived1_t lacking = SUB(T_derived1_t, SCALAR(T_derived1_t, g->my_H_times_W), mod_of);
+        const T_derived1_t sum = ADD(T_derived1_t, CONVERT(T_derived1_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived1_t, rest, SCALAR(T_derived1_t, g->my_H_times_W)));
         const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived1_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
         chosen_6 = up ? ADD(T_derived1_t, sum, (T_derived1_t)1) : sum;
     } else {
@@ -428,10 +428,10 @@ INLINE void global_avg_pool2d_general_at(
         T_derived5_t chosen_5;
         if (IS_QUANTIZED(T_t)) {
             const T_derived5_t steps = ROUND(T_derived5_t, value_5 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-            const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->host_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
+            const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->my_H_times_W_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
             chosen_5 = product;
         } else {
-            chosen_5 = value_5 / SCALAR(T_derived5_t, g->host_4);
+            chosen_5 = value_5 / SCALAR(T_derived5_t, g->my_H_times_W_4);
         }
         chosen_6 = CONVERT(T_derived1_t, T_derived5_t, chosen_5, 1.0f, 0);
     }

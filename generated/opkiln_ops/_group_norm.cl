@@ -14,7 +14,7 @@
 // and with the options that the prelude lists.
 
 // ======== Stage 1: centres, factors, by the fast kernels ========
-#if BUILD_group_norm_1_row || BUILD_group_norm_1_column || BUILD_group_norm_1_column_masked
+#if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row || BUILD_group_norm_1_split_column || BUILD_group_norm_1_column || BUILD_group_norm_1_column_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -22,15 +22,15 @@
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot host, eps;
+    Slot my_M_times_size_of_S, eps;
     Nest nest;
     Form centres_at, g_at, x_at, x_at_2, factors_at;
     Box my_interior, box, box_2;
     Reach x_reach, centres_reach, factors_reach;
-    ix size_of_S, M, x_per_m, x_per_s, C, host_2, host_3;
+    ix size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S, host;
 } Geometry;
 
-#if BUILD_group_norm_1_row
+#if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row
 #define HELD_READS (GPU && HELD)
 INLINE void group_norm_1_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
@@ -40,8 +40,8 @@ INLINE void group_norm_1_row_at(
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->M;
     const truth test = interior || IN_BOX(g->box);
-    const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
-    const T_wide_t origin = test && g->host_3 != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
+    const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+    const T_wide_t origin = test && g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
@@ -49,7 +49,7 @@ INLINE void group_norm_1_row_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -58,7 +58,7 @@ INLINE void group_norm_1_row_at(
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->host);
+    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->my_M_times_size_of_S);
     // Pass 2: sum_of_3.
     LADDER(RUNNING(T_wide_t_v), sum_of_3_so_far);
     if (RUNS(1)) {
@@ -66,7 +66,7 @@ INLINE void group_norm_1_row_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0);
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
@@ -104,8 +104,42 @@ INLINE void group_norm_1_row_at(
         }
         REPORT(chosen_2);
         SET(T_wide_t, centres, AT(g->centres_at), centre);
-        SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+        SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
     }
+}
+#endif
+
+#if BUILD_group_norm_1_split_row
+// Few long rows, each cut into parts.
+ENTRY(group_norm_1_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // A team's members are neighbours, as the elements of its row are.
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    group_norm_1_row_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
+        const int live = VEC;
+        group_norm_1_row_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -140,7 +174,7 @@ ENTRY(group_norm_1_row)(const Geometry geometry, __global const T_t *restrict x,
 }
 #endif
 
-#if BUILD_group_norm_1_column
+#if BUILD_group_norm_1_split_column || BUILD_group_norm_1_column
 #define HELD_READS HELD
 INLINE void group_norm_1_column_at(
     const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
@@ -149,8 +183,8 @@ INLINE void group_norm_1_column_at(
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->M;
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host_3 != 0));
-    const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
+    const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -158,7 +192,7 @@ INLINE void group_norm_1_column_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum) && (interior || sum < g->C) && g->host_2 != 0);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -167,7 +201,7 @@ INLINE void group_norm_1_column_at(
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->host);
+    const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->my_M_times_size_of_S);
     // Pass 2: sum_of_3.
     LADDER(T_wide_t_v, sum_of_3_so_far);
     if (RUNS(1)) {
@@ -175,7 +209,7 @@ INLINE void group_norm_1_column_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->host_2 != 0);
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
@@ -213,8 +247,42 @@ INLINE void group_norm_1_column_at(
         }
         REPORT(chosen_2);
         WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), centre);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
     }
+}
+#endif
+
+#if BUILD_group_norm_1_split_column
+// Few long columns, each cut into parts.
+ENTRY(group_norm_1_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // Neighbours belong to different teams, and read neighbouring columns.
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    group_norm_1_column_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        group_norm_1_column_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 
@@ -258,8 +326,8 @@ INLINE void group_norm_1_column_masked_at(
     const ix_v my_g = AT_LANES(g->g_at);
     const ix_v product = my_g * g->M;
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host_3 != 0));
-    const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host_3 != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
+    const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -267,7 +335,7 @@ INLINE void group_norm_1_column_masked_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix_v sum = product + m;
-                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->C))) & SPLAT(truth_v, g->host_2 != 0));
+                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
                 CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
@@ -276,7 +344,7 @@ INLINE void group_norm_1_column_masked_at(
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->host);
+    const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->my_M_times_size_of_S);
     // Pass 2: sum_of_3.
     LADDER(T_wide_t_v, sum_of_3_so_far);
     if (RUNS(1)) {
@@ -284,7 +352,7 @@ INLINE void group_norm_1_column_masked_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix_v sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->C))) & SPLAT(truth_v, g->host_2 != 0));
+                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
                 const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
@@ -322,7 +390,7 @@ INLINE void group_norm_1_column_masked_at(
         }
         REPORT_LANES(chosen_2);
         WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), centre);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
     }
 }
 #endif
@@ -369,12 +437,12 @@ ENTRY(group_norm_1_column_masked)(const Geometry geometry, __global const T_t *r
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot host, eps;
+    Slot my_M_times_size_of_S, eps;
     Nest nest;
     Form centres_at, g_at, x_at, x_at_2, factors_at;
     Reach x_reach, centres_reach, factors_reach;
     ix table[8], S[8], table_2[8];
-    ix M, size_of_S, host_2, x_per_m, C, host_3, host_4;
+    ix M, size_of_S, host, x_per_m, C, zero_below_size_of_S, host_2;
 } Geometry;
 
 INLINE ix pick_table(const Geometry *g, ix position) {
@@ -419,8 +487,8 @@ INLINE void group_norm_1_general_at(
     const ix product = my_g * g->M;
     const truth test = product < g->C;
     T_wide_t origin;
-    if (test && g->host_4 != 0) {
-        const T_t x_read = 0 <= product && test && g->host_4 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+    if (test && g->host_2 != 0) {
+        const T_t x_read = 0 <= product && test && g->host_2 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;
@@ -428,11 +496,11 @@ INLINE void group_norm_1_general_at(
     LADDER(T_wide_t, sum_of_so_far);
     for (ix m = 0; m < g->M; m++) {
         const ix sum = product + m;
-        const truth test_2 = 0 <= sum && sum < g->C && g->host_3 != 0;
+        const truth test_2 = 0 <= sum && sum < g->C && g->zero_below_size_of_S != 0;
         LADDER(T_wide_t, sum_of_2_so_far);
         for (ix s = 0; s < g->size_of_S; s++) {
             ix sum_of_3 = 0;
-            for (ix axis = 0; axis < g->host_2; axis++) {
+            for (ix axis = 0; axis < g->host; axis++) {
                 sum_of_3 = sum_of_3 + MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), pick_S(g, axis)) * pick_table_2(g, axis);
             }
             const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + m * g->x_per_m + sum_of_3) : (T_t)0;
@@ -442,15 +510,15 @@ INLINE void group_norm_1_general_at(
         CLIMB(T_wide_t, sum_of_so_far, sum_of_2);
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->host);
+    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->my_M_times_size_of_S);
     LADDER(T_wide_t, sum_of_4_so_far);
     for (ix m2 = 0; m2 < g->M; m2++) {
         const ix sum_2 = product + m2;
-        const truth test_3 = 0 <= sum_2 && sum_2 < g->C && g->host_3 != 0;
+        const truth test_3 = 0 <= sum_2 && sum_2 < g->C && g->zero_below_size_of_S != 0;
         LADDER(T_wide_t, sum_of_5_so_far);
         for (ix s2 = 0; s2 < g->size_of_S; s2++) {
             ix sum_of_6 = 0;
-            for (ix axis_2 = 0; axis_2 < g->host_2; axis_2++) {
+            for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
                 sum_of_6 = sum_of_6 + MOD(ix, FLOORDIV(ix, s2, pick_table(g, axis_2)), pick_S(g, axis_2)) * pick_table_2(g, axis_2);
             }
             const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + m2 * g->x_per_m + sum_of_6) : (T_t)0;
@@ -482,7 +550,7 @@ INLINE void group_norm_1_general_at(
     }
     REPORT(MAX(i32, max_of_3, MAX(i32, max_of_4, 0)));
     SET(T_wide_t, centres, AT(g->centres_at), centre);
-    SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_4 / SCALAR(T_wide_t, g->host) + SCALAR(T_wide_t, g->eps)));
+    SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_4 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
 }
 #endif
 

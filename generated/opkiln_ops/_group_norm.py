@@ -45,11 +45,14 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((N, C, *S))[0]
     window_extent = call.window((N, C, *S))[1]
+    few_rows = math.prod(S) >= 32768 and N * groups < 2 * target.compute_units
+    few_columns = few_rows or (math.prod(S) >= 1024 and abs(planning.flat_step(S, planning.row_major((N, C, *S))[2:len(S) + 2])) > 1 and (N * groups * math.prod(S) >= 262144 and N * groups < 256 * target.compute_units if target.gpu else N * groups >= 1024))
+    most_parts = max(min(math.prod(S) // 32, 64) if not target.gpu and N * groups >= 1024 else min(min(planning.floordiv(math.prod(S), 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(N * groups, 1))), 1024), 3) if call.wants(f"group_norm_1_split_row_{form_name}", few_rows) or call.wants(f"group_norm_1_split_column_{form_name}", few_columns) else 0
     part = max(N * groups, 0) * planning.BYTES[planning.WIDE[call.types["T"]]]
-    offsets = planning.pack_temps((part, part), (0, 0), (1, 1))
+    offsets = planning.pack_temps((part, part, most_parts * (N * groups) * 16), (0, 0, 0), (1, 1, 0))
     centres = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 0))
     factors = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 1))
-    call.reserve(planning.at(offsets, 2))
+    call.reserve(planning.at(offsets, 3))
     if N * groups > 0:
 
         def stage_1() -> None:
@@ -87,17 +90,17 @@ def plan(call: Call) -> None:
             fields = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values)
             length = math.prod(S)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"group_norm_1_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
+            vec = call.knob(f"group_norm_1_split_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
             whole = planning.mod(length, vec) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec)
             share = 4 if length <= 16 else 8 * vec
-            group = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256 if length <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"group_norm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group), group) if target.gpu else 1)
+            group = call.knob(f"group_norm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"group_norm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group), group) if target.gpu else 1)
             ragged = target.gpu and not whole
             dense = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), vec))))
-            step = call.knob(f"group_norm_1_row_{form_name}", "STEP", 1 if dense else 0)
-            index = call.knob(f"group_norm_1_row_{form_name}", "INDEX", 32) if narrow else 64
+            step = call.knob(f"group_norm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"group_norm_1_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"group_norm_1_row_{form_name}",
+                f"group_norm_1_split_row_{form_name}",
                 legal=(
                     (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
                     (planning.is_exact(box), "a subscript mixes several axes"),
@@ -106,6 +109,51 @@ def plan(call: Call) -> None:
                     (team <= group, "the pinned TEAM is larger than the work-group"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                     (not target.gpu or ragged or planning.mod(length, vec) == 0, "a row is no multiple of the pinned VEC"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
+                ),
+                profitable=(
+                    (abs(planning.flat_step(S, x.strides[2:len(S) + 2])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    (target.gpu or length >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (few_rows, "its loops are short, or enough to fill the device"),
+                ),
+            ):
+                parts = min(most_parts, max(length // 4096, 3))
+                stream = call.knob(f"group_norm_1_split_row_{form_name}", "STREAM", 0)
+                groups_2 = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
+                for phase in range(3):
+                    rank = call.knob(f"group_norm_1_split_row_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"group_norm_1_split_row_{form_name}",
+                        "split",
+                        {"BUILD_group_norm_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        groups=groups_2 * (parts if phase < 2 else 1),
+                        group_size=group,
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                        buffers=("x", "$workspace", "$workspace", "$workspace"),
+                        faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                        may_fault=not planning.covers(my_interior, extent),
+                    )
+                return
+
+            vec_2 = call.knob(f"group_norm_1_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
+            whole_2 = planning.mod(length, vec_2) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec_2)
+            share_2 = 4 if length <= 16 else 8 * vec_2
+            group_2 = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), 128), 256 if length <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"group_norm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), group_2), group_2) if target.gpu else 1)
+            ragged_2 = target.gpu and not whole_2
+            dense_2 = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole_2 or (ragged_2 and planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), vec_2))))
+            step_2 = call.knob(f"group_norm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"group_norm_1_row_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"group_norm_1_row_{form_name}",
+                legal=(
+                    (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (not target.gpu or ragged_2 or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
                     (abs(planning.flat_step(S, x.strides[2:len(S) + 2])) <= 1 or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
@@ -114,48 +162,12 @@ def plan(call: Call) -> None:
             ):
                 run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"group_norm_1_row_{form_name}", "STREAM", 0)
-                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
+                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 rank = call.knob(f"group_norm_1_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_1_row_{form_name}",
                     "row",
-                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=groups_2,
-                    group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
-                    buffers=("x", "$workspace", "$workspace"),
-                    faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
-                    may_fault=not planning.covers(my_interior, extent),
-                )
-                return
-
-            vec_2 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_2 = call.knob(f"group_norm_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_2 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_2) and planning.aligned(axes, x_at_2, 1, (), vec_2) and planning.aligned(axes, centres_at, 1, (), vec_2) and planning.aligned(axes, factors_at, 1, (), vec_2)))
-            step_2 = call.knob(f"group_norm_1_column_{form_name}", "STEP", 1 if dense_2 else 0)
-            team_2 = call.knob(f"group_norm_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
-            index_2 = call.knob(f"group_norm_1_column_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"group_norm_1_column_{form_name}",
-                legal=(
-                    (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
-                    (planning.is_exact(box), "a subscript mixes several axes"),
-                    (planning.is_exact(box_2), "a subscript mixes several axes"),
-                    (planning.is_steady(axes, extent, g_at, 0), "its subscripts change along the innermost axis"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_2) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                ),
-            ):
-                run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
-                stream = call.knob(f"group_norm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_2) and planning.aligned(axes, factors_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
-                rank = call.knob(f"group_norm_1_column_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"group_norm_1_column_{form_name}",
-                    "column",
-                    {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
@@ -165,35 +177,113 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            vec_3 = call.knob(f"group_norm_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_3 = call.knob(f"group_norm_1_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_3 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_3) and planning.aligned(axes, x_at_2, 1, (), vec_3) and planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3)))
-            step_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
-            index_3 = call.knob(f"group_norm_1_column_masked_{form_name}", "INDEX", 32) if narrow else 64
+            step_3 = call.knob(f"group_norm_1_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
+            team_3 = call.knob(f"group_norm_1_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
+            index_3 = call.knob(f"group_norm_1_split_column_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"group_norm_1_split_column_{form_name}",
+                legal=(
+                    (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (planning.is_steady(axes, extent, g_at, 0), "its subscripts change along the innermost axis"),
+                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (most_parts > 0, "its loops are short, or enough to fill the device"),
+                ),
+                profitable=(
+                    (few_columns, "its loops are short, or enough to fill the device"),
+                ),
+            ):
+                parts = min(most_parts, 32 * team_3 if target.gpu else 64)
+                run = vec_3 if target.gpu else 64 * vec_3
+                stream = call.knob(f"group_norm_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                for phase in range(3):
+                    rank = call.knob(f"group_norm_1_split_column_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"group_norm_1_split_column_{form_name}",
+                        "split",
+                        {"BUILD_group_norm_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        groups=groups_2 * (parts if phase < 2 else 1),
+                        group_size=group_3,
+                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                        buffers=("x", "$workspace", "$workspace", "$workspace"),
+                        faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                        may_fault=not planning.covers(my_interior, extent),
+                    )
+                return
+
+            vec_4 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_4 = call.knob(f"group_norm_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_4 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_4) and planning.aligned(axes, x_at_2, 1, (), vec_4) and planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4)))
+            step_4 = call.knob(f"group_norm_1_column_{form_name}", "STEP", 1 if dense_4 else 0)
+            team_4 = call.knob(f"group_norm_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
+            index_4 = call.knob(f"group_norm_1_column_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"group_norm_1_column_{form_name}",
+                legal=(
+                    (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
+                    (planning.is_exact(box), "a subscript mixes several axes"),
+                    (planning.is_exact(box_2), "a subscript mixes several axes"),
+                    (planning.is_steady(axes, extent, g_at, 0), "its subscripts change along the innermost axis"),
+                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_4 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
+                ),
+            ):
+                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)
+                stream = call.knob(f"group_norm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
+                rank = call.knob(f"group_norm_1_column_{form_name}", "RANK", 1)
+                choice.launch(
+                    f"group_norm_1_column_{form_name}",
+                    "column",
+                    {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    groups=groups_2,
+                    group_size=group_4,
+                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    buffers=("x", "$workspace", "$workspace"),
+                    faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                    may_fault=not planning.covers(my_interior, extent),
+                )
+                return
+
+            vec_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            group_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            dense_5 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_5) and planning.aligned(axes, x_at_2, 1, (), vec_5) and planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5)))
+            step_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
+            team_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
+            index_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"group_norm_1_column_masked_{form_name}",
                 legal=(
                     (planning.is_flat(S, x.strides[2:len(S) + 2]), "the axes of x that it runs through do not merge"),
                     (planning.is_exact(box), "a subscript mixes several axes"),
                     (planning.is_exact(box_2), "a subscript mixes several axes"),
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    (step_5 == 0 or (step_5 == 1 and dense_5), "the strides do not have the pinned STEP"),
+                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_5) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                    (group_5 <= target.largest_group, "the device's work-groups are too small"),
+                    (team_5 <= group_5, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
-                run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
-                stream = call.knob(f"group_norm_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
+                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
+                stream = call.knob(f"group_norm_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_5))
                 rank = call.knob(f"group_norm_1_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"group_norm_1_column_masked_{form_name}",
                     "column",
-                    {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
-                    group_size=group_3,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    group_size=group_5,
+                    geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                     faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -215,16 +305,16 @@ def plan(call: Call) -> None:
             part_4 = planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values_2, *part_2, *part_3, *start, *planning.span_add(part_4, (0, M - 1)), 0, M - 1, *planning.span_mul(part_3, planning.span_add(part_2, (-1, 1))), *part_4, 0, length - 1))
             fields_2 = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values_2)
-            index_4 = call.knob("group_norm_1_general", "INDEX", 32) if narrow_2 else 64
-            group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+            index_6 = call.knob("group_norm_1_general", "INDEX", 32) if narrow_2 else 64
+            group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "group_norm_1_general",
                 "general",
-                {"BUILD_group_norm_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group_4},
-                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_4),
-                group_size=group_4,
-                geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                {"BUILD_group_norm_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_6, "GROUP": group_6},
+                groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_6),
+                group_size=group_6,
+                geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                 buffers=("x", "$workspace", "$workspace"),
                 faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
                 may_fault=True,

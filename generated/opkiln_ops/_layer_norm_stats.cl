@@ -23,7 +23,7 @@ typedef struct __attribute__((aligned(8))) {
     Form average_at, x_at, inv_std_at;
     Box my_interior;
     Reach x_reach, average_reach, inv_std_reach;
-    ix host, N2, x_per_k;
+    ix zero_below_N, N2, x_per_k;
 } Geometry;
 
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row
@@ -34,8 +34,8 @@ INLINE void layer_norm_stats_row_at(
 ) {
     HOLD(T_wide_t_v, difference_held);
     ALIGN_TO(g->x_at);
-    const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
-    const T_wide_t origin = g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
+    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
@@ -145,8 +145,8 @@ INLINE void layer_norm_stats_column_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     HOLD(T_wide_t_v, difference_held);
-    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
-    const T_wide_t_v origin = g->host != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->zero_below_N != 0);
+    const T_wide_t_v origin = g->zero_below_N != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -264,7 +264,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form average_at, x_at, inv_std_at;
     Reach x_reach, average_reach, inv_std_reach;
-    ix host, N2, x_per_k;
+    ix zero_below_N, N2, x_per_k;
 } Geometry;
 
 #if BUILD_layer_norm_stats_general
@@ -273,8 +273,8 @@ INLINE void layer_norm_stats_general_at(
     const Point p
 ) {
     T_wide_t origin;
-    if (g->host != 0) {
-        const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    if (g->zero_below_N != 0) {
+        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;

@@ -1792,7 +1792,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form cell_at, j_at, summed_at, peephole_at, summed_at_2, peephole_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
     Reach summed_reach, peephole_reach, cell_reach, state_reach, y_reach;
-    ix host, host_2, G, host_3, H, host_4, host_5;
+    ix host, f_times_H, G, host_2, H, f_plus_one_times_H, f_plus_two_times_H;
 } Geometry;
 
 #if BUILD_lstm_5_general
@@ -1802,11 +1802,11 @@ INLINE void lstm_5_general_at(
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const ix j = AT(g->j_at);
-    const ix sum = g->host_2 + j;
+    const ix sum = g->f_times_H + j;
     const truth test_2 = 0 <= sum;
     const truth test_3 = sum < g->G;
     const T_wide_t own = test_2 && test_3 ? ELEMENT(T_wide_t, summed, AT(g->summed_at)) : (T_wide_t)0.0f;
-    const truth test_4 = sum < g->host_3;
+    const truth test_4 = sum < g->host_2;
     const truth test_5 = j < g->H;
     const T_wide_t cell_read = test_5 ? ELEMENT(T_wide_t, cell, AT(g->cell_at)) : (T_wide_t)0.0f;
     T_wide_t forget;
@@ -1818,7 +1818,7 @@ INLINE void lstm_5_general_at(
     }
     const T_wide_t neg_of = -forget;
     const truth test_6 = j < g->G;
-    const truth test_7 = j < g->host_3;
+    const truth test_7 = j < g->host_2;
     T_wide_t admitted;
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -neg_of));
@@ -1833,16 +1833,16 @@ INLINE void lstm_5_general_at(
         }
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -input));
     }
-    const ix sum_2 = g->host_4 + j;
+    const ix sum_2 = g->f_plus_one_times_H + j;
     const truth test_8 = 0 <= sum_2;
     const truth test_9 = sum_2 < g->G;
     const T_wide_t summed_read = test_8 && test_9 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_3)) : (T_wide_t)0.0f;
     const T_wide_t sum_3 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of)) * cell_read + admitted * TANH(T_wide_t, summed_read);
     const T_wide_t next = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_3, -SCALAR(T_wide_t, g->cell_clip)), SCALAR(T_wide_t, g->cell_clip)) : sum_3;
-    const ix sum_4 = g->host_5 + j;
+    const ix sum_4 = g->f_plus_two_times_H + j;
     const truth test_10 = sum_4 < g->G;
     const T_wide_t summed_read_2 = 0 <= sum_4 && test_10 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_4)) : (T_wide_t)0.0f;
-    const truth test_11 = sum_2 < g->host_3;
+    const truth test_11 = sum_2 < g->host_2;
     T_wide_t looked;
     if (OPT_has_peephole) {
         const T_t peephole_read_3 = OPT_has_peephole && (test_8 && test_11) ? ELEMENT(T_t, peephole, AT(g->peephole_at_3)) : (T_t)0;
@@ -1899,7 +1899,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Box my_interior;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, host_6, host_7, cell_per_j, norm_per_j, bias_per_j;
+    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, f_times_H, host_6, cell_per_j, norm_per_j, bias_per_j;
 } Geometry;
 
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
@@ -1926,8 +1926,8 @@ INLINE void lstm_6_row_at(
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v own_2;
             if (test) {
-                const ix_v sum = g->host_6 + LANES_FROM(j);
-                const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_7))));
+                const ix_v sum = g->f_times_H + LANES_FROM(j);
+                const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_6))));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
             } else {
@@ -1954,7 +1954,7 @@ INLINE void lstm_6_row_at(
             T_wide_t_v own_5;
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_7)));
+                const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6)));
                 own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
             } else {
                 own_5 = own_4;
@@ -1992,8 +1992,8 @@ INLINE void lstm_6_row_at(
                 const T_wide_t_v own_7 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_8;
                 if (test) {
-                    const ix_v sum_2 = g->host_6 + LANES_FROM(j);
-                    const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_7))));
+                    const ix_v sum_2 = g->f_times_H + LANES_FROM(j);
+                    const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_6))));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                     own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
@@ -2031,7 +2031,7 @@ INLINE void lstm_6_row_at(
                 T_wide_t_v own_12;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                    const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_7)));
+                    const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6)));
                     own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
                     own_12 = own_11;
@@ -2054,8 +2054,8 @@ INLINE void lstm_6_row_at(
     if (RUNS(4)) {
         EACH_VECTOR(j, g->H2, {
             const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-            const ix_v sum_3 = g->host_6 + LANES_FROM(j);
-            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->host_7);
+            const ix_v sum_3 = g->f_times_H + LANES_FROM(j);
+            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->host_6);
             const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
             T_wide_t_v own_14;
             if (test) {
@@ -2080,7 +2080,7 @@ INLINE void lstm_6_row_at(
                 forget = own_14;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_7);
+            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6);
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
@@ -2227,8 +2227,8 @@ INLINE void lstm_6_column_at(
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_2;
             if (test) {
-                const ix sum = g->host_6 + j;
-                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_7)));
+                const ix sum = g->f_times_H + j;
+                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_6)));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
             } else {
@@ -2255,7 +2255,7 @@ INLINE void lstm_6_column_at(
             T_wide_t_v own_5;
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_7));
+                const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_6));
                 own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
             } else {
                 own_5 = own_4;
@@ -2281,8 +2281,8 @@ INLINE void lstm_6_column_at(
                 const T_wide_t_v own_7 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_8;
                 if (test) {
-                    const ix sum_2 = g->host_6 + j;
-                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_7)));
+                    const ix sum_2 = g->f_times_H + j;
+                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_6)));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                     own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
@@ -2320,7 +2320,7 @@ INLINE void lstm_6_column_at(
                 T_wide_t_v own_12;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                    const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_7));
+                    const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_6));
                     own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
                     own_12 = own_11;
@@ -2343,8 +2343,8 @@ INLINE void lstm_6_column_at(
     if (RUNS(4)) {
         EACH_STEP(j, g->H2, {
             const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
-            const ix sum_3 = g->host_6 + j;
-            const truth test_2 = interior || sum_3 < g->host_7;
+            const ix sum_3 = g->f_times_H + j;
+            const truth test_2 = interior || sum_3 < g->host_6;
             const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
             T_wide_t_v own_14;
             if (test) {
@@ -2369,7 +2369,7 @@ INLINE void lstm_6_column_at(
                 forget = own_14;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth test_3 = interior || j < g->host_7;
+            const truth test_3 = interior || j < g->host_6;
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
@@ -2484,7 +2484,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, host_6, host_7, cell_per_j, norm_per_j, bias_per_j;
+    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, f_times_H, host_6, cell_per_j, norm_per_j, bias_per_j;
 } Geometry;
 
 #if BUILD_lstm_6_general
@@ -2498,8 +2498,8 @@ INLINE void lstm_6_general_at(
         const T_wide_t own = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k * g->summed_per_j);
         T_wide_t chosen;
         if (test) {
-            const ix sum = g->host_6 + k;
-            const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_7) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (T_t)0;
+            const ix sum = g->f_times_H + k;
+            const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_6) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k * g->cell_per_j);
             chosen = own + WIDEN(T_t, peephole_read, 1.0f, 0) * cell_read;
         } else {
@@ -2514,8 +2514,8 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_2 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k2 * g->summed_per_j);
         T_wide_t chosen_2;
         if (test) {
-            const ix sum_2 = g->host_6 + k2;
-            const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_7) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (T_t)0;
+            const ix sum_2 = g->f_times_H + k2;
+            const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_6) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read_2 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k2 * g->cell_per_j);
             chosen_2 = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * cell_read_2;
         } else {
@@ -2532,7 +2532,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k3 * g->summed_per_j);
         T_wide_t chosen_3;
         if (OPT_has_peephole) {
-            const T_t peephole_read_3 = OPT_has_peephole && k3 < g->host_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_3 = OPT_has_peephole && k3 < g->host_6 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read_3 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k3 * g->cell_per_j);
             chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * cell_read_3;
         } else {
@@ -2547,7 +2547,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k4 * g->summed_per_j);
         T_wide_t chosen_4;
         if (OPT_has_peephole) {
-            const T_t peephole_read_4 = OPT_has_peephole && k4 < g->host_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_4 = OPT_has_peephole && k4 < g->host_6 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read_4 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k4 * g->cell_per_j);
             chosen_4 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * cell_read_4;
         } else {
@@ -2582,8 +2582,8 @@ INLINE void lstm_6_general_at(
     const i32 max_of_4 = MAX(i32, SCALAR(i32, g->host_4), 0);
     for (ix j = 0; j < g->H2; j++) {
         const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
-        const ix sum_3 = g->host_6 + j;
-        const truth test_2 = sum_3 < g->host_7;
+        const ix sum_3 = g->f_times_H + j;
+        const truth test_2 = sum_3 < g->host_6;
         const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j);
         T_wide_t own_8;
         if (test) {
@@ -2608,7 +2608,7 @@ INLINE void lstm_6_general_at(
             forget = own_8;
         }
         const T_wide_t neg_of_2 = -forget;
-        const truth test_3 = j < g->host_7;
+        const truth test_3 = j < g->host_6;
         T_wide_t admitted;
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -neg_of_2));

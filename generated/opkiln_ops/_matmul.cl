@@ -408,7 +408,7 @@ ENTRY(matmul_contraction)(const Geometry geometry, __global const T_t *restrict 
 #endif
 
 // ======== y, by the fast kernels ========
-#if BUILD_matmul_row || BUILD_matmul_column
+#if BUILD_matmul_split_row || BUILD_matmul_row || BUILD_matmul_split_column || BUILD_matmul_column
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -440,7 +440,7 @@ typedef struct __attribute__((aligned(8))) {
     ix K, a_per_k, host, b_per_k, my_B_element;
 } Geometry;
 
-#if BUILD_matmul_row
+#if BUILD_matmul_split_row || BUILD_matmul_row
 #define HELD_READS (GPU && HELD)
 INLINE void matmul_row_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token,
@@ -494,6 +494,40 @@ INLINE void matmul_row_at(
 }
 #endif
 
+#if BUILD_matmul_split_row
+// Few long rows, each cut into parts.
+ENTRY(matmul_split_row)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // A team's members are neighbours, as the elements of its row are.
+    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    matmul_row_at(g, a, b, y, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
+        const int live = VEC;
+        matmul_row_at(g, a, b, y, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
 #if BUILD_matmul_row
 // A team for each row, with vectors along it.
 ENTRY(matmul_row)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
@@ -525,7 +559,7 @@ ENTRY(matmul_row)(const Geometry geometry, __global const T_t *restrict a, __glo
 }
 #endif
 
-#if BUILD_matmul_column
+#if BUILD_matmul_split_column || BUILD_matmul_column
 #define HELD_READS HELD
 INLINE void matmul_column_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token,
@@ -575,6 +609,40 @@ INLINE void matmul_column_at(
         REPORT_LANES(chosen_3);
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
     }
+}
+#endif
+
+#if BUILD_matmul_split_column
+// Few long columns, each cut into parts.
+ENTRY(matmul_split_column)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
+    // Every other launch starts at the end, which the one before has left in the cache.
+    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+    const ix group = turn / parts, part = turn % parts;
+#if GPU
+    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
+    const uint teams = GROUP / TEAM, item = get_local_id(0);
+    // Neighbours belong to different teams, and read neighbouring columns.
+    const int number = item % teams, member = item / teams, first = number, stride = teams;
+    const ix tile = group * (ix)teams + number;
+    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
+    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
+    matmul_column_at(g, a, b, y, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
+#else
+    const Team team = {0, 1, true};
+    Point p = locate(&g->nest, group);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
+        const int live = min((ix)VEC, stop - p.at[0]);
+        matmul_column_at(g, a, b, y, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
+    }
+    END_STREAM();
+#endif
 }
 #endif
 

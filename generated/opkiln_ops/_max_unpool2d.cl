@@ -128,7 +128,7 @@ typedef struct __attribute__((aligned(8))) {
     Form found_at, k_at, indices_at;
     Reach indices_reach, found_reach;
     Divisor by_W;
-    ix host, W, indices_per_step, indices_per_step_2, H, found_per_step, host_2;
+    ix host, W, indices_per_step, indices_per_step_2, H, found_per_step, my_OH_times_OW;
 } Geometry;
 
 #if BUILD_max_unpool2d_2_general
@@ -144,7 +144,7 @@ INLINE void max_unpool2d_2_general_at(
     const I_t indices_read = 0 <= value && test && (0 <= chosen && test_2) ? ELEMENT(I_t, indices, AT(g->indices_at) + value * g->indices_per_step + chosen * g->indices_per_step_2) : (I_t)0;
     const ix value_2 = CAST(ix, WIDEN(I_t, indices_read, 1.0f, 0));
     const truth test_3 = 0 <= value_2;
-    const truth test_4 = test_3 && value_2 < g->host_2;
+    const truth test_4 = test_3 && value_2 < g->my_OH_times_OW;
     const i32 chosen_2 = test && test_2 ? 0 : 2;
     const i32 max_of = MAX(i32, MAX(i32, chosen_2, test_3 ? chosen_2 : 0), test_4 ? chosen_2 : 1);
     REPORT(MAX(i32, max_of, MAX(i32, max_of, test_3 ? max_of : 0)));

@@ -23,7 +23,7 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, x_at;
     Box my_interior;
     Reach x_reach, y_reach;
-    ix N2, y_per_n, x_per_n, host;
+    ix N2, y_per_n, x_per_n, zero_below_N;
 } Geometry;
 
 #if BUILD_mean_std_norm_short_rows || BUILD_mean_std_norm_split_row || BUILD_mean_std_norm_row
@@ -35,8 +35,8 @@ INLINE void mean_std_norm_row_at(
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
     ALIGN_TO(g->y_at);
-    const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
-    const T_wide_t origin = g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
+    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
@@ -183,8 +183,8 @@ INLINE void mean_std_norm_column_at(
 ) {
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
-    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
-    const T_wide_t_v origin = g->host != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->zero_below_N != 0);
+    const T_wide_t_v origin = g->zero_below_N != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -313,7 +313,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix window_extent_element, y_per_n, x_per_n, host, N2;
+    ix window_extent_element, y_per_n, x_per_n, zero_below_N, N2;
 } Geometry;
 
 #if BUILD_mean_std_norm_general
@@ -322,8 +322,8 @@ INLINE void mean_std_norm_general_at(
     const Point p
 ) {
     T_wide_t origin;
-    if (g->host != 0) {
-        const T_t x_read = g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+    if (g->zero_below_N != 0) {
+        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;

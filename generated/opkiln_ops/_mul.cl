@@ -12,12 +12,12 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_U                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   -DOPT_overflow                 is_wrap | is_saturate
-//   -DOPT_rounding                 is_zero | is_half_5f_up | is_half_5f_even
+//   -DOPT_rounding                 is_zero | is_half_up | is_half_even
 // and with the options that the prelude lists.
 
-enum { is_wrap, is_saturate, is_zero, is_half_5f_up, is_half_5f_even, is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== Stage 1: y, by the fast kernels ========
 #if BUILD_mul_1_transpose || BUILD_mul_1_map
@@ -125,7 +125,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
-    ix host, host_2, host_3, host_4;
+    ix host, shift_below_zero, zero_below_shift, host_2;
 } Geometry;
 
 #if BUILD_mul_1_transpose || BUILD_mul_1_map
@@ -141,36 +141,36 @@ INLINE U_t_v mul_1_map_at(
     const T_derived3_t_v chosen = (IS(T_t, i8) || IS(T_t, i16)) ? CONVERT(T_derived3_t_v, T_wide_t_v, ABS(T_wide_t_v, a_value), 1.0f, 0) : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_derived3_t_v, i64_v, ABS(i64_v, CONVERT(i64_v, T_wide_t_v, a_value, 1.0f, 0)), 1.0f, 0) : CONVERT(T_derived3_t_v, T_wide_t_v, a_value, 1.0f, 0);
     const T_derived4_t_v my_p = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_derived4_t_v, CONVERT(u32_v, T_derived3_t_v, chosen, 1.0f, 0)) : CAST(T_derived4_t_v, CONVERT(u64_v, T_derived3_t_v, chosen, 1.0f, 0));
     const T_derived4_t_v shr_of = SHR(T_derived4_t_v, my_p, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift)));
-    const T_derived4_t_v p_rest = g->host_2 != 0 ? MOD(T_derived4_t_v, my_p, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, my_p, SHL(T_derived4_t_v, shr_of, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
+    const T_derived4_t_v p_rest = g->shift_below_zero != 0 ? MOD(T_derived4_t_v, my_p, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, my_p, SHL(T_derived4_t_v, shr_of, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
     const T_derived3_t_v chosen_2 = (IS(T_t, i8) || IS(T_t, i16)) ? CONVERT(T_derived3_t_v, T_wide_t_v, ABS(T_wide_t_v, b_value), 1.0f, 0) : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_derived3_t_v, i64_v, ABS(i64_v, CONVERT(i64_v, T_wide_t_v, b_value, 1.0f, 0)), 1.0f, 0) : CONVERT(T_derived3_t_v, T_wide_t_v, b_value, 1.0f, 0);
     const T_derived4_t_v q = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_derived4_t_v, CONVERT(u32_v, T_derived3_t_v, chosen_2, 1.0f, 0)) : CAST(T_derived4_t_v, CONVERT(u64_v, T_derived3_t_v, chosen_2, 1.0f, 0));
     const T_derived4_t_v shr_of_2 = SHR(T_derived4_t_v, q, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift)));
-    const T_derived4_t_v q_rest = g->host_2 != 0 ? MOD(T_derived4_t_v, q, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, q, SHL(T_derived4_t_v, shr_of_2, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
+    const T_derived4_t_v q_rest = g->shift_below_zero != 0 ? MOD(T_derived4_t_v, q, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, q, SHL(T_derived4_t_v, shr_of_2, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
     const T_derived4_t_v product = MUL(T_derived4_t_v, p_rest, q_rest);
     const T_derived4_t_v shr_of_3 = SHR(T_derived4_t_v, product, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift)));
     const T_derived4_t_v product_2 = MUL(T_derived4_t_v, my_p, q);
     const T_derived4_t_v shr_of_4 = SHR(T_derived4_t_v, product_2, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift)));
     T_derived4_t_v rest_2;
     if ((IS(T_t, i64) || IS(T_t, u64))) {
-        const T_derived4_t_v rest = g->host_2 != 0 ? MOD(T_derived4_t_v, product, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, product, SHL(T_derived4_t_v, shr_of_3, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
+        const T_derived4_t_v rest = g->shift_below_zero != 0 ? MOD(T_derived4_t_v, product, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, product, SHL(T_derived4_t_v, shr_of_3, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
         rest_2 = rest;
     } else {
-        rest_2 = g->host_2 != 0 ? MOD(T_derived4_t_v, product_2, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, product_2, SHL(T_derived4_t_v, shr_of_4, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
+        rest_2 = g->shift_below_zero != 0 ? MOD(T_derived4_t_v, product_2, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : SUB(T_derived4_t_v, product_2, SHL(T_derived4_t_v, shr_of_4, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->shift))));
     }
     const T_derived5_t_v value = CAST(T_derived5_t_v, rest_2);
     T_derived4_t_v whole;
     if ((IS(T_t, i64) || IS(T_t, u64))) {
-        const T_derived4_t_v p_whole = g->host_2 != 0 ? FLOORDIV(T_derived4_t_v, my_p, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of;
+        const T_derived4_t_v p_whole = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t_v, my_p, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of;
         const u64_v chosen_3 = OPT_overflow == is_saturate ? CAST(u64_v, MUL_SAT(u64_v, CAST(u64_v, p_whole), CAST(u64_v, q))) : CAST(u64_v, MUL(T_derived4_t_v, p_whole, q));
-        const T_derived4_t_v q_whole = g->host_2 != 0 ? FLOORDIV(T_derived4_t_v, q, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of_2;
-        const T_derived4_t_v carry = g->host_2 != 0 ? FLOORDIV(T_derived4_t_v, product, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of_3;
+        const T_derived4_t_v q_whole = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t_v, q, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of_2;
+        const T_derived4_t_v carry = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t_v, product, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of_3;
         const u64_v value_2 = CAST(u64_v, ADD(T_derived4_t_v, MUL(T_derived4_t_v, p_rest, q_whole), carry));
         whole = CAST(T_derived4_t_v, OPT_overflow == is_saturate ? CAST(u64_v, ADD_SAT(u64_v, CAST(u64_v, chosen_3), value_2)) : ADD(u64_v, chosen_3, value_2));
     } else {
-        whole = g->host_2 != 0 ? FLOORDIV(T_derived4_t_v, product_2, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of_4;
+        whole = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t_v, product_2, SPLAT(T_derived4_t_v, (T_derived4_t)255)) : shr_of_4;
     }
-    const truth_v tie_up = OPT_rounding == is_half_5f_up ? !negative : MASK(T_derived4_t_v, (whole & (T_derived4_t)1) == (T_derived4_t)1);
-    const truth_v test = (SPLAT(truth_v, g->host != 0) | MASK(T_derived5_t_v, SCALAR(T_derived5_t, g->my_half) < value)) | ((SPLAT(truth_v, g->host_3 != 0) & (SPLAT(truth_v, g->host_4 != 0) & MASK(T_derived5_t_v, value == SCALAR(T_derived5_t, g->my_half)))) & tie_up);
+    const truth_v tie_up = OPT_rounding == is_half_up ? !negative : MASK(T_derived4_t_v, (whole & (T_derived4_t)1) == (T_derived4_t)1);
+    const truth_v test = (SPLAT(truth_v, g->host != 0) | MASK(T_derived5_t_v, SCALAR(T_derived5_t, g->my_half) < value)) | ((SPLAT(truth_v, g->zero_below_shift != 0) & (SPLAT(truth_v, g->host_2 != 0) & MASK(T_derived5_t_v, value == SCALAR(T_derived5_t, g->my_half)))) & tie_up);
     const truth_v up = SPLAT(truth_v, OPT_rounding != is_zero) & test;
     const T_derived4_t_v sum = ADD(T_derived4_t_v, whole, SPLAT(T_derived4_t_v, (T_derived4_t)1));
     const T_derived4_t_v larger = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived4_t_v, OPT_overflow == is_saturate ? CAST(u64_v, ADD_SAT(u64_v, CAST(u64_v, whole), SPLAT(u64_v, (u64)1))) : CAST(u64_v, sum)) : sum;
@@ -207,7 +207,7 @@ INLINE U_t_v mul_1_map_at(
             const truth_v test_2 = MASK(U_wide_t_v, chosen_7 < (U_wide_t)0);
             const U_derived10_t_v value_7 = CAST(U_derived10_t_v, chosen_7);
             const U_derived10_t_v product_3 = SCALAR(U_derived10_t, g->alpha) * value_7;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_22 = SELECT(U_derived10_t_v, test_2, product_3, value_7);
             } else if (OPT_activation == is_elu) {
                 chosen_22 = SELECT(U_derived10_t_v, test_2, SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t_v, value_7), value_7);
@@ -227,9 +227,9 @@ INLINE U_t_v mul_1_map_at(
                         chosen_22 = value_7 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_22 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t_v, REAL(U_derived10_t, 0.7071067811865476) * value_7));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t_v, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_22 = value_7 * (CAST(U_derived10_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen_7, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived10_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_22 = CAST(U_derived10_t_v, abs_of);
@@ -495,7 +495,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
-    ix host, host_2, host_3, host_4;
+    ix host, shift_below_zero, zero_below_shift, host_2;
 } Geometry;
 
 #if BUILD_mul_1_general
@@ -511,36 +511,36 @@ INLINE void mul_1_general_at(
     const T_derived3_t chosen = (IS(T_t, i8) || IS(T_t, i16)) ? CONVERT(T_derived3_t, T_wide_t, ABS(T_wide_t, a_value), 1.0f, 0) : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_derived3_t, i64, ABS(i64, CONVERT(i64, T_wide_t, a_value, 1.0f, 0)), 1.0f, 0) : CONVERT(T_derived3_t, T_wide_t, a_value, 1.0f, 0);
     const T_derived4_t my_p = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_derived4_t, CONVERT(u32, T_derived3_t, chosen, 1.0f, 0)) : CAST(T_derived4_t, CONVERT(u64, T_derived3_t, chosen, 1.0f, 0));
     const T_derived4_t shr_of = SHR(T_derived4_t, my_p, SCALAR(T_derived4_t, g->shift));
-    const T_derived4_t p_rest = g->host_2 != 0 ? MOD(T_derived4_t, my_p, (T_derived4_t)255) : SUB(T_derived4_t, my_p, SHL(T_derived4_t, shr_of, SCALAR(T_derived4_t, g->shift)));
+    const T_derived4_t p_rest = g->shift_below_zero != 0 ? MOD(T_derived4_t, my_p, (T_derived4_t)255) : SUB(T_derived4_t, my_p, SHL(T_derived4_t, shr_of, SCALAR(T_derived4_t, g->shift)));
     const T_derived3_t chosen_2 = (IS(T_t, i8) || IS(T_t, i16)) ? CONVERT(T_derived3_t, T_wide_t, ABS(T_wide_t, b_value), 1.0f, 0) : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_derived3_t, i64, ABS(i64, CONVERT(i64, T_wide_t, b_value, 1.0f, 0)), 1.0f, 0) : CONVERT(T_derived3_t, T_wide_t, b_value, 1.0f, 0);
     const T_derived4_t q = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_derived4_t, CONVERT(u32, T_derived3_t, chosen_2, 1.0f, 0)) : CAST(T_derived4_t, CONVERT(u64, T_derived3_t, chosen_2, 1.0f, 0));
     const T_derived4_t shr_of_2 = SHR(T_derived4_t, q, SCALAR(T_derived4_t, g->shift));
-    const T_derived4_t q_rest = g->host_2 != 0 ? MOD(T_derived4_t, q, (T_derived4_t)255) : SUB(T_derived4_t, q, SHL(T_derived4_t, shr_of_2, SCALAR(T_derived4_t, g->shift)));
+    const T_derived4_t q_rest = g->shift_below_zero != 0 ? MOD(T_derived4_t, q, (T_derived4_t)255) : SUB(T_derived4_t, q, SHL(T_derived4_t, shr_of_2, SCALAR(T_derived4_t, g->shift)));
     const T_derived4_t product = MUL(T_derived4_t, p_rest, q_rest);
     const T_derived4_t shr_of_3 = SHR(T_derived4_t, product, SCALAR(T_derived4_t, g->shift));
     const T_derived4_t product_2 = MUL(T_derived4_t, my_p, q);
     const T_derived4_t shr_of_4 = SHR(T_derived4_t, product_2, SCALAR(T_derived4_t, g->shift));
     T_derived4_t rest_2;
     if ((IS(T_t, i64) || IS(T_t, u64))) {
-        const T_derived4_t rest = g->host_2 != 0 ? MOD(T_derived4_t, product, (T_derived4_t)255) : SUB(T_derived4_t, product, SHL(T_derived4_t, shr_of_3, SCALAR(T_derived4_t, g->shift)));
+        const T_derived4_t rest = g->shift_below_zero != 0 ? MOD(T_derived4_t, product, (T_derived4_t)255) : SUB(T_derived4_t, product, SHL(T_derived4_t, shr_of_3, SCALAR(T_derived4_t, g->shift)));
         rest_2 = rest;
     } else {
-        rest_2 = g->host_2 != 0 ? MOD(T_derived4_t, product_2, (T_derived4_t)255) : SUB(T_derived4_t, product_2, SHL(T_derived4_t, shr_of_4, SCALAR(T_derived4_t, g->shift)));
+        rest_2 = g->shift_below_zero != 0 ? MOD(T_derived4_t, product_2, (T_derived4_t)255) : SUB(T_derived4_t, product_2, SHL(T_derived4_t, shr_of_4, SCALAR(T_derived4_t, g->shift)));
     }
     const T_derived5_t value = CAST(T_derived5_t, rest_2);
     T_derived4_t whole;
     if ((IS(T_t, i64) || IS(T_t, u64))) {
-        const T_derived4_t p_whole = g->host_2 != 0 ? FLOORDIV(T_derived4_t, my_p, (T_derived4_t)255) : shr_of;
+        const T_derived4_t p_whole = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t, my_p, (T_derived4_t)255) : shr_of;
         const u64 chosen_3 = OPT_overflow == is_saturate ? CAST(u64, MUL_SAT(u64, CAST(u64, p_whole), CAST(u64, q))) : CAST(u64, MUL(T_derived4_t, p_whole, q));
-        const T_derived4_t q_whole = g->host_2 != 0 ? FLOORDIV(T_derived4_t, q, (T_derived4_t)255) : shr_of_2;
-        const T_derived4_t carry = g->host_2 != 0 ? FLOORDIV(T_derived4_t, product, (T_derived4_t)255) : shr_of_3;
+        const T_derived4_t q_whole = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t, q, (T_derived4_t)255) : shr_of_2;
+        const T_derived4_t carry = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t, product, (T_derived4_t)255) : shr_of_3;
         const u64 value_2 = CAST(u64, ADD(T_derived4_t, MUL(T_derived4_t, p_rest, q_whole), carry));
         whole = CAST(T_derived4_t, OPT_overflow == is_saturate ? CAST(u64, ADD_SAT(u64, CAST(u64, chosen_3), value_2)) : ADD(u64, chosen_3, value_2));
     } else {
-        whole = g->host_2 != 0 ? FLOORDIV(T_derived4_t, product_2, (T_derived4_t)255) : shr_of_4;
+        whole = g->shift_below_zero != 0 ? FLOORDIV(T_derived4_t, product_2, (T_derived4_t)255) : shr_of_4;
     }
-    const truth tie_up = OPT_rounding == is_half_5f_up ? !negative : (whole & (T_derived4_t)1) == (T_derived4_t)1;
-    const truth test = g->host != 0 || SCALAR(T_derived5_t, g->my_half) < value || (g->host_3 != 0 && (g->host_4 != 0 && value == SCALAR(T_derived5_t, g->my_half)) && tie_up);
+    const truth tie_up = OPT_rounding == is_half_up ? !negative : (whole & (T_derived4_t)1) == (T_derived4_t)1;
+    const truth test = g->host != 0 || SCALAR(T_derived5_t, g->my_half) < value || (g->zero_below_shift != 0 && (g->host_2 != 0 && value == SCALAR(T_derived5_t, g->my_half)) && tie_up);
     const truth up = OPT_rounding != is_zero && test;
     T_derived4_t chosen_4;
     if (up) {
@@ -587,7 +587,7 @@ INLINE void mul_1_general_at(
             const truth test_2 = chosen_7 < (U_wide_t)0;
             const U_derived10_t value_7 = CAST(U_derived10_t, chosen_7);
             const U_derived10_t product_3 = SCALAR(U_derived10_t, g->alpha) * value_7;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_22 = test_2 ? product_3 : value_7;
             } else if (OPT_activation == is_elu) {
                 chosen_22 = test_2 ? SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t, value_7) : value_7;
@@ -607,9 +607,9 @@ INLINE void mul_1_general_at(
                         chosen_22 = value_7 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_22 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t, REAL(U_derived10_t, 0.7071067811865476) * value_7));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_22 = value_7 * (CAST(U_derived10_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen_7, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived10_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_22 = CAST(U_derived10_t, abs_of);
@@ -749,7 +749,7 @@ INLINE U_t_v mul_2_map_at(
             const truth_v test = MASK(U_wide_t_v, chosen < (U_wide_t)0);
             const U_derived5_t_v value_3 = CAST(U_derived5_t_v, chosen);
             const U_derived5_t_v product = SCALAR(U_derived5_t, g->alpha) * value_3;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_18 = SELECT(U_derived5_t_v, test, product, value_3);
             } else if (OPT_activation == is_elu) {
                 chosen_18 = SELECT(U_derived5_t_v, test, SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t_v, value_3), value_3);
@@ -769,9 +769,9 @@ INLINE U_t_v mul_2_map_at(
                         chosen_18 = value_3 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t_v, REAL(U_derived5_t, 0.7071067811865476) * value_3));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_18 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_3 * (CAST(U_derived5_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived5_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_18 = CAST(U_derived5_t_v, abs_of);
@@ -1034,7 +1034,7 @@ INLINE void mul_2_general_at(
             const truth test = chosen < (U_wide_t)0;
             const U_derived5_t value_3 = CAST(U_derived5_t, chosen);
             const U_derived5_t product = SCALAR(U_derived5_t, g->alpha) * value_3;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_18 = test ? product : value_3;
             } else if (OPT_activation == is_elu) {
                 chosen_18 = test ? SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t, value_3) : value_3;
@@ -1054,9 +1054,9 @@ INLINE void mul_2_general_at(
                         chosen_18 = value_3 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t, REAL(U_derived5_t, 0.7071067811865476) * value_3));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_18 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_3 * (CAST(U_derived5_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived5_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_18 = CAST(U_derived5_t, abs_of);

@@ -211,7 +211,7 @@ typedef struct __attribute__((aligned(8))) {
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, N, top_k_keys_per_step, host_4, top_k_places_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, N, top_k_keys_per_step, host_3, top_k_places_per_step;
 } Geometry;
 
 #if BUILD_nms_2_stencil
@@ -230,14 +230,14 @@ INLINE void nms_2_stencil_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
-        const T_wide_t top_k_keys_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
         const T_wide_t last = test ? top_k_keys_read : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
-        const T_wide_t top_k_keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
         const T_wide_t rival = test_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
@@ -245,18 +245,18 @@ INLINE void nms_2_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->N;
-    const T_wide_t top_k_keys_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
     const T_wide_t chosen_2 = test_3 ? top_k_keys_read_3 : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->N;
-    const T_wide_t top_k_keys_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
     const T_wide_t chosen_3 = test_4 ? top_k_keys_read_4 : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->N;
-    const truth test_6 = g->host_4 != 0 && test_5;
+    const truth test_6 = g->host_3 != 0 && test_5;
     const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
@@ -329,13 +329,13 @@ INLINE void nms_2_stencil_masked_at(
     const i32_v sum = ADD(i32_v, right, before);
     i32_v found = MAX(i32_v, SUB(i32_v, before, rights), SPLAT(i32_v, 0));
     for (ix e = 0; e < g->host; e++) {
-        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
+        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->bits_minus_one - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->N);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_2)) {
-            const T_wide_t_v top_k_keys_read = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test);
+            const T_wide_t_v top_k_keys_read = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = top_k_keys_read;
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -344,7 +344,7 @@ INLINE void nms_2_stencil_masked_at(
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (ANY(test_4)) {
-            const T_wide_t_v top_k_keys_read_2 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_3);
+            const T_wide_t_v top_k_keys_read_2 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = top_k_keys_read_2;
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -357,7 +357,7 @@ INLINE void nms_2_stencil_masked_at(
     const truth_v test_6 = test_5;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_6)) {
-        const T_wide_t_v top_k_keys_read_3 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_5);
+        const T_wide_t_v top_k_keys_read_3 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_5);
         chosen_2 = top_k_keys_read_3;
     }
     if (ANY(!test_6)) chosen_2 = SELECT(T_wide_t_v, test_6, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -367,7 +367,7 @@ INLINE void nms_2_stencil_masked_at(
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_8)) {
-        const T_wide_t_v top_k_keys_read_4 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_7);
+        const T_wide_t_v top_k_keys_read_4 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_3 = top_k_keys_read_4;
     }
     if (ANY(!test_8)) chosen_3 = SELECT(T_wide_t_v, test_8, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -375,7 +375,7 @@ INLINE void nms_2_stencil_masked_at(
     const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
     const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->N);
-    const truth_v test_10 = SPLAT(truth_v, g->host_4 != 0) & test_9;
+    const truth_v test_10 = SPLAT(truth_v, g->host_3 != 0) & test_9;
     const truth_v test_11 = test_9;
     T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (ANY(test_11)) {
@@ -456,7 +456,7 @@ typedef struct __attribute__((aligned(8))) {
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, N, top_k_keys_per_step, host_4, top_k_places_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, N, top_k_keys_per_step, host_3, top_k_places_per_step;
 } Geometry;
 
 #if BUILD_nms_2_general
@@ -475,12 +475,12 @@ INLINE void nms_2_general_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
         T_wide_t last;
         if (test) {
-            const T_wide_t top_k_keys_read = g->host_4 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
             last = top_k_keys_read;
         } else {
             last = (T_wide_t)0.0f;
@@ -489,7 +489,7 @@ INLINE void nms_2_general_at(
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
         T_wide_t rival;
         if (test_2) {
-            const T_wide_t top_k_keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
             rival = top_k_keys_read_2;
         } else {
             rival = (T_wide_t)0.0f;
@@ -502,7 +502,7 @@ INLINE void nms_2_general_at(
     const truth test_3 = 0 <= value_4 && value_4 < g->N;
     T_wide_t chosen_2;
     if (test_3) {
-        const T_wide_t top_k_keys_read_3 = g->host_4 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
         chosen_2 = top_k_keys_read_3;
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -512,7 +512,7 @@ INLINE void nms_2_general_at(
     const truth test_4 = 0 <= value_5 && value_5 < g->N;
     T_wide_t chosen_3;
     if (test_4) {
-        const T_wide_t top_k_keys_read_4 = g->host_4 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
         chosen_3 = top_k_keys_read_4;
     } else {
         chosen_3 = (T_wide_t)0.0f;
@@ -521,7 +521,7 @@ INLINE void nms_2_general_at(
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->N;
-    const truth test_6 = g->host_4 != 0 && test_5;
+    const truth test_6 = g->host_3 != 0 && test_5;
     T_wide_t chosen_4;
     if (test_5) {
         const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
@@ -1646,7 +1646,7 @@ typedef struct __attribute__((aligned(8))) {
     Form totals_at, totals_at_2, c_at, open_at, rivals_at;
     Box my_interior;
     Reach open_reach, rivals_reach, totals_reach;
-    ix host, host_2, host_3, open_per_e, rivals_per_e;
+    ix zero_up_to_t_minus_one, host, host_2, open_per_e, rivals_per_e;
 } Geometry;
 
 #if BUILD_nms_8_stencil
@@ -1657,9 +1657,9 @@ INLINE void nms_8_stencil_at(
     const ix c = AT(g->c_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2), g->host_2 != 0);
+        const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2), g->host != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
-        for (ix e = 0; e < g->host_3; e++) {
+        for (ix e = 0; e < g->host_2; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
             const u64_v rivals_read = READ(u64_v, rivals, AT(g->rivals_at) + e * g->rivals_per_e, STEP_OF(g->rivals_at));
             const u64_v chosen = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
@@ -1669,7 +1669,7 @@ INLINE void nms_8_stencil_at(
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, g->host != 0 ? totals_read : SPLAT(i32_v, 0), sum_of));
+        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, g->zero_up_to_t_minus_one != 0 ? totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -1728,9 +1728,9 @@ INLINE void nms_8_stencil_masked_at(
 ) {
     const ix_v c = AT_LANES(g->c_at);
     EACH_LAYER {
-        const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2), g->host_2 != 0);
+        const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2), g->host != 0);
         u64_v word = SPLAT(u64_v, (u64)0);
-        for (ix e = 0; e < g->host_3; e++) {
+        for (ix e = 0; e < g->host_2; e++) {
             const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
             const u64_v rivals_read = READ(u64_v, rivals, AT(g->rivals_at) + e * g->rivals_per_e, STEP_OF(g->rivals_at));
             const u64_v chosen = SELECT(u64_v, (MASK(ix_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
@@ -1740,7 +1740,7 @@ INLINE void nms_8_stencil_masked_at(
         UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
             sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
         }
-        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, g->host != 0 ? totals_read : SPLAT(i32_v, 0), sum_of));
+        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, g->zero_up_to_t_minus_one != 0 ? totals_read : SPLAT(i32_v, 0), sum_of));
     }
 }
 #endif
@@ -1800,7 +1800,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form totals_at, totals_at_2, c_at, open_at, rivals_at;
     Reach open_reach, rivals_reach, totals_reach;
-    ix host, host_2, host_3, open_per_e, rivals_per_e;
+    ix zero_up_to_t_minus_one, host, host_2, open_per_e, rivals_per_e;
 } Geometry;
 
 #if BUILD_nms_8_general
@@ -1809,15 +1809,15 @@ INLINE void nms_8_general_at(
     const Point p
 ) {
     i32 chosen;
-    if (g->host != 0) {
-        const i32 totals_read = g->host_2 != 0 ? ELEMENT(i32, totals, AT(g->totals_at_2)) : 0;
+    if (g->zero_up_to_t_minus_one != 0) {
+        const i32 totals_read = g->host != 0 ? ELEMENT(i32, totals, AT(g->totals_at_2)) : 0;
         chosen = totals_read;
     } else {
         chosen = 0;
     }
     const ix c = AT(g->c_at);
     u64 word = (u64)0;
-    for (ix e = 0; e < g->host_3; e++) {
+    for (ix e = 0; e < g->host_2; e++) {
         const b8 open_read = ELEMENT(b8, open, AT(g->open_at) + e * g->open_per_e);
         const u64 rivals_read = ELEMENT(u64, rivals, AT(g->rivals_at) + e * g->rivals_per_e);
         const u64 chosen_2 = e <= c && WIDEN(b8, open_read, 1.0f, 0) && (rivals_read & word) == (u64)0 ? word | SHL(u64, (u64)1, CAST(u64, e)) : word;
@@ -2513,7 +2513,7 @@ typedef struct __attribute__((aligned(8))) {
     Form count_at, totals_at;
     Box my_interior;
     Reach totals_reach, count_reach;
-    ix host, host_2;
+    ix zero_up_to_Words_minus_one, host;
 } Geometry;
 
 #if BUILD_nms_11_transpose || BUILD_nms_11_map
@@ -2521,8 +2521,8 @@ INLINE i64_v nms_11_map_at(
     const Geometry *g, __global const i32 *restrict totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
-    const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), g->host_2 != 0);
-    return CAST(i64_v, MIN(i32_v, g->host != 0 ? totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->Slots))));
+    const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), g->host != 0);
+    return CAST(i64_v, MIN(i32_v, g->zero_up_to_Words_minus_one != 0 ? totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->Slots))));
 }
 #endif
 
@@ -2674,7 +2674,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form count_at, totals_at;
     Reach totals_reach, count_reach;
-    ix host, host_2;
+    ix zero_up_to_Words_minus_one, host;
 } Geometry;
 
 #if BUILD_nms_11_general
@@ -2683,8 +2683,8 @@ INLINE void nms_11_general_at(
     const Point p
 ) {
     i32 chosen;
-    if (g->host != 0) {
-        const i32 totals_read = g->host_2 != 0 ? ELEMENT(i32, totals, AT(g->totals_at)) : 0;
+    if (g->zero_up_to_Words_minus_one != 0) {
+        const i32 totals_read = g->host != 0 ? ELEMENT(i32, totals, AT(g->totals_at)) : 0;
         chosen = totals_read;
     } else {
         chosen = 0;

@@ -16,6 +16,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -484,7 +485,7 @@ def type_option(type_: str) -> str:
 def option(value: object) -> str:
     """A string or a truth as the value of a build option."""
     if isinstance(value, str):
-        return "is_" + "".join(c if c.isascii() and c.isalnum() else f"_{ord(c):x}_" for c in value)
+        return "is_" + re.sub("(?!_[A-Za-z])[^A-Za-z0-9]", lambda odd: f"_0{ord(odd[0]):x}_", value)
     return str(int(value) if isinstance(value, bool) else value)
 
 

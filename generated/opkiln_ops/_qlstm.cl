@@ -1583,12 +1583,12 @@ __kernel void qlstm_4_general(const Geometry geometry, __global const i16 *restr
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column
 
 typedef struct __attribute__((aligned(8))) {
-    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, host_2, norm_zero_point, multiplier_2, host_3, shift_2, multiplier_3, host_4, shift_3, host_5, steps, host_6, host_7, host_8, host_9;
+    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, host_4, steps, host_5, host_6, host_7, host_8;
     Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Box my_interior;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_10, summed_per_j, peephole_per_j, host_11, host_12, cell_per_j, norm_per_j, bias_per_j;
+    ix H2, fresh_per_j, host_9, summed_per_j, peephole_per_j, f_times_H, host_10, cell_per_j, norm_per_j, bias_per_j;
 } Geometry;
 
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row
@@ -1602,10 +1602,10 @@ INLINE void qlstm_5_row_at(
     const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, 0), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
     const i32 value_2 = WIDEN(i16, value, 1.0f, 0);
     const i64 value_3 = CAST(i64, SCALAR(i32, g->c0_zero_point));
-    const i32 max_of = MAX(i32, SCALAR(i32, g->host_6), 0);
-    const i32 max_of_2 = MAX(i32, MAX(i32, SCALAR(i32, g->host_7), 0), max_of);
-    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_8), 0);
-    const i32 max_of_4 = MAX(i32, MAX(i32, SCALAR(i32, g->host_9), 0), max_of_3);
+    const i32 max_of = MAX(i32, SCALAR(i32, g->host_5), 0);
+    const i32 max_of_2 = MAX(i32, MAX(i32, SCALAR(i32, g->host_6), 0), max_of);
+    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_7), 0);
+    const i32 max_of_4 = MAX(i32, MAX(i32, SCALAR(i32, g->host_8), 0), max_of_3);
     // Pass 1: total, squares, total_2, squares_2.
     START(RUNNING(i64_v), total_so_far, (i64)0);
     START(RUNNING(i64_v), squares_so_far, (i64)0);
@@ -1617,8 +1617,8 @@ INLINE void qlstm_5_row_at(
             const i32_v own = WIDEN(i16_v, summed_read, 1.0f, 0);
             i32_v product;
             if (test) {
-                const ix_v sum = g->host_11 + LANES_FROM(j);
-                const qi16_v peephole_read = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_12))));
+                const ix_v sum = g->f_times_H + LANES_FROM(j);
+                const qi16_v peephole_read = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_10))));
                 const qi16_v cell_read = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -1657,7 +1657,7 @@ INLINE void qlstm_5_row_at(
             i32_v product_2;
             if (OPT_has_peephole) {
                 const qi16_v cell_read_2 = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                const qi16_v peephole_read_2 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_12)));
+                const qi16_v peephole_read_2 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_10)));
                 product_2 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_2), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_2), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
                 product_2 = SPLAT(i32_v, 0);
@@ -1675,19 +1675,19 @@ INLINE void qlstm_5_row_at(
         COMBINE(i64, ADD, total_3, 1, 4);
         COMBINE(i64, ADD, squares_3, 1, 5);
     }
-    const i64 sum_2 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->host_2));
+    const i64 sum_2 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
         const i64 sum_3 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
         root = MUL(i64, sum_3, sum_3) <= sum_2 ? sum_3 : root;
     }
-    const i64 sum_4 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->host_2));
+    const i64 sum_4 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
     i64 root_2 = (i64)0;
     for (ix n2 = 0; n2 < 31; n2++) {
         const i64 sum_5 = ADD(i64, root_2, CAST(i64, SHL(ix, 1, 30 - n2)));
         root_2 = MUL(i64, sum_5, sum_5) <= sum_4 ? sum_5 : root_2;
     }
-    const i64 sum_6 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->host_2));
+    const i64 sum_6 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
     i64 root_3 = (i64)0;
     for (ix n3 = 0; n3 < 31; n3++) {
         const i64 sum_7 = ADD(i64, root_3, CAST(i64, SHL(ix, 1, 30 - n3)));
@@ -1724,8 +1724,8 @@ INLINE void qlstm_5_row_at(
             FETCH_NEXT_ROW(bias, g->bias_at_3, j);
             const i16_v summed_read_4 = READ(i16_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_7 = WIDEN(i16_v, summed_read_4, 1.0f, 0);
-            const ix_v sum_10 = g->host_11 + LANES_FROM(j);
-            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_10 < g->host_12);
+            const ix_v sum_10 = g->f_times_H + LANES_FROM(j);
+            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_10 < g->host_10);
             const qi16_v cell_read_3 = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
             const i32_v value_11 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_3;
@@ -1754,7 +1754,7 @@ INLINE void qlstm_5_row_at(
                 } else {
                     weighted = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_13 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_13 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_2 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_13, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_2 = own_8;
@@ -1771,7 +1771,7 @@ INLINE void qlstm_5_row_at(
             const i32_v forget = MIN(i32_v, product_4 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper) : upper, SPLAT(i32_v, 32767));
             const i16_v summed_read_5 = READ(i16_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_9 = WIDEN(i16_v, summed_read_5, 1.0f, 0);
-            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_12);
+            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_10);
             i32_v product_5;
             if (OPT_has_peephole) {
                 const qi16_v peephole_read_4 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_3);
@@ -1798,7 +1798,7 @@ INLINE void qlstm_5_row_at(
                 } else {
                     weighted_2 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_4 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_15, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_4 = own_10;
@@ -1839,7 +1839,7 @@ INLINE void qlstm_5_row_at(
                 } else {
                     weighted_3 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_16 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_16 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_7 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_16, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_7 = own_12;
@@ -1855,8 +1855,8 @@ INLINE void qlstm_5_row_at(
             const i32_v value_17 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
             const i32_v candidate = MIN(i32_v, product_7 < 0 ? NEG(i32_v, value_17) : value_17, SPLAT(i32_v, 32767));
             const i32_v admitted = MUL(i32_v, chosen_5, candidate);
-            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_11)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
-            const i32_v value_18 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_10 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_5))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
+            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_11)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
+            const i32_v value_18 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_9 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
             i32_v chosen_13;
             if (interior) {
                 chosen_13 = SPLAT(i32_v, 0);
@@ -1958,10 +1958,10 @@ INLINE void qlstm_5_column_at(
     const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, 0), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
     const i32 value_2 = WIDEN(i16, value, 1.0f, 0);
     const i64 value_3 = CAST(i64, SCALAR(i32, g->c0_zero_point));
-    const i32 max_of = MAX(i32, SCALAR(i32, g->host_6), 0);
-    const i32 max_of_2 = MAX(i32, MAX(i32, SCALAR(i32, g->host_7), 0), max_of);
-    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_8), 0);
-    const i32 max_of_4 = MAX(i32, MAX(i32, SCALAR(i32, g->host_9), 0), max_of_3);
+    const i32 max_of = MAX(i32, SCALAR(i32, g->host_5), 0);
+    const i32 max_of_2 = MAX(i32, MAX(i32, SCALAR(i32, g->host_6), 0), max_of);
+    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_7), 0);
+    const i32 max_of_4 = MAX(i32, MAX(i32, SCALAR(i32, g->host_8), 0), max_of_3);
     // Pass 1: total, squares, total_2, squares_2.
     i64_v total = SPLAT(i64_v, (i64)0);
     i64_v squares = SPLAT(i64_v, (i64)0);
@@ -1973,8 +1973,8 @@ INLINE void qlstm_5_column_at(
             const i32_v own = WIDEN(i16_v, summed_read, 1.0f, 0);
             i32_v product;
             if (test) {
-                const ix sum = g->host_11 + j;
-                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_12)));
+                const ix sum = g->f_times_H + j;
+                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_10)));
                 const qi16_v cell_read = READ(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -2009,7 +2009,7 @@ INLINE void qlstm_5_column_at(
             i32_v product_2;
             if (OPT_has_peephole) {
                 const qi16_v cell_read_2 = READ(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                const qi16_v peephole_read_2 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_12));
+                const qi16_v peephole_read_2 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_10));
                 product_2 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_2), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_2), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
                 product_2 = SPLAT(i32_v, 0);
@@ -2025,19 +2025,19 @@ INLINE void qlstm_5_column_at(
         COMBINE(i64_v, ADD, total_3, 1, 4);
         COMBINE(i64_v, ADD, squares_3, 1, 5);
     }
-    const i64_v sum_2 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->host_2)));
+    const i64_v sum_2 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root = SPLAT(i64_v, (i64)0);
     for (ix n = 0; n < 31; n++) {
         const i64_v sum_3 = ADD(i64_v, root, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n))));
         root = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_3, sum_3) <= sum_2), sum_3, root);
     }
-    const i64_v sum_4 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_3, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_3, total_3)), SPLAT(i64_v, SCALAR(i64, g->host_2)));
+    const i64_v sum_4 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_3, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_3, total_3)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root_2 = SPLAT(i64_v, (i64)0);
     for (ix n2 = 0; n2 < 31; n2++) {
         const i64_v sum_5 = ADD(i64_v, root_2, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n2))));
         root_2 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_5, sum_5) <= sum_4), sum_5, root_2);
     }
-    const i64_v sum_6 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_2, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_2, total_2)), SPLAT(i64_v, SCALAR(i64, g->host_2)));
+    const i64_v sum_6 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_2, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_2, total_2)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root_3 = SPLAT(i64_v, (i64)0);
     for (ix n3 = 0; n3 < 31; n3++) {
         const i64_v sum_7 = ADD(i64_v, root_3, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n3))));
@@ -2062,8 +2062,8 @@ INLINE void qlstm_5_column_at(
         EACH_STEP(j, g->H2, {
             const i16_v summed_read_4 = READ(i16_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             const i32_v own_7 = WIDEN(i16_v, summed_read_4, 1.0f, 0);
-            const ix sum_10 = g->host_11 + j;
-            const truth test_2 = interior || sum_10 < g->host_12;
+            const ix sum_10 = g->f_times_H + j;
+            const truth test_2 = interior || sum_10 < g->host_10;
             const qi16_v cell_read_3 = READ(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
             const i32_v value_11 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_3;
@@ -2092,7 +2092,7 @@ INLINE void qlstm_5_column_at(
                 } else {
                     weighted = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_13 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_13 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_2 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_13, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_2 = own_8;
@@ -2109,7 +2109,7 @@ INLINE void qlstm_5_column_at(
             const i32_v forget = MIN(i32_v, product_4 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper) : upper, SPLAT(i32_v, 32767));
             const i16_v summed_read_5 = READ(i16_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
             const i32_v own_9 = WIDEN(i16_v, summed_read_5, 1.0f, 0);
-            const truth test_3 = interior || j < g->host_12;
+            const truth test_3 = interior || j < g->host_10;
             i32_v product_5;
             if (OPT_has_peephole) {
                 const qi16_v peephole_read_4 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_3);
@@ -2136,7 +2136,7 @@ INLINE void qlstm_5_column_at(
                 } else {
                     weighted_2 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_4 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_15, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_4 = own_10;
@@ -2177,7 +2177,7 @@ INLINE void qlstm_5_column_at(
                 } else {
                     weighted_3 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_16 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_16 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_7 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_16, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_7 = own_12;
@@ -2193,8 +2193,8 @@ INLINE void qlstm_5_column_at(
             const i32_v value_17 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
             const i32_v candidate = MIN(i32_v, product_7 < 0 ? NEG(i32_v, value_17) : value_17, SPLAT(i32_v, 32767));
             const i32_v admitted = MUL(i32_v, chosen_5, candidate);
-            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_11)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
-            const i32_v value_18 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_10 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_5))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
+            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_11)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
+            const i32_v value_18 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_9 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
             i32_v chosen_13;
             if (interior) {
                 chosen_13 = SPLAT(i32_v, 0);
@@ -2268,11 +2268,11 @@ ENTRY(qlstm_5_column)(const Geometry geometry, __global const i16 *restrict summ
 #if BUILD_qlstm_5_general
 
 typedef struct __attribute__((aligned(8))) {
-    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, host_2, norm_zero_point, multiplier_2, host_3, shift_2, multiplier_3, host_4, shift_3, host_5, steps, host_6, host_7, host_8, host_9;
+    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, host_4, steps, host_5, host_6, host_7, host_8;
     Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_10, summed_per_j, peephole_per_j, host_11, host_12, cell_per_j, norm_per_j, bias_per_j;
+    ix H2, fresh_per_j, host_9, summed_per_j, peephole_per_j, f_times_H, host_10, cell_per_j, norm_per_j, bias_per_j;
 } Geometry;
 
 #if BUILD_qlstm_5_general
@@ -2287,8 +2287,8 @@ INLINE void qlstm_5_general_at(
         const i32 own = WIDEN(i16, summed_read, 1.0f, 0);
         i32 product;
         if (test) {
-            const ix sum = g->host_11 + k;
-            const qi16 peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_12) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (qi16)0;
+            const ix sum = g->f_times_H + k;
+            const qi16 peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_10) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (qi16)0;
             const qi16 cell_read = ELEMENT(qi16, cell, AT(g->cell_at) + k * g->cell_per_j);
             product = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2303,8 +2303,8 @@ INLINE void qlstm_5_general_at(
         const i32 own_2 = WIDEN(i16, summed_read_2, 1.0f, 0);
         i32 product_2;
         if (test) {
-            const ix sum_2 = g->host_11 + k2;
-            const qi16 peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_12) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (qi16)0;
+            const ix sum_2 = g->f_times_H + k2;
+            const qi16 peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_10) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (qi16)0;
             const qi16 cell_read_2 = ELEMENT(qi16, cell, AT(g->cell_at) + k2 * g->cell_per_j);
             product_2 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_2), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read_2), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2314,7 +2314,7 @@ INLINE void qlstm_5_general_at(
         const i64 value_3 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_2, WIDEN(i16, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
         squares = ADD(i64, squares, MUL(i64, value_3, value_3));
     }
-    const i64 sum_3 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->host_2));
+    const i64 sum_3 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
         const i64 sum_4 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
@@ -2326,7 +2326,7 @@ INLINE void qlstm_5_general_at(
         const i32 own_3 = WIDEN(i16, summed_read_3, 1.0f, 0);
         i32 product_3;
         if (OPT_has_peephole) {
-            const qi16 peephole_read_3 = OPT_has_peephole && k3 < g->host_12 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_3 = OPT_has_peephole && k3 < g->host_10 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (qi16)0;
             const qi16 cell_read_3 = ELEMENT(qi16, cell, AT(g->cell_at) + k3 * g->cell_per_j);
             product_3 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_3), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read_3), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2341,7 +2341,7 @@ INLINE void qlstm_5_general_at(
         const i32 own_4 = WIDEN(i16, summed_read_4, 1.0f, 0);
         i32 product_4;
         if (OPT_has_peephole) {
-            const qi16 peephole_read_4 = OPT_has_peephole && k4 < g->host_12 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_4 = OPT_has_peephole && k4 < g->host_10 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (qi16)0;
             const qi16 cell_read_4 = ELEMENT(qi16, cell, AT(g->cell_at) + k4 * g->cell_per_j);
             product_4 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_4), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read_4), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2351,7 +2351,7 @@ INLINE void qlstm_5_general_at(
         const i64 value_6 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_4, WIDEN(i16, value_5, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
         squares_2 = ADD(i64, squares_2, MUL(i64, value_6, value_6));
     }
-    const i64 sum_5 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->host_2));
+    const i64 sum_5 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
     i64 root_2 = (i64)0;
     for (ix n2 = 0; n2 < 31; n2++) {
         const i64 sum_6 = ADD(i64, root_2, CAST(i64, SHL(ix, 1, 30 - n2)));
@@ -2372,15 +2372,15 @@ INLINE void qlstm_5_general_at(
         const i64 value_9 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_6, value_8), 1.0f, 0), 1.0f, 0));
         squares_3 = ADD(i64, squares_3, MUL(i64, value_9, value_9));
     }
-    const i64 sum_7 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->host_2));
+    const i64 sum_7 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
     i64 root_3 = (i64)0;
     for (ix n3 = 0; n3 < 31; n3++) {
         const i64 sum_8 = ADD(i64, root_3, CAST(i64, SHL(ix, 1, 30 - n3)));
         root_3 = MUL(i64, sum_8, sum_8) <= sum_7 ? sum_8 : root_3;
     }
     const i64 value_10 = CAST(i64, SCALAR(i32, g->c0_zero_point));
-    const i32 max_of = MAX(i32, SCALAR(i32, g->host_6), 0);
-    const i32 max_of_2 = MAX(i32, MAX(i32, SCALAR(i32, g->host_7), 0), max_of);
+    const i32 max_of = MAX(i32, SCALAR(i32, g->host_5), 0);
+    const i32 max_of_2 = MAX(i32, MAX(i32, SCALAR(i32, g->host_6), 0), max_of);
     i64 root_4 = (i64)0;
     i32 value_11 = 0;
     for (ix n = 0; n < 31; n++) {
@@ -2388,8 +2388,8 @@ INLINE void qlstm_5_general_at(
         value_11 = MAX(i32, value_11, max_of_2);
         root_4 = MUL(i64, sum_9, sum_9) <= sum_3 ? sum_9 : root_4;
     }
-    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_8), 0);
-    const i32 max_of_4 = MAX(i32, MAX(i32, SCALAR(i32, g->host_9), 0), max_of_3);
+    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_7), 0);
+    const i32 max_of_4 = MAX(i32, MAX(i32, SCALAR(i32, g->host_8), 0), max_of_3);
     i64 root_5 = (i64)0;
     i32 value_12 = 0;
     for (ix n2 = 0; n2 < 31; n2++) {
@@ -2400,8 +2400,8 @@ INLINE void qlstm_5_general_at(
     for (ix j = 0; j < g->H2; j++) {
         const i16 summed_read_7 = ELEMENT(i16, summed, AT(g->summed_at) + j * g->summed_per_j);
         const i32 own_7 = WIDEN(i16, summed_read_7, 1.0f, 0);
-        const ix sum_11 = g->host_11 + j;
-        const truth test_2 = sum_11 < g->host_12;
+        const ix sum_11 = g->f_times_H + j;
+        const truth test_2 = sum_11 < g->host_10;
         const qi16 cell_read_5 = ELEMENT(qi16, cell, AT(g->cell_at) + j * g->cell_per_j);
         const i32 value_13 = CAST(i32, SUB(i32, CODE(qi16, cell_read_5), SCALAR(i32, g->c0_zero_point)));
         i32 product_5;
@@ -2430,7 +2430,7 @@ INLINE void qlstm_5_general_at(
             } else {
                 weighted = (i64)0;
             }
-            const i64 value_15 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_2)));
+            const i64 value_15 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
             chosen_2 = WIDEN(i16, SATURATE(i16, i64, value_15, 1.0f, 0), 1.0f, 0);
         } else {
             chosen_2 = own_8;
@@ -2447,7 +2447,7 @@ INLINE void qlstm_5_general_at(
         const i32 forget = MIN(i32, product_6 < 0 ? SUB(i32, 32768, upper) : upper, 32767);
         const i16 summed_read_8 = ELEMENT(i16, summed, AT(g->summed_at_2) + j * g->summed_per_j);
         const i32 own_9 = WIDEN(i16, summed_read_8, 1.0f, 0);
-        const truth test_3 = j < g->host_12;
+        const truth test_3 = j < g->host_10;
         i32 product_7;
         if (OPT_has_peephole) {
             const qi16 peephole_read_6 = OPT_has_peephole && test_3 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : (qi16)0;
@@ -2474,7 +2474,7 @@ INLINE void qlstm_5_general_at(
             } else {
                 weighted_2 = (i64)0;
             }
-            const i64 value_17 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_2)));
+            const i64 value_17 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
             chosen_4 = WIDEN(i16, SATURATE(i16, i64, value_17, 1.0f, 0), 1.0f, 0);
         } else {
             chosen_4 = own_10;
@@ -2515,7 +2515,7 @@ INLINE void qlstm_5_general_at(
             } else {
                 weighted_3 = (i64)0;
             }
-            const i64 value_18 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_3, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_2)));
+            const i64 value_18 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_3, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
             chosen_7 = WIDEN(i16, SATURATE(i16, i64, value_18, 1.0f, 0), 1.0f, 0);
         } else {
             chosen_7 = own_12;
@@ -2531,8 +2531,8 @@ INLINE void qlstm_5_general_at(
         const i32 value_19 = CAST(i32, SHR(i64, ADD(i64, FLOORDIV(i64, SHL(i64, SUB(i64, (i64)1073741824, tail), (i64)16), ADD(i64, (i64)1073741824, tail)), (i64)1), (i64)1));
         const i32 candidate = MIN(i32, product_9 < 0 ? NEG(i32, value_19) : value_19, 32767);
         const i32 admitted = MUL(i32, chosen_5, candidate);
-        const i64 next = ADD(i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i32, forget, value_13)), (i64)16384), (i64)15)), CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, admitted), SCALAR(i64, g->multiplier_3))), SCALAR(i64, g->host_4)), SCALAR(i64, g->shift_3))));
-        const i32 value_20 = SATURATE(i32, i64, ADD(i64, g->host_10 != 0 ? MIN(i64, MAX(i64, next, SCALAR(i64, g->host_5)), SCALAR(i64, g->steps)) : next, value_10), 1.0f, 0);
+        const i64 next = ADD(i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i32, forget, value_13)), (i64)16384), (i64)15)), CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, admitted), SCALAR(i64, g->multiplier_3))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_3))));
+        const i32 value_20 = SATURATE(i32, i64, ADD(i64, g->host_9 != 0 ? MIN(i64, MAX(i64, next, SCALAR(i64, g->host_4)), SCALAR(i64, g->steps)) : next, value_10), 1.0f, 0);
         const i32 chosen_8 = test ? (test_2 ? 0 : 1) : 0;
         const i32 chosen_9 = OPT_has_norm ? (OPT_has_norm ? MAX(i32, MAX(i32, chosen_8, max_of), value_11) : 0) : chosen_8;
         i64 series_4 = (i64)1073741824;
@@ -2582,7 +2582,7 @@ __kernel void qlstm_5_general(const Geometry geometry, __global const i16 *restr
 #if BUILD_qlstm_6_row || BUILD_qlstm_6_column
 
 typedef struct __attribute__((aligned(8))) {
-    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, host_2, norm_zero_point, multiplier_2, host_3, shift_2, multiplier_3, host_4, shift_3, multiplier_4, host_5, shift_4, hidden_zero_point, h0_zero_point;
+    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, multiplier_4, host_4, shift_4, hidden_zero_point, h0_zero_point;
     Nest nest;
     Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
     Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
@@ -2627,7 +2627,7 @@ INLINE void qlstm_6_row_at(
         COMBINE(i64, ADD, total, 0, 0);
         COMBINE(i64, ADD, squares, 0, 1);
     }
-    const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->host_2));
+    const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
         const i64 sum_2 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
@@ -2671,7 +2671,7 @@ INLINE void qlstm_6_row_at(
                 } else {
                     weighted = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_6 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_6 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_2 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_6, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_2 = own_4;
@@ -2686,7 +2686,7 @@ INLINE void qlstm_6_row_at(
             const i64_v shr_of = SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SPLAT(i64_v, SHL(i64, SUB(i64, (i64)1073741824, (i64)0), (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), SHR(i64_v, series, FLOORDIV(i64_v, exponent, SPLAT(i64_v, (i64)744261118))))), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1));
             const i32_v upper = CAST(i32_v, shr_of);
             const i32_v output = MIN(i32_v, product_3 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper) : upper, SPLAT(i32_v, 32767));
-            const i64_v value_7 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, value_4), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->shift_3))));
+            const i64_v value_7 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, value_4), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3))));
             const i64_v exponent_2 = SHL(i64_v, MIN(i64_v, CAST(i64_v, MUL(i64_v, SPLAT(i64_v, (i64)2), MIN(i64_v, ABS(i64_v, value_7), SPLAT(i64_v, (i64)2097152)))), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest_2 = MOD(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118));
             i64_v series_2 = SPLAT(i64_v, (i64)1073741824);
@@ -2696,7 +2696,7 @@ INLINE void qlstm_6_row_at(
             const i64_v tail = SHR(i64_v, series_2, FLOORDIV(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118)));
             const i32_v value_8 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
             const i32_v squashed = MIN(i32_v, MASK(i64_v, value_7 < (i64)0) ? NEG(i32_v, value_8) : value_8, SPLAT(i32_v, 32767));
-            const i64_v shr_of_2 = SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, MUL(i32_v, output, squashed)), SPLAT(i64_v, SCALAR(i64, g->multiplier_4)))), SPLAT(i64_v, SCALAR(i64, g->host_5))), SPLAT(i64_v, SCALAR(i64, g->shift_4)));
+            const i64_v shr_of_2 = SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, MUL(i32_v, output, squashed)), SPLAT(i64_v, SCALAR(i64, g->multiplier_4)))), SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->shift_4)));
             if (due) {
                 WRITE(i8_v, hidden, AT(g->hidden_at) + j * STRIDE(g->hidden_per_j), STRIDE(g->hidden_per_j), CAST(i8_v, MIN(i64_v, MAX(i64_v, ADD(i64_v, CAST(i64_v, shr_of_2), SPLAT(i64_v, value)), SPLAT(i64_v, (i64)-128)), SPLAT(i64_v, (i64)127))));
                 WRITE(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j), fresh_read_2);
@@ -2772,7 +2772,7 @@ INLINE void qlstm_6_column_at(
         COMBINE(i64_v, ADD, total, 0, 0);
         COMBINE(i64_v, ADD, squares, 0, 1);
     }
-    const i64_v sum = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->host_2)));
+    const i64_v sum = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root = SPLAT(i64_v, (i64)0);
     for (ix n = 0; n < 31; n++) {
         const i64_v sum_2 = ADD(i64_v, root, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n))));
@@ -2811,7 +2811,7 @@ INLINE void qlstm_6_column_at(
                 } else {
                     weighted = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_6 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                const i64_v value_6 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
                 chosen_2 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_6, 1.0f, 0), 1.0f, 0);
             } else {
                 chosen_2 = own_4;
@@ -2826,7 +2826,7 @@ INLINE void qlstm_6_column_at(
             const i64_v shr_of = SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SPLAT(i64_v, SHL(i64, SUB(i64, (i64)1073741824, (i64)0), (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), SHR(i64_v, series, FLOORDIV(i64_v, exponent, SPLAT(i64_v, (i64)744261118))))), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1));
             const i32_v upper = CAST(i32_v, shr_of);
             const i32_v output = MIN(i32_v, product_3 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper) : upper, SPLAT(i32_v, 32767));
-            const i64_v value_7 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, value_4), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->shift_3))));
+            const i64_v value_7 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, value_4), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3))));
             const i64_v exponent_2 = SHL(i64_v, MIN(i64_v, CAST(i64_v, MUL(i64_v, SPLAT(i64_v, (i64)2), MIN(i64_v, ABS(i64_v, value_7), SPLAT(i64_v, (i64)2097152)))), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest_2 = MOD(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118));
             i64_v series_2 = SPLAT(i64_v, (i64)1073741824);
@@ -2836,7 +2836,7 @@ INLINE void qlstm_6_column_at(
             const i64_v tail = SHR(i64_v, series_2, FLOORDIV(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118)));
             const i32_v value_8 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
             const i32_v squashed = MIN(i32_v, MASK(i64_v, value_7 < (i64)0) ? NEG(i32_v, value_8) : value_8, SPLAT(i32_v, 32767));
-            const i64_v shr_of_2 = SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, MUL(i32_v, output, squashed)), SPLAT(i64_v, SCALAR(i64, g->multiplier_4)))), SPLAT(i64_v, SCALAR(i64, g->host_5))), SPLAT(i64_v, SCALAR(i64, g->shift_4)));
+            const i64_v shr_of_2 = SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, MUL(i32_v, output, squashed)), SPLAT(i64_v, SCALAR(i64, g->multiplier_4)))), SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->shift_4)));
             if (due) {
                 WRITE(i8_v, hidden, AT(g->hidden_at) + j * g->hidden_per_j, STEP_OF(g->hidden_at), CAST(i8_v, MIN(i64_v, MAX(i64_v, ADD(i64_v, CAST(i64_v, shr_of_2), SPLAT(i64_v, value)), SPLAT(i64_v, (i64)-128)), SPLAT(i64_v, (i64)127))));
                 WRITE(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at), fresh_read_2);
@@ -2883,7 +2883,7 @@ ENTRY(qlstm_6_column)(const Geometry geometry, __global const i16 *restrict summ
 #if BUILD_qlstm_6_general
 
 typedef struct __attribute__((aligned(8))) {
-    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, host_2, norm_zero_point, multiplier_2, host_3, shift_2, multiplier_3, host_4, shift_3, multiplier_4, host_5, shift_4, hidden_zero_point, h0_zero_point;
+    Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, multiplier_4, host_4, shift_4, hidden_zero_point, h0_zero_point;
     Nest nest;
     Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
     Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
@@ -2927,7 +2927,7 @@ INLINE void qlstm_6_general_at(
         const i64 value_3 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_2, WIDEN(i16, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
         squares = ADD(i64, squares, MUL(i64, value_3, value_3));
     }
-    const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->host_2));
+    const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
         const i64 sum_2 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
@@ -2966,7 +2966,7 @@ INLINE void qlstm_6_general_at(
             } else {
                 weighted = (i64)0;
             }
-            const i64 value_7 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_2)));
+            const i64 value_7 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
             chosen_2 = WIDEN(i16, SATURATE(i16, i64, value_7, 1.0f, 0), 1.0f, 0);
         } else {
             chosen_2 = own_4;
@@ -2981,7 +2981,7 @@ INLINE void qlstm_6_general_at(
         const i64 shr_of = SHR(i64, ADD(i64, FLOORDIV(i64, SHL(i64, SUB(i64, (i64)1073741824, (i64)0), (i64)16), ADD(i64, (i64)1073741824, SHR(i64, series, FLOORDIV(i64, exponent, (i64)744261118)))), (i64)1), (i64)1);
         const i32 upper = CAST(i32, shr_of);
         const i32 output = MIN(i32, product_4 < 0 ? SUB(i32, 32768, upper) : upper, 32767);
-        const i64 value_8 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, value_5), SCALAR(i64, g->multiplier_3))), SCALAR(i64, g->host_4)), SCALAR(i64, g->shift_3)));
+        const i64 value_8 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, value_5), SCALAR(i64, g->multiplier_3))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_3)));
         const i64 exponent_2 = SHL(i64, MIN(i64, CAST(i64, MUL(i64, (i64)2, MIN(i64, ABS(i64, value_8), (i64)2097152))), (i64)2097152), (i64)14);
         const i64 rest_2 = MOD(i64, exponent_2, (i64)744261118);
         i64 series_2 = (i64)1073741824;
@@ -2991,7 +2991,7 @@ INLINE void qlstm_6_general_at(
         const i64 tail = SHR(i64, series_2, FLOORDIV(i64, exponent_2, (i64)744261118));
         const i32 value_9 = CAST(i32, SHR(i64, ADD(i64, FLOORDIV(i64, SHL(i64, SUB(i64, (i64)1073741824, tail), (i64)16), ADD(i64, (i64)1073741824, tail)), (i64)1), (i64)1));
         const i32 squashed = MIN(i32, value_8 < (i64)0 ? NEG(i32, value_9) : value_9, 32767);
-        const i64 shr_of_2 = SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, MUL(i32, output, squashed)), SCALAR(i64, g->multiplier_4))), SCALAR(i64, g->host_5)), SCALAR(i64, g->shift_4));
+        const i64 shr_of_2 = SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, MUL(i32, output, squashed)), SCALAR(i64, g->multiplier_4))), SCALAR(i64, g->host_4)), SCALAR(i64, g->shift_4));
         SET(i8, hidden, AT(g->hidden_at) + j * g->hidden_per_j, CAST(i8, MIN(i64, MAX(i64, ADD(i64, CAST(i64, shr_of_2), value_4), (i64)-128), (i64)127)));
         SET(qi16, cell, AT(g->cell_at) + j * g->cell_per_j, fresh_read_3);
     }

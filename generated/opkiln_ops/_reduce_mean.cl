@@ -9,10 +9,10 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_rounding                 is_zero | is_half_5f_up | is_half_5f_even
+//   -DOPT_rounding                 is_zero | is_half_up | is_half_even
 // and with the options that the prelude lists.
 
-enum { is_zero, is_half_5f_up, is_half_5f_even };
+enum { is_zero, is_half_up, is_half_even };
 
 // ======== y, by the fast kernels ========
 #if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row || BUILD_reduce_mean_split_column || BUILD_reduce_mean_column
@@ -101,7 +101,7 @@ INLINE void reduce_mean_row_at(
                 up = sum < (T_derived2_t)0 && (T_derived2_t)0 < mod_of;
             } else {
                 const T_derived2_t lacking = SUB(T_derived2_t, SCALAR(T_derived2_t, g->count_3), mod_of);
-                const truth chosen = OPT_rounding == is_half_5f_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived2_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
+                const truth chosen = OPT_rounding == is_half_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived2_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
                 up = chosen;
             }
             chosen_3 = up ? ADD(T_derived2_t, sum, (T_derived2_t)1) : sum;
@@ -227,7 +227,7 @@ INLINE void reduce_mean_column_at(
                 up = MASK(T_derived2_t_v, sum < (T_derived2_t)0) & MASK(T_derived2_t_v, (T_derived2_t)0 < mod_of);
             } else {
                 const T_derived2_t_v lacking = SUB(T_derived2_t_v, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->count_3)), mod_of);
-                const truth_v chosen = OPT_rounding == is_half_5f_up ? MASK(T_derived2_t_v, lacking <= mod_of) : MASK(T_derived2_t_v, lacking < mod_of) | (MASK(T_derived2_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
+                const truth_v chosen = OPT_rounding == is_half_up ? MASK(T_derived2_t_v, lacking <= mod_of) : MASK(T_derived2_t_v, lacking < mod_of) | (MASK(T_derived2_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
                 up = chosen;
             }
             chosen_3 = SELECT(T_derived2_t_v, up, ADD(T_derived2_t_v, sum, SPLAT(T_derived2_t_v, (T_derived2_t)1)), sum);
@@ -396,7 +396,7 @@ INLINE void reduce_mean_general_at(
             up = sum < (T_derived1_t)0 && (T_derived1_t)0 < mod_of;
         } else {
             const T_derived1_t lacking = SUB(T_derived1_t, SCALAR(T_derived1_t, g->count_3), mod_of);
-            const truth chosen = OPT_rounding == is_half_5f_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived1_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
+            const truth chosen = OPT_rounding == is_half_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived1_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
             up = chosen;
         }
         chosen_3 = up ? ADD(T_derived1_t, sum, (T_derived1_t)1) : sum;

@@ -24,7 +24,7 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, x_at;
     Box my_interior;
     Reach x_reach, y_reach;
-    ix host;
+    ix zero_below_size_of_S;
 } Geometry;
 
 #if BUILD_reshape_transpose || BUILD_reshape_map
@@ -32,9 +32,9 @@ INLINE T_t_v reshape_map_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
-    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->host != 0);
+    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->zero_below_size_of_S != 0);
     const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-    REPORT(interior ? 0 : g->host != 0 ? 0 : 1);
+    REPORT(interior ? 0 : g->zero_below_size_of_S != 0 ? 0 : 1);
     return chosen;
 }
 #endif
@@ -193,7 +193,7 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, o_ordinal_at, x_at;
     Reach x_reach, y_reach;
     ix table[8], R[8], table_2[8], S[8], x_strides[8];
-    ix host, host_2, host_3;
+    ix host, host_2, zero_below_size_of_S;
 } Geometry;
 
 INLINE ix pick_table(const Geometry *g, ix position) {
@@ -266,9 +266,9 @@ INLINE void reshape_general_at(
     for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
         sum_of_2 = sum_of_2 + MOD(ix, FLOORDIV(ix, sum_of, pick_table_2(g, axis_2)), pick_S(g, axis_2)) * pick_x_strides(g, axis_2);
     }
-    const T_t x_read = g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : (T_t)0;
+    const T_t x_read = g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : (T_t)0;
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-    REPORT(g->host_3 != 0 ? 0 : 1);
+    REPORT(g->zero_below_size_of_S != 0 ? 0 : 1);
     SET(T_t, y, AT(g->y_at), chosen);
 }
 #endif

@@ -12,10 +12,10 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DOPT_rescales_1               0 | 1
-//   -DOPT_sampling                 is_center | is_top_5f_left | is_corners
+//   -DOPT_sampling                 is_center | is_top_left | is_corners
 // and with the options that the prelude lists.
 
-enum { is_nearest, is_bilinear, is_area, is_center, is_top_5f_left, is_corners, is_NCHW, is_NHWC, is_half_5f_up, is_half_5f_down, is_floor, is_ceil };
+enum { is_nearest, is_bilinear, is_area, is_center, is_top_left, is_corners, is_NCHW, is_NHWC, is_half_up, is_half_down, is_floor, is_ceil };
 
 // ======== Stage 1: y, by the fast kernels ========
 #if BUILD_resize_1_map || BUILD_resize_1_map_masked
@@ -32,7 +32,7 @@ typedef struct __attribute__((aligned(8))) {
     Box my_interior;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
-    ix H, OH, host, host_2, bias, W, OW, host_3, host_4, bias_2, x_per_row, x_per_column;
+    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, bias, W, OW, my_W_minus_one, my_W_minus_one_times_denominator, bias_2, x_per_row, x_per_column;
 } Geometry;
 
 #if BUILD_resize_1_map
@@ -42,13 +42,13 @@ INLINE void resize_1_map_at(
 ) {
     const ix i = AT(g->i_at);
     const ix product = 2 * i;
-    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_5f_left ? product * g->H : product * g->host;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->host_2);
+    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_left ? product * g->H : product * g->my_H_minus_one;
+    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
     const ix row = QUOTIENT(ix, numerator_2 + g->bias, g->by_denominator);
     const ix j = AT(g->j_at);
     const ix product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->host_4);
+    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left ? product_2 * g->W : product_2 * g->my_W_minus_one;
+    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
     const ix column = QUOTIENT(ix, numerator_4 + g->bias_2, g->by_denominator_2);
     const truth test = (interior || 0 <= row) && (interior || row < g->H);
     const truth test_2 = interior || 0 <= column;
@@ -119,13 +119,13 @@ INLINE void resize_1_map_masked_at(
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v product = 2 * i;
-    const ix_v numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_5f_left ? product * g->H : product * g->host;
-    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, SPLAT(ix_v, 0)), SPLAT(ix_v, g->host_2));
+    const ix_v numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_left ? product * g->H : product * g->my_H_minus_one;
+    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, SPLAT(ix_v, 0)), SPLAT(ix_v, g->my_H_minus_one_times_denominator));
     const ix_v row = QUOTIENT(ix_v, numerator_2 + g->bias, g->by_denominator);
     const ix_v j = AT_LANES(g->j_at);
     const ix_v product_2 = 2 * j;
-    const ix_v numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
-    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, SPLAT(ix_v, 0)), SPLAT(ix_v, g->host_4));
+    const ix_v numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left ? product_2 * g->W : product_2 * g->my_W_minus_one;
+    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, SPLAT(ix_v, 0)), SPLAT(ix_v, g->my_W_minus_one_times_denominator));
     const ix_v column = QUOTIENT(ix_v, numerator_4 + g->bias_2, g->by_denominator_2);
     const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= row)) & (SPLAT(truth_v, interior) | MASK(ix_v, row < g->H));
     const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= column);
@@ -203,7 +203,7 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
-    ix H, OH, host, host_2, bias, W, OW, host_3, host_4, bias_2, x_per_row, x_per_column;
+    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, bias, W, OW, my_W_minus_one, my_W_minus_one_times_denominator, bias_2, x_per_row, x_per_column;
 } Geometry;
 
 #if BUILD_resize_1_general
@@ -213,13 +213,13 @@ INLINE void resize_1_general_at(
 ) {
     const ix i = AT(g->i_at);
     const ix product = 2 * i;
-    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_5f_left ? product * g->H : product * g->host;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->host_2);
+    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_left ? product * g->H : product * g->my_H_minus_one;
+    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
     const ix row = QUOTIENT(ix, numerator_2 + g->bias, g->by_denominator);
     const ix j = AT(g->j_at);
     const ix product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->host_4);
+    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left ? product_2 * g->W : product_2 * g->my_W_minus_one;
+    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
     const ix column = QUOTIENT(ix, numerator_4 + g->bias_2, g->by_denominator_2);
     const truth test = 0 <= row && row < g->H;
     const truth test_2 = 0 <= column;
@@ -268,7 +268,7 @@ typedef struct __attribute__((aligned(8))) {
     Box my_interior;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
-    ix H, OH, host, host_2, denominator_3, W, OW, host_3, host_4, denominator_4, x_per_first, x_per_first_2;
+    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, denominator_3, W, OW, my_W_minus_one, my_W_minus_one_times_denominator, denominator_4, x_per_first, x_per_first_2;
 } Geometry;
 
 #if BUILD_resize_2_map
@@ -278,16 +278,16 @@ INLINE void resize_2_map_at(
 ) {
     const ix i = AT(g->i_at);
     const ix product = 2 * i;
-    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_5f_left ? product * g->H : product * g->host;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->host_2);
+    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_left ? product * g->H : product * g->my_H_minus_one;
+    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
     const ix first = QUOTIENT(ix, numerator_2, g->by_denominator);
     const ix difference = numerator_2 - first * g->denominator_3;
     const T_derived1_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference)) : CAST(T_derived1_t, CAST(f32, difference))) / SCALAR(T_derived1_t, g->denominator);
     const truth test = down == (T_derived1_t)0.0f;
     const ix j = AT(g->j_at);
     const ix product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->host_4);
+    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left ? product_2 * g->W : product_2 * g->my_W_minus_one;
+    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
     const ix first_2 = QUOTIENT(ix, numerator_4, g->by_denominator_2);
     const ix difference_2 = numerator_4 - first_2 * g->denominator_4;
     const T_derived1_t across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference_2)) : CAST(T_derived1_t, CAST(f32, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
@@ -297,10 +297,10 @@ INLINE void resize_2_map_at(
     const truth test_5 = interior || first_2 < g->W;
     const truth test_6 = test_4 && test_5;
     const T_derived1_t difference_3 = (T_derived1_t)1.0f - across;
-    const ix right = MIN(ix, first_2 + 1, g->host_3);
+    const ix right = MIN(ix, first_2 + 1, g->my_W_minus_one);
     const truth test_7 = interior || 0 <= right;
     const truth test_8 = test_7 && right < g->W;
-    const ix bottom = MIN(ix, first + 1, g->host);
+    const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
     const truth test_9 = interior || 0 <= bottom;
     i32 chosen_5;
     if (interior) {
@@ -393,16 +393,16 @@ INLINE void resize_2_map_masked_at(
 ) {
     const ix_v i = AT_LANES(g->i_at);
     const ix_v product = 2 * i;
-    const ix_v numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_5f_left ? product * g->H : product * g->host;
-    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, SPLAT(ix_v, 0)), SPLAT(ix_v, g->host_2));
+    const ix_v numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_left ? product * g->H : product * g->my_H_minus_one;
+    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, SPLAT(ix_v, 0)), SPLAT(ix_v, g->my_H_minus_one_times_denominator));
     const ix_v first = QUOTIENT(ix_v, numerator_2, g->by_denominator);
     const ix_v difference = numerator_2 - first * g->denominator_3;
     const T_derived1_t_v down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, difference)) : CAST(T_derived1_t_v, CAST(f32_v, difference))) / SCALAR(T_derived1_t, g->denominator);
     const truth_v test = MASK(T_derived1_t_v, down == (T_derived1_t)0.0f);
     const ix_v j = AT_LANES(g->j_at);
     const ix_v product_2 = 2 * j;
-    const ix_v numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
-    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, SPLAT(ix_v, 0)), SPLAT(ix_v, g->host_4));
+    const ix_v numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left ? product_2 * g->W : product_2 * g->my_W_minus_one;
+    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, SPLAT(ix_v, 0)), SPLAT(ix_v, g->my_W_minus_one_times_denominator));
     const ix_v first_2 = QUOTIENT(ix_v, numerator_4, g->by_denominator_2);
     const ix_v difference_2 = numerator_4 - first_2 * g->denominator_4;
     const T_derived1_t_v across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, difference_2)) : CAST(T_derived1_t_v, CAST(f32_v, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
@@ -412,10 +412,10 @@ INLINE void resize_2_map_masked_at(
     const truth_v test_5 = SPLAT(truth_v, interior) | MASK(ix_v, first_2 < g->W);
     const truth_v test_6 = test_4 & test_5;
     const T_derived1_t_v difference_3 = (T_derived1_t)1.0f - across;
-    const ix_v right = MIN(ix_v, first_2 + 1, SPLAT(ix_v, g->host_3));
+    const ix_v right = MIN(ix_v, first_2 + 1, SPLAT(ix_v, g->my_W_minus_one));
     const truth_v test_7 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= right);
     const truth_v test_8 = test_7 & MASK(ix_v, right < g->W);
-    const ix_v bottom = MIN(ix_v, first + 1, SPLAT(ix_v, g->host));
+    const ix_v bottom = MIN(ix_v, first + 1, SPLAT(ix_v, g->my_H_minus_one));
     const truth_v test_9 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= bottom);
     i32_v chosen_4;
     if (interior) {
@@ -532,7 +532,7 @@ typedef struct __attribute__((aligned(8))) {
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
-    ix H, OH, host, host_2, denominator_3, W, OW, host_3, host_4, denominator_4, x_per_first, x_per_first_2;
+    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, denominator_3, W, OW, my_W_minus_one, my_W_minus_one_times_denominator, denominator_4, x_per_first, x_per_first_2;
 } Geometry;
 
 #if BUILD_resize_2_general
@@ -542,16 +542,16 @@ INLINE void resize_2_general_at(
 ) {
     const ix i = AT(g->i_at);
     const ix product = 2 * i;
-    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_5f_left ? product * g->H : product * g->host;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->host_2);
+    const ix numerator = OPT_sampling == is_center ? (product + 1) * g->H - g->OH : OPT_sampling == is_top_left ? product * g->H : product * g->my_H_minus_one;
+    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
     const ix first = QUOTIENT(ix, numerator_2, g->by_denominator);
     const ix difference = numerator_2 - first * g->denominator_3;
     const T_derived1_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference)) : CAST(T_derived1_t, CAST(f32, difference))) / SCALAR(T_derived1_t, g->denominator);
     const truth test = down == (T_derived1_t)0.0f;
     const ix j = AT(g->j_at);
     const ix product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_5f_left ? product_2 * g->W : product_2 * g->host_3;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->host_4);
+    const ix numerator_3 = OPT_sampling == is_center ? (product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left ? product_2 * g->W : product_2 * g->my_W_minus_one;
+    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
     const ix first_2 = QUOTIENT(ix, numerator_4, g->by_denominator_2);
     const ix difference_2 = numerator_4 - first_2 * g->denominator_4;
     const T_derived1_t across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference_2)) : CAST(T_derived1_t, CAST(f32, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
@@ -564,7 +564,7 @@ INLINE void resize_2_general_at(
     const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     const T_derived1_t chosen = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value)) : CAST(T_derived1_t, CAST(f32, x_value));
     const T_derived1_t difference_3 = (T_derived1_t)1.0f - across;
-    const ix right = MIN(ix, first_2 + 1, g->host_3);
+    const ix right = MIN(ix, first_2 + 1, g->my_W_minus_one);
     const truth test_7 = 0 <= right;
     const truth test_8 = test_7 && right < g->W;
     T_derived1_t upper;
@@ -575,7 +575,7 @@ INLINE void resize_2_general_at(
         const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         upper = chosen * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value_2)) : CAST(T_derived1_t, CAST(f32, x_value_2))) * across;
     }
-    const ix bottom = MIN(ix, first + 1, g->host);
+    const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
     const truth test_9 = 0 <= bottom;
     T_derived1_t chosen_3;
     if (test) {
@@ -640,7 +640,7 @@ __kernel void resize_2_general(const Geometry geometry, __global const T_t *rest
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, OH, OW, host, host_2, host_3, y_scale, y_zero_point;
+    Slot x_scale, x_zero_point, OH, OW, my_H_times_W, my_H_times_W_2, my_OH_times_OW, y_scale, y_zero_point;
     Nest nest;
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
@@ -693,7 +693,7 @@ INLINE void resize_3_stencil_at(
             CLIMB(T_derived1_t_v, total_so_far, sum_of);
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-        const T_derived1_t_v ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->host)) : CAST(T_derived1_t, SCALAR(f32, g->host_2))) / SCALAR(T_derived1_t, g->host_3));
+        const T_derived1_t_v ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
         REPORT(MAX(i32, max_of_3, 0));
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, ratio_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -765,7 +765,7 @@ ENTRY(resize_3_stencil)(const Geometry geometry, __global const T_t *restrict x,
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, OH, OW, host, host_2, host_3, y_scale, y_zero_point;
+    Slot x_scale, x_zero_point, OH, OW, my_H_times_W, my_H_times_W_2, my_OH_times_OW, y_scale, y_zero_point;
     Nest nest;
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
@@ -807,7 +807,7 @@ INLINE void resize_3_general_at(
         CLIMB(T_derived1_t, total_so_far, sum_of);
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
-    const T_derived1_t ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->host)) : CAST(T_derived1_t, SCALAR(f32, g->host_2))) / SCALAR(T_derived1_t, g->host_3));
+    const T_derived1_t ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
     i32 max_of_3 = LOWEST(i32);
     for (ix u2 = 0; u2 < max_of; u2++) {
         const truth test_2 = value + u2 < g->H;

@@ -12,10 +12,10 @@
 //   -DTYPE_T                       f16 | bf16 | f32 | f64
 //   -DOPT_has_bias                 0 | 1
 //   -DOPT_has_h0                   0 | 1
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 // and with the options that the prelude lists.
 
-enum { is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== Stage 1: fed, by the contraction kernel ========
 #if BUILD_rnn_1_contraction
@@ -895,7 +895,7 @@ INLINE void rnn_3_contraction_at(
     } else {
         const truth_v test = MASK(T_wide_t_v, sum < (T_wide_t)0.0f);
         const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * sum;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             next = SELECT(T_wide_t_v, test, product, sum);
         } else if (OPT_activation == is_elu) {
             next = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
@@ -915,9 +915,9 @@ INLINE void rnn_3_contraction_at(
                     next = sum * ratio;
                 } else if (OPT_activation == is_gelu) {
                     next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     next = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     next = abs_of;
@@ -1324,7 +1324,7 @@ INLINE void rnn_3_row_at(
         } else {
             const truth test = sum < (T_wide_t)0.0f;
             const T_wide_t product = SCALAR(T_wide_t, g->alpha) * sum;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 next = test ? product : sum;
             } else if (OPT_activation == is_elu) {
                 next = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
@@ -1344,9 +1344,9 @@ INLINE void rnn_3_row_at(
                         next = sum * ratio;
                     } else if (OPT_activation == is_gelu) {
                         next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         next = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         next = abs_of;
@@ -1426,7 +1426,7 @@ INLINE void rnn_3_column_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, sum < (T_wide_t)0.0f);
             const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * sum;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 next = SELECT(T_wide_t_v, test, product, sum);
             } else if (OPT_activation == is_elu) {
                 next = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
@@ -1446,9 +1446,9 @@ INLINE void rnn_3_column_at(
                         next = sum * ratio;
                     } else if (OPT_activation == is_gelu) {
                         next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         next = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         next = abs_of;
@@ -1540,7 +1540,7 @@ INLINE void rnn_3_general_at(
     } else {
         const truth test = sum < (T_wide_t)0.0f;
         const T_wide_t product = SCALAR(T_wide_t, g->alpha) * sum;
-        if (OPT_activation == is_leaky_5f_relu) {
+        if (OPT_activation == is_leaky_relu) {
             next = test ? product : sum;
         } else if (OPT_activation == is_elu) {
             next = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
@@ -1560,9 +1560,9 @@ INLINE void rnn_3_general_at(
                     next = sum * ratio;
                 } else if (OPT_activation == is_gelu) {
                     next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
-                } else if (OPT_activation == is_gelu_5f_tanh) {
+                } else if (OPT_activation == is_gelu_tanh) {
                     next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
-                } else if (OPT_activation == is_hard_5f_swish) {
+                } else if (OPT_activation == is_hard_swish) {
                     next = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
                     next = abs_of;

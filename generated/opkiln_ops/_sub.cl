@@ -8,11 +8,11 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_activation               is_identity | is_relu | is_leaky_5f_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_5f_tanh | is_hard_5f_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
+//   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   -DOPT_overflow                 is_wrap | is_saturate
 // and with the options that the prelude lists.
 
-enum { is_wrap, is_saturate, is_identity, is_relu, is_leaky_5f_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_5f_tanh, is_hard_5f_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
+enum { is_wrap, is_saturate, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 // ======== y, by the fast kernels ========
 #if BUILD_sub_transpose || BUILD_sub_map
@@ -113,7 +113,7 @@ INLINE T_t_v sub_map_at(
             const truth_v test = MASK(T_wide_t_v, difference < (T_wide_t)0);
             const T_derived4_t_v value_2 = CAST(T_derived4_t_v, difference);
             const T_derived4_t_v product = SCALAR(T_derived4_t, g->alpha) * value_2;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_18 = SELECT(T_derived4_t_v, test, product, value_2);
             } else if (OPT_activation == is_elu) {
                 chosen_18 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_2), value_2);
@@ -133,9 +133,9 @@ INLINE T_t_v sub_map_at(
                         chosen_18 = value_2 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_derived4_t)0.5f * value_2 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_2));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_18 = value_2 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_2 + REAL(T_derived4_t, 0.044715) * value_2 * value_2 * value_2)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_2 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, difference, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_18 = CAST(T_derived4_t_v, abs_of);
@@ -392,7 +392,7 @@ INLINE void sub_general_at(
             const truth test = difference < (T_wide_t)0;
             const T_derived4_t value_2 = CAST(T_derived4_t, difference);
             const T_derived4_t product = SCALAR(T_derived4_t, g->alpha) * value_2;
-            if (OPT_activation == is_leaky_5f_relu) {
+            if (OPT_activation == is_leaky_relu) {
                 chosen_18 = test ? product : value_2;
             } else if (OPT_activation == is_elu) {
                 chosen_18 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_2) : value_2;
@@ -412,9 +412,9 @@ INLINE void sub_general_at(
                         chosen_18 = value_2 * ratio;
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_derived4_t)0.5f * value_2 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_2));
-                    } else if (OPT_activation == is_gelu_5f_tanh) {
+                    } else if (OPT_activation == is_gelu_tanh) {
                         chosen_18 = value_2 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_2 + REAL(T_derived4_t, 0.044715) * value_2 * value_2 * value_2)))));
-                    } else if (OPT_activation == is_hard_5f_swish) {
+                    } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_2 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, difference, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_18 = CAST(T_derived4_t, abs_of);

@@ -296,7 +296,7 @@ typedef struct __attribute__((aligned(8))) {
     Form keys_at, n_at, keys_at_2, places_at, places_at_2;
     Reach keys_reach, places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, N, keys_per_step, host_4, places_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, N, keys_per_step, host_3, places_per_step;
 } Geometry;
 
 #if BUILD_top_k_2_stencil
@@ -315,14 +315,14 @@ INLINE void top_k_2_stencil_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
-        const T_t keys_read = g->host_4 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
         const T_wide_t last = test ? WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
-        const T_t keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
         const T_wide_t rival = test_2 ? WIDEN(T_t, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
         const truth isnan_of = isnan(CAST(T_derived2_t, rival));
         const truth isnan_of_2 = isnan(CAST(T_derived2_t, last));
@@ -339,12 +339,12 @@ INLINE void top_k_2_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_5 = 0 <= value_4 && value_4 < g->N;
-    const T_t keys_read_3 = g->host_4 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
+    const T_t keys_read_3 = g->host_3 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
     const T_wide_t chosen_2 = test_5 ? WIDEN(T_t, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_6 = 0 <= value_5 && value_5 < g->N;
-    const T_t keys_read_4 = g->host_4 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
+    const T_t keys_read_4 = g->host_3 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
     const T_wide_t chosen_3 = test_6 ? WIDEN(T_t, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
     const truth isnan_of_3 = isnan(CAST(T_derived2_t, chosen_3));
     const truth isnan_of_4 = isnan(CAST(T_derived2_t, chosen_2));
@@ -359,7 +359,7 @@ INLINE void top_k_2_stencil_at(
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_9 = 0 <= value_6 && value_6 < g->N;
-    const truth test_10 = g->host_4 != 0 && test_9;
+    const truth test_10 = g->host_3 != 0 && test_9;
     const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : (T_t)0;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
@@ -432,13 +432,13 @@ INLINE void top_k_2_stencil_masked_at(
     const i32_v sum = ADD(i32_v, right, before);
     i32_v found = MAX(i32_v, SUB(i32_v, before, rights), SPLAT(i32_v, 0));
     for (ix e = 0; e < g->host; e++) {
-        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->host_3 - e))));
+        const i32_v more = ADD(i32_v, found, SPLAT(i32_v, SHL(i32, 1, CAST(i32, g->bits_minus_one - e))));
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->N);
         const truth_v test_2 = test;
         T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0);
         if (ANY(test_2)) {
-            const T_t_v keys_read = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_2 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test);
+            const T_t_v keys_read = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_2 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = WIDEN(T_t_v, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         }
         if (ANY(!test_2)) last = SELECT(T_wide_t_v, test_2, last, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -447,7 +447,7 @@ INLINE void top_k_2_stencil_masked_at(
         const truth_v test_4 = test_3;
         T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0);
         if (ANY(test_4)) {
-            const T_t_v keys_read_2 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_3 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_3);
+            const T_t_v keys_read_2 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_3 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = WIDEN(T_t_v, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         }
         if (ANY(!test_4)) rival = SELECT(T_wide_t_v, test_4, rival, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -469,7 +469,7 @@ INLINE void top_k_2_stencil_masked_at(
     const truth_v test_8 = test_7;
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
     if (ANY(test_8)) {
-        const T_t_v keys_read_3 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_4 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_7);
+        const T_t_v keys_read_3 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_4 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_2 = WIDEN(T_t_v, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     }
     if (ANY(!test_8)) chosen_2 = SELECT(T_wide_t_v, test_8, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -479,7 +479,7 @@ INLINE void top_k_2_stencil_masked_at(
     const truth_v test_10 = test_9;
     T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
     if (ANY(test_10)) {
-        const T_t_v keys_read_4 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_5 * g->keys_per_step, SPLAT(truth_v, g->host_4 != 0) & test_9);
+        const T_t_v keys_read_4 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_5 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_9);
         chosen_3 = WIDEN(T_t_v, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     }
     if (ANY(!test_10)) chosen_3 = SELECT(T_wide_t_v, test_10, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0));
@@ -496,7 +496,7 @@ INLINE void top_k_2_stencil_masked_at(
     const i32_v source = (found == lefts) | ((SUB(i32_v, before, found) < rights) & overtakes) ? q : my_p;
     const ix_v value_6 = CAST(ix_v, source);
     const truth_v test_13 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->N);
-    const truth_v test_14 = SPLAT(truth_v, g->host_4 != 0) & test_13;
+    const truth_v test_14 = SPLAT(truth_v, g->host_3 != 0) & test_13;
     const truth_v test_15 = test_13;
     T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
     if (ANY(test_15)) {
@@ -585,7 +585,7 @@ typedef struct __attribute__((aligned(8))) {
     Form keys_at, n_at, keys_at_2, places_at, places_at_2;
     Reach keys_reach, places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, run_2, host_3, N, keys_per_step, host_4, places_per_step;
+    ix host, host_2, merged, run_2, bits_minus_one, N, keys_per_step, host_3, places_per_step;
 } Geometry;
 
 #if BUILD_top_k_2_general
@@ -604,12 +604,12 @@ INLINE void top_k_2_general_at(
     const i32 sum = ADD(i32, right, before);
     i32 found = MAX(i32, SUB(i32, before, rights), 0);
     for (ix e = 0; e < g->host; e++) {
-        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->host_3 - e)));
+        const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
         T_wide_t last;
         if (test) {
-            const T_t keys_read = g->host_4 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
+            const T_t keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
             last = WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         } else {
             last = (T_wide_t)0;
@@ -618,7 +618,7 @@ INLINE void top_k_2_general_at(
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
         T_wide_t rival;
         if (test_2) {
-            const T_t keys_read_2 = g->host_4 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
+            const T_t keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
             rival = WIDEN(T_t, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         } else {
             rival = (T_wide_t)0;
@@ -640,7 +640,7 @@ INLINE void top_k_2_general_at(
     const truth test_5 = 0 <= value_4 && value_4 < g->N;
     T_wide_t chosen_2;
     if (test_5) {
-        const T_t keys_read_3 = g->host_4 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read_3 = g->host_3 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
         chosen_2 = WIDEN(T_t, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     } else {
         chosen_2 = (T_wide_t)0;
@@ -650,7 +650,7 @@ INLINE void top_k_2_general_at(
     const truth test_6 = 0 <= value_5 && value_5 < g->N;
     T_wide_t chosen_3;
     if (test_6) {
-        const T_t keys_read_4 = g->host_4 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read_4 = g->host_3 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
         chosen_3 = WIDEN(T_t, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     } else {
         chosen_3 = (T_wide_t)0;
@@ -668,7 +668,7 @@ INLINE void top_k_2_general_at(
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_9 = 0 <= value_6 && value_6 < g->N;
-    const truth test_10 = g->host_4 != 0 && test_9;
+    const truth test_10 = g->host_3 != 0 && test_9;
     T_t chosen_4;
     if (test_9) {
         const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : (T_t)0;

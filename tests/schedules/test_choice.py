@@ -39,6 +39,7 @@ CALLS = {
     "rows": (ops.softmax, [dense(512, 1000)], {}, ["row"]),
     "columns": (ops.softmax, [dense(12, 21, 4096)], {"axis": 1}, ["column"]),
     "one long row": (ops.softmax, [dense(1 << 24)], {}, ["split"] * 3),
+    "one long search": (ops.argmax, [dense(1 << 24)], {}, ["split"] * 2),
     "planes": (ops.max_pool2d, [dense(8, 64, 112, 112)], POOL, ["stencil"]),
     "pixels": (ops.max_pool2d, [dense(8, 112, 112, 64)], {**POOL, "layout": "NHWC"}, ["stencil"]),
 }

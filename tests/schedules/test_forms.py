@@ -22,6 +22,10 @@ op over_norm(x: f32[M, N], size: f32[M]) -> (y: f32[M, N]) {
     }
 }
 
+op picked_sum(x: f32[N], at: i32[K]) -> (y: f32[1]) {
+    for m in 1 { y[m] = sum(x[at[k]] for k in K) }
+}
+
 op chase(next: i32[N], steps: int in 0..9) -> (y: i32[N]) {
     for n in N { y[n] = fold(next[at] for k in steps with at = i32(n)) }
 }
@@ -58,3 +62,13 @@ def test_a_chain_of_conditions_on_lanes_and_scalars(gpu):
     a, b = np.uint32([1, 255, 128, 3] * 4), np.uint32([0, 255, 1, 1] * 4)
     product = steer(opkiln.ops.mul, Steering(gpu=gpu))(a, b, scale=1 / 255, rounding="half_even")
     np.testing.assert_array_equal(product, [0, 255, 1, 0] * 4)
+
+
+@either_form
+def test_a_split_loop_reports_a_read_that_fails_in_any_part(gpu):
+    op, x, at = steer(specs.picked_sum, Steering(gpu=gpu)), np.float32([1, 2]), np.arange(40_000, dtype=np.int32) % 2
+    assert {kernel.schedule for kernel in op.plan(x, at).kernels} == {"split"}
+    assert op(x, at) == [60_000]
+    at[25_000] = 2
+    with pytest.raises(IndexError, match=r"spec\.op:\d+"):
+        op(x, at)

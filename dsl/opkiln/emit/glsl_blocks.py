@@ -21,7 +21,7 @@ def block_names(geometry: Geometry) -> dict[str, str]:
 
 
 def storage_blocks(geometry: Geometry, splits: bool, checks_reads: bool) -> list[StorageBlock]:
-    """In the order of their bindings. No kernel both splits and checks reads."""
+    """In the order of their bindings."""
     names = block_names(geometry)
     written = {names[geometry.buffers[tensor]] for tensor in geometry.written} | ({"workspace"} if splits else set())
     blocks = [StorageBlock(name, name in written) for name in dict.fromkeys(names.values())]

@@ -73,6 +73,8 @@ class Section:
     tables: list[tuple[str, int]]
     parameters: list[str]
     arguments: list[str]
+    # How many of those are buffers. The rest are for reporting faults.
+    buffers: int
     interior: str | None
     sweeps: bool
     output: str
@@ -171,6 +173,7 @@ def _section(dialect: Dialect, stage: Stage, lowering: Lowering, number: int, st
         tables,
         parameters,
         arguments,
+        len(geometry.buffers),
         geometry.boxes.get(lowered.limits),
         lowered.sweep is not None,
         geometry.buffers[output.tensor],
@@ -188,6 +191,7 @@ def _routine(dialect: Dialect, types: TypeNames, routine: Routine, kernels: list
     geometry, lowered, along = routine.lowering.geometry, routine.lowering.lowered, routine.lanes.along
     body, read = routine.body, routine.looked_up
     lines = dialect.printer(types, "EACH_VECTOR" if along == "shared" else "EACH_STEP", geometry).lines
+    source = ReadText(types(read.type), geometry.buffers[read.tensor], geometry.forms[read.form]) if read else None
     return RoutineText(
         name=routine.name,
         along=along,
@@ -202,5 +206,5 @@ def _routine(dialect: Dialect, types: TypeNames, routine: Routine, kernels: list
             FactorText(each.side, types(each.type), dict(each.forms), lines(each.body.statements))
             for each in routine.factors
         ],
-        looked_up=read and ReadText(types(read.type), geometry.buffers[read.tensor], geometry.forms[read.form]),
+        looked_up=source,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -65,4 +66,4 @@ def comment(text: str) -> str:
 
 def string_name(value: str) -> str:
     """The C identifier for a string. The planners' `option` spells it the same way."""
-    return "is_" + "".join(c if c.isascii() and c.isalnum() else f"_{ord(c):x}_" for c in value)
+    return "is_" + re.sub("(?!_[A-Za-z])[^A-Za-z0-9]", lambda odd: f"_0{ord(odd[0]):x}_", value)

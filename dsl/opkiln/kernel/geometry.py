@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from opkiln.ir.expressions import Attribute, Const, Convert, Expr, Named, Symbol, Tensor, walk
+from opkiln.ir.expressions import Attribute, Const, Convert, Expr, Named, Symbol, Tensor, integer, walk
 from opkiln.ir.types import INT, TRUTH
 from opkiln.kernel.names import Names, Reserved
 from opkiln.lowering.nodes import Access, Field, Form, InBox, Limit, Lookup, Lowered, Option, Position, Quotient
 
 _Key = TypeVar("_Key")
+# A short host expression is named after what it says.
+_WORDS = {"add": "plus", "sub": "minus", "mul": "times", "floordiv": "over", "lt": "below", "le": "up_to"}
+_COUNTS: dict[Expr, str] = {integer(value): name for value, name in enumerate(("zero", "one", "two"))}
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,11 @@ def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
     )
 
 
-def _name(value: Expr) -> str | None:
+def _name(value: Expr, depth: int = 2) -> str | None:
     if isinstance(value, Symbol | Named):
         return value.name
     if isinstance(value, Convert):
-        return _name(value.value)
+        return _name(value.value, depth)
     if isinstance(value, Attribute):
         return f"{value.tensor}_{value.name}"
     match getattr(value, "operation", None), value.children:
@@ -87,4 +90,8 @@ def _name(value: Expr) -> str | None:
             return f"{name}_{position.value}" if isinstance(position, Const) else f"{name}_element"
         case "size", (Symbol(name=name),):
             return f"size_of_{name}"
+        case operation, (a, b) if depth and operation in _WORDS and not value.vector:
+            left, right = (_COUNTS.get(each) or _name(each, depth - 1) for each in (a, b))
+            if left and right:
+                return f"{left}_{_WORDS[operation]}_{right}"
     return None

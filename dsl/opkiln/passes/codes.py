@@ -35,7 +35,8 @@ def _on_codes(node: Expr, tensors: set[Tensor]) -> Expr:
     nothing, no_code = _NOTHING[node.kind][0], Const(I32, _NOTHING[node.kind][1])
     term, test, otherwise = bare(node.term), None, None
     if isinstance(term, Apply) and term.operation == "select":
-        test, term, otherwise = term.operands[0], bare(term.operands[1]), term.operands[2]
+        test, taken, otherwise = term.operands
+        term = bare(taken)
     if not (isinstance(term, Widen) and isinstance(term.value, Load) and term.value.tensor in tensors):
         return node
     stored, code = term.value.type, build.apply("code", term.value)

@@ -11,10 +11,11 @@ from opkiln.kernel.body import build_body
 from opkiln.kernel.lanes import NO_LANES, Lanes
 from opkiln.lowering.faults import NO_FAULT
 from opkiln.lowering.nodes import Given
+from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import RAGGED, Strides, ragged_knob
 
-_KNOBS = {"cpu": {"STEP": (0, 1)}, "gpu": {"VEC": (4, 8, 16), "STEP": (0, 1), **RAGGED}}
+_KNOBS: Knobs = {"cpu": {"STEP": (0, 1)}, "gpu": {"VEC": (4, 8, 16), "STEP": (0, 1), **RAGGED}}
 _ENTRIES = 256
 # A CPU's work-item fills a table of its own, so it takes many elements.
 _CPU_TILE = 1 << 17

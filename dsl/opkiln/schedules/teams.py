@@ -39,8 +39,8 @@ def longest(stage: Stage) -> Expr:
 
 
 def may_split(stage: Stage) -> bool:
-    """The workspace is sized before any `repeat` runs, and a fault must be reported by one launch."""
-    return bool(stage.fast.passes) and not stage.in_repeat and not stage.fast.lowered.fault_messages
+    """The workspace is sized before any `repeat` runs."""
+    return bool(stage.fast.passes) and not stage.in_repeat
 
 
 class Split:
