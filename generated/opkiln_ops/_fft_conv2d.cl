@@ -86,7 +86,7 @@ ENTRY(fft_conv2d_1_map)(const Geometry geometry, __global f32 *restrict fft_root
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -169,7 +169,7 @@ ENTRY(fft_conv2d_1_map_masked)(const Geometry geometry, __global f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -326,12 +326,12 @@ ENTRY(fft_conv2d_2_map)(const Geometry geometry, __global const f32 *restrict x,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_2_map_at(g, x, fft_p_pair, fft_q_pair, p, live, !ACROSS, 1);
     } else {
@@ -346,7 +346,7 @@ ENTRY(fft_conv2d_2_map)(const Geometry geometry, __global const f32 *restrict x,
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 fft_conv2d_2_map_at(g, x, fft_p_pair, fft_q_pair, p, live, true, whole / VEC);
@@ -398,12 +398,12 @@ ENTRY(fft_conv2d_2_map_masked)(const Geometry geometry, __global const f32 *rest
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_2_map_masked_at(g, x, fft_p_pair, fft_q_pair, p, live, !ACROSS);
     } else {
@@ -418,7 +418,7 @@ ENTRY(fft_conv2d_2_map_masked)(const Geometry geometry, __global const f32 *rest
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_2_map_masked_at(g, x, fft_p_pair, fft_q_pair, p, live, true);
@@ -923,7 +923,7 @@ ENTRY(fft_conv2d_4_map)(const Geometry geometry, __global f32 *restrict fft_root
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -1006,7 +1006,7 @@ ENTRY(fft_conv2d_4_map_masked)(const Geometry geometry, __global f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -1159,7 +1159,7 @@ ENTRY(fft_conv2d_5_map)(const Geometry geometry, __global const f32 *restrict ff
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_5_map_at(g, fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair, p, live, !ACROSS);
     } else {
@@ -1174,7 +1174,7 @@ ENTRY(fft_conv2d_5_map)(const Geometry geometry, __global const f32 *restrict ff
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_5_map_at(g, fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair, p, live, true);
@@ -1665,7 +1665,7 @@ ENTRY(fft_conv2d_7_map)(const Geometry geometry, __global f32 *restrict across) 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -1737,7 +1737,7 @@ ENTRY(fft_conv2d_7_map_masked)(const Geometry geometry, __global f32 *restrict a
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -1886,7 +1886,7 @@ ENTRY(fft_conv2d_8_map)(const Geometry geometry, __global f32 *restrict down) {
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -1959,7 +1959,7 @@ ENTRY(fft_conv2d_8_map_masked)(const Geometry geometry, __global f32 *restrict d
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -3372,7 +3372,7 @@ ENTRY(fft_conv2d_11_map)(const Geometry geometry, __global const f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -3435,7 +3435,7 @@ ENTRY(fft_conv2d_11_map_masked)(const Geometry geometry, __global const f32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -4649,7 +4649,7 @@ ENTRY(fft_conv2d_15_map)(const Geometry geometry, __global const f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -4735,7 +4735,7 @@ ENTRY(fft_conv2d_15_map_masked)(const Geometry geometry, __global const f32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -5386,12 +5386,12 @@ ENTRY(fft_conv2d_17_map)(const Geometry geometry, __global const f32 *restrict f
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_17_map_at(g, fft_p_4_pair, bias, y, p, live, !ACROSS, 1);
     } else {
@@ -5406,7 +5406,7 @@ ENTRY(fft_conv2d_17_map)(const Geometry geometry, __global const f32 *restrict f
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 fft_conv2d_17_map_at(g, fft_p_4_pair, bias, y, p, live, true, whole / VEC);
@@ -5471,12 +5471,12 @@ ENTRY(fft_conv2d_17_map_masked)(const Geometry geometry, __global const f32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         fft_conv2d_17_map_masked_at(g, fft_p_4_pair, bias, y, p, live, !ACROSS);
     } else {
@@ -5491,7 +5491,7 @@ ENTRY(fft_conv2d_17_map_masked)(const Geometry geometry, __global const f32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_17_map_masked_at(g, fft_p_4_pair, bias, y, p, live, true);

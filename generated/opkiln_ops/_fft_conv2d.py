@@ -209,17 +209,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_1_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_1_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -248,17 +248,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -340,17 +340,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_19 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_2_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_2_map": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_2_map": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                 )
                 return
@@ -379,17 +379,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_19 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_19) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_19
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_2_map_masked": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_2_map_masked": 1, "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
                 )
                 return
@@ -608,17 +608,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_4_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_4_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_4_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_4_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -647,17 +647,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace"),
                 )
                 return
@@ -963,17 +963,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_7_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_7_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_7_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_7_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -1002,17 +1002,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_15 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_7_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -1082,17 +1082,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_8_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_8_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -1121,17 +1121,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_15 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_8_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace",),
                 )
                 return
@@ -1757,17 +1757,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_17 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_17) if planning.is_steady(axes_4, extent, steady, 3) else 1
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_17
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_11_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1796,17 +1796,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_17 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_17) if planning.is_steady(axes_6, extent, steady, 3) else 1
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_17
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_11_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_11_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -2351,17 +2351,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_20 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_20) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_20
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_15_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_15_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_15_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_15_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -2390,17 +2390,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_20 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_20) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_20
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_15_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_15_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_15_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -2665,17 +2665,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_20 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_20) if planning.is_steady(axes_4, extent, steady, 3) else 1
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_20
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_17_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_17_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_17_map": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_17_map": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                 )
                 return
@@ -2704,17 +2704,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_20 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_20) if planning.is_steady(axes_6, extent, steady, 3) else 1
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_20
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_17_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_17_map_masked": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_fft_conv2d_17_map_masked": 1, "OPT_layout": planning.option(layout), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
                     buffers=("$workspace", "bias", "y"),
                 )
                 return

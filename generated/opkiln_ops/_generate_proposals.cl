@@ -77,7 +77,7 @@ ENTRY(generate_proposals_1_map)(const Geometry geometry, __global const T_t *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -151,7 +151,7 @@ ENTRY(generate_proposals_1_map_masked)(const Geometry geometry, __global const T
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -283,7 +283,7 @@ ENTRY(generate_proposals_2_map)(const Geometry geometry, __global const T_t *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -345,7 +345,7 @@ ENTRY(generate_proposals_2_map_masked)(const Geometry geometry, __global const T
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -504,7 +504,7 @@ ENTRY(generate_proposals_3_stencil)(const Geometry geometry, __global T_t *restr
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -634,7 +634,7 @@ ENTRY(generate_proposals_3_stencil_masked)(const Geometry geometry, __global T_t
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -1213,12 +1213,12 @@ ENTRY(generate_proposals_4_map)(const Geometry geometry, __global const i32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS, 1);
     } else {
@@ -1233,7 +1233,7 @@ ENTRY(generate_proposals_4_map)(const Geometry geometry, __global const i32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true, whole / VEC);
@@ -1415,12 +1415,12 @@ ENTRY(generate_proposals_4_map_masked)(const Geometry geometry, __global const i
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS);
     } else {
@@ -1435,7 +1435,7 @@ ENTRY(generate_proposals_4_map_masked)(const Geometry geometry, __global const i
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true);
@@ -2048,7 +2048,7 @@ ENTRY(generate_proposals_5_map)(const Geometry geometry, __global const i32 *res
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
@@ -2063,7 +2063,7 @@ ENTRY(generate_proposals_5_map)(const Geometry geometry, __global const i32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
@@ -2238,7 +2238,7 @@ ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
@@ -2253,7 +2253,7 @@ ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
@@ -2486,7 +2486,7 @@ ENTRY(generate_proposals_6_map)(const Geometry geometry, __global const T_wide_t
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -2548,7 +2548,7 @@ ENTRY(generate_proposals_6_map_masked)(const Geometry geometry, __global const T
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -2705,7 +2705,7 @@ ENTRY(generate_proposals_7_stencil)(const Geometry geometry, __global T_wide_t *
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -2835,7 +2835,7 @@ ENTRY(generate_proposals_7_stencil_masked)(const Geometry geometry, __global T_w
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -3106,12 +3106,12 @@ ENTRY(generate_proposals_8_map)(const Geometry geometry, __global const T_wide_t
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         T_wide_t_v values[LAYERS];
@@ -3130,7 +3130,7 @@ ENTRY(generate_proposals_8_map)(const Geometry geometry, __global const T_wide_t
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, true));
@@ -3389,12 +3389,12 @@ ENTRY(generate_proposals_9_map)(const Geometry geometry, __global const i32 *res
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_9_map_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, !ACROSS, 1);
     } else {
@@ -3409,7 +3409,7 @@ ENTRY(generate_proposals_9_map)(const Geometry geometry, __global const i32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_9_map_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, true, whole / VEC);
@@ -3480,12 +3480,12 @@ ENTRY(generate_proposals_9_map_masked)(const Geometry geometry, __global const i
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_9_map_masked_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, !ACROSS);
     } else {
@@ -3500,7 +3500,7 @@ ENTRY(generate_proposals_9_map_masked)(const Geometry geometry, __global const i
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_9_map_masked_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, true);
@@ -4104,12 +4104,12 @@ ENTRY(generate_proposals_13_stencil)(const Geometry geometry, __global const b8 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, !ACROSS, 1);
     } else {
@@ -4122,7 +4122,7 @@ ENTRY(generate_proposals_13_stencil)(const Geometry geometry, __global const b8 
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, true, whole / VEC);
@@ -4175,12 +4175,12 @@ ENTRY(generate_proposals_13_stencil_masked)(const Geometry geometry, __global co
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_13_stencil_masked_at(g, nms_open, nms_rivals, nms_totals, p, live, !ACROSS);
     } else {
@@ -4193,7 +4193,7 @@ ENTRY(generate_proposals_13_stencil_masked)(const Geometry geometry, __global co
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_13_stencil_masked_at(g, nms_open, nms_rivals, nms_totals, p, live, true);
@@ -4327,7 +4327,7 @@ ENTRY(generate_proposals_14_stencil)(const Geometry geometry, __global const i32
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -4464,7 +4464,7 @@ ENTRY(generate_proposals_14_stencil_masked)(const Geometry geometry, __global co
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -4781,12 +4781,12 @@ ENTRY(generate_proposals_15_map)(const Geometry geometry, __global const i32 *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_15_map_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, !ACROSS, 1);
     } else {
@@ -4801,7 +4801,7 @@ ENTRY(generate_proposals_15_map)(const Geometry geometry, __global const i32 *re
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_15_map_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, true, whole / VEC);
@@ -4869,12 +4869,12 @@ ENTRY(generate_proposals_15_map_masked)(const Geometry geometry, __global const 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_15_map_masked_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, !ACROSS);
     } else {
@@ -4889,7 +4889,7 @@ ENTRY(generate_proposals_15_map_masked)(const Geometry geometry, __global const 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_15_map_masked_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, true);
@@ -5148,12 +5148,12 @@ ENTRY(generate_proposals_16_map)(const Geometry geometry, __global const i32 *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_16_map_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, !ACROSS, 1);
     } else {
@@ -5168,7 +5168,7 @@ ENTRY(generate_proposals_16_map)(const Geometry geometry, __global const i32 *re
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_16_map_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, true, whole / VEC);
@@ -5236,12 +5236,12 @@ ENTRY(generate_proposals_16_map_masked)(const Geometry geometry, __global const 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         generate_proposals_16_map_masked_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, !ACROSS);
     } else {
@@ -5256,7 +5256,7 @@ ENTRY(generate_proposals_16_map_masked)(const Geometry geometry, __global const 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_16_map_masked_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, true);
@@ -5456,12 +5456,12 @@ ENTRY(generate_proposals_17_map)(const Geometry geometry, __global const i32 *re
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         i64_v values[LAYERS];
@@ -5480,7 +5480,7 @@ ENTRY(generate_proposals_17_map)(const Geometry geometry, __global const i32 *re
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), generate_proposals_17_map_at(g, nms_totals, count, p, live, true));

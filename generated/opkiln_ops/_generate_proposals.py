@@ -145,17 +145,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_8 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_8) if planning.is_steady(axes_3, extent, n_at, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_8
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_1_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_1_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("scores", "$workspace"),
                 )
                 return
@@ -184,17 +184,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_8 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_8) if planning.is_steady(axes_5, extent, n_at, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_8
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("scores", "$workspace"),
                 )
                 return
@@ -262,17 +262,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5) if planning.is_steady(axes_3, extent, n_at, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_2_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_2_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -301,17 +301,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5) if planning.is_steady(axes_5, extent, n_at, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_2_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_2_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_2_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -390,18 +390,18 @@ def plan(call: Call) -> None:
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7
+                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * layers_2), 1)
                     rank = call.knob(f"generate_proposals_3_stencil_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", P * Q * R, top_k_t) * run + min(planning.mod(P * Q * R, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"generate_proposals_3_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_3_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_3_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -432,18 +432,18 @@ def plan(call: Call) -> None:
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                     part_7 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7
+                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * layers_2), 1)
                     rank = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", P * Q * R, top_k_t) * run + min(planning.mod(P * Q * R, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"generate_proposals_3_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_3_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_3_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -583,17 +583,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_13 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_13) if planning.is_steady(axes_4, extent, steady, 3) else 1
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_13
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_4_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_4_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -627,17 +627,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_13 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_13) if planning.is_steady(axes_6, extent, steady, 3) else 1
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_13
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_4_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "OPT_correct_coords": planning.option(correct_coords), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -905,17 +905,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5) if planning.is_steady(axes_3, extent, n_at, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_6_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_6_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_6_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -944,17 +944,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5) if planning.is_steady(axes_5, extent, n_at, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_6_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_6_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_6_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_6_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
@@ -1032,18 +1032,18 @@ def plan(call: Call) -> None:
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_6 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_6) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_6
+                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * layers_2), 1)
                     rank = call.knob(f"generate_proposals_7_stencil_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", K, top_k_t_2) * run + min(planning.mod(K, planning.compute("shl", "int", 1, top_k_t_2)), K)
                     choice.launch(
                         f"generate_proposals_7_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -1074,18 +1074,18 @@ def plan(call: Call) -> None:
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                     part_6 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_6) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_6
+                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * layers_2), 1)
                     rank = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", K, top_k_t_2) * run + min(planning.mod(K, planning.compute("shl", "int", 1, top_k_t_2)), K)
                     choice.launch(
                         f"generate_proposals_7_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -1199,17 +1199,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_8_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_8_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_8_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_8_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1340,17 +1340,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_6 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_6) if planning.is_steady(axes_4, extent, steady, 3) else 1
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_6
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_9_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_9_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_9_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1384,17 +1384,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_6 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_6) if planning.is_steady(axes_6, extent, steady, 3) else 1
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_6
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_9_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_9_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_9_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_9_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -1761,17 +1761,17 @@ def plan(call: Call) -> None:
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_6 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_6) if planning.is_steady(axes_3, extent, c_at, 3) else 1
-                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_6
+                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"generate_proposals_13_stencil_{form_name}", "RANK", 1)
                     choice.launch(
                         f"generate_proposals_13_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_13_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_13_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1801,17 +1801,17 @@ def plan(call: Call) -> None:
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                     part_6 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_6) if planning.is_steady(axes_5, extent, c_at, 3) else 1
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_5, extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_6) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_6
+                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"generate_proposals_13_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"generate_proposals_13_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_13_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_13_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1902,17 +1902,17 @@ def plan(call: Call) -> None:
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
+                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"generate_proposals_14_stencil_{form_name}", "RANK", 1)
                     choice.launch(
                         f"generate_proposals_14_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_14_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_14_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1948,17 +1948,17 @@ def plan(call: Call) -> None:
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                     part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17
+                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"generate_proposals_14_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_14_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_generate_proposals_14_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -2074,17 +2074,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5) if planning.is_steady(axes_4, extent, steady, 3) else 1
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_15_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_15_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_15_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_15_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "proposals"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2117,17 +2117,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_5) if planning.is_steady(axes_6, extent, steady, 3) else 1
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_5
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_15_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_15_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_15_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_15_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "proposals"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2246,17 +2246,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5) if planning.is_steady(axes_4, extent, steady, 3) else 1
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_16_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_16_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_16_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_16_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "confidences"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2289,17 +2289,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_5) if planning.is_steady(axes_6, extent, steady, 3) else 1
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_5
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_16_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_16_map_masked_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_16_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_16_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "confidences"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
@@ -2404,17 +2404,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"generate_proposals_17_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"generate_proposals_17_map_{form_name}",
                     "map",
-                    {"BUILD_generate_proposals_17_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_generate_proposals_17_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("i32", planning.convert(min(M, K), "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),
                     buffers=("$workspace", "count"),
                 )
                 return

@@ -763,12 +763,12 @@ ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS, 1);
     } else {
@@ -783,7 +783,7 @@ ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x,
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true, whole / VEC);
@@ -854,12 +854,12 @@ ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *rest
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS);
     } else {
@@ -874,7 +874,7 @@ ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *rest
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true);

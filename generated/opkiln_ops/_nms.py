@@ -107,17 +107,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_4 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_4) if planning.is_steady(axes_3, extent, n_at, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_4
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"nms_1_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_1_map_{form_name}",
                     "map",
-                    {"BUILD_nms_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                     buffers=("scores", "$workspace", "$workspace"),
                 )
                 return
@@ -146,17 +146,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_4 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_4) if planning.is_steady(axes_5, extent, n_at, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_4
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"nms_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("scores", "$workspace", "$workspace"),
                 )
                 return
@@ -234,18 +234,18 @@ def plan(call: Call) -> None:
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5
+                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * layers_2), 1)
                     rank = call.knob(f"nms_2_stencil_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", N, top_k_t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"nms_2_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_2_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled, run_2, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -276,18 +276,18 @@ def plan(call: Call) -> None:
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                     part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5
+                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run_2 * layers_2), 1)
                     rank = call.knob(f"nms_2_stencil_masked_{form_name}", "RANK", 1)
                     held = planning.compute("shr", "int", N, top_k_t) * run + min(planning.mod(N, planning.compute("shl", "int", 1, top_k_t)), K)
                     choice.launch(
                         f"nms_2_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_2_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run_2, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(held, "i32")), ("i32", planning.convert(run, "i32")),), (*planning.tiles(tiled_2, run_2, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace"),
                     )
                     return
@@ -407,17 +407,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"nms_3_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_3_map_{form_name}",
                     "map",
-                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -553,17 +553,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4) if planning.is_steady(axes_4, extent, steady, 3) else 1
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"nms_4_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_4_map_{form_name}",
                     "map",
-                    {"BUILD_nms_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
                     buffers=("$workspace", "boxes", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -597,17 +597,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_4 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_4) if planning.is_steady(axes_6, extent, steady, 3) else 1
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), depth), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_4
+                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"nms_4_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
                     buffers=("$workspace", "boxes", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -972,17 +972,17 @@ def plan(call: Call) -> None:
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5) if planning.is_steady(axes_3, extent, c_at, 3) else 1
-                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5
+                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"nms_8_stencil_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_8_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_8_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_8_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1012,17 +1012,17 @@ def plan(call: Call) -> None:
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                     part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5) if planning.is_steady(axes_5, extent, c_at, 3) else 1
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_5, extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5
+                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"nms_8_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_8_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1113,17 +1113,17 @@ def plan(call: Call) -> None:
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_16 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_16) if planning.is_steady(axes_3, extent, steady, 3) else 1
-                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_16
+                    tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"nms_9_stencil_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_9_stencil_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_9_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1159,17 +1159,17 @@ def plan(call: Call) -> None:
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                     part_16 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_16) if planning.is_steady(axes_5, extent, steady, 3) else 1
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                    layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_16
+                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                     rank = call.knob(f"nms_9_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
                         f"nms_9_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1433,17 +1433,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"nms_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_11_map_{form_name}",
                     "map",
-                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),
                     buffers=("$workspace", "count"),
                 )
                 return

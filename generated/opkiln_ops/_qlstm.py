@@ -475,17 +475,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_2_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_2_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_2_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_2_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("h0", "$workspace"),
                 )
                 return
@@ -589,17 +589,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_3_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_3_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_3_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_3_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("c0", "$workspace"),
                 )
                 return
@@ -1435,17 +1435,17 @@ def plan(call: Call) -> None:
                     three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                     axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                     part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                    depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
-                    tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                    layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                    tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                    rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                     rank = call.knob(f"qlstm_8_map_{form_name}", "RANK", 1)
                     choice.launch(
                         f"qlstm_8_map_{form_name}",
                         "map",
-                        {"BUILD_qlstm_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                        {"BUILD_qlstm_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace"),
                         faults=("quantized_recurrent.op:122: hidden[b, p] is outside hidden",),
                         may_fault=not planning.covers(my_interior, extent),
@@ -1559,17 +1559,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_9_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_9_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_9_map": 1, "OPT_rescales_1": planning.option(h0.scale != y.scale or h0.zero_point != y.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_9_map": 1, "OPT_rescales_1": planning.option(h0.scale != y.scale or h0.zero_point != y.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "y"),
                 )
                 return
@@ -1669,17 +1669,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_10_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_10_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_10_map": 1, "OPT_rescales_1": planning.option(h0.scale != h.scale or h0.zero_point != h.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_10_map": 1, "OPT_rescales_1": planning.option(h0.scale != h.scale or h0.zero_point != h.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", h0.scale), ("i32", h0.zero_point), ("f32", h.scale), ("i32", h.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "h"),
                 )
                 return
@@ -1779,17 +1779,17 @@ def plan(call: Call) -> None:
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                depth = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), depth), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * depth), 1)
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"qlstm_11_map_{form_name}",
                     "map",
-                    {"BUILD_qlstm_11_map": 1, "OPT_rescales_1": planning.option(c0.scale != c.scale or c0.zero_point != c.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_qlstm_11_map": 1, "OPT_rescales_1": planning.option(c0.scale != c.scale or c0.zero_point != c.zero_point), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_3, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", c0.scale), ("i32", c0.zero_point), ("f32", c.scale), ("i32", c.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "c"),
                 )
                 return

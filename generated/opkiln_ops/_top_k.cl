@@ -55,12 +55,12 @@ ENTRY(top_k_1_map)(const Geometry geometry, __global const T_t *restrict x, __gl
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_1_map_at(g, x, keys, places, status, token, p, live, !ACROSS, 1);
     } else {
@@ -75,7 +75,7 @@ ENTRY(top_k_1_map)(const Geometry geometry, __global const T_t *restrict x, __gl
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 top_k_1_map_at(g, x, keys, places, status, token, p, live, true, whole / VEC);
@@ -119,12 +119,12 @@ ENTRY(top_k_1_map_masked)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_1_map_masked_at(g, x, keys, places, status, token, p, live, !ACROSS);
     } else {
@@ -139,7 +139,7 @@ ENTRY(top_k_1_map_masked)(const Geometry geometry, __global const T_t *restrict 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) top_k_1_map_masked_at(g, x, keys, places, status, token, p, live, true);
@@ -382,7 +382,7 @@ ENTRY(top_k_2_stencil)(const Geometry geometry, __global T_t *restrict keys, __g
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -530,7 +530,7 @@ ENTRY(top_k_2_stencil_masked)(const Geometry geometry, __global T_t *restrict ke
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
@@ -818,12 +818,12 @@ ENTRY(top_k_3_map)(const Geometry geometry, __global const T_t *restrict keys, _
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_3_map_at(g, keys, places, my_values, indices, status, token, p, live, !ACROSS, 1);
     } else {
@@ -838,7 +838,7 @@ ENTRY(top_k_3_map)(const Geometry geometry, __global const T_t *restrict keys, _
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 top_k_3_map_at(g, keys, places, my_values, indices, status, token, p, live, true, whole / VEC);
@@ -906,12 +906,12 @@ ENTRY(top_k_3_map_masked)(const Geometry geometry, __global const T_t *restrict 
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
-    p.at[3] *= DEPTH;
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
         const int live = VEC;
         top_k_3_map_masked_at(g, keys, places, my_values, indices, status, token, p, live, !ACROSS);
     } else {
@@ -926,7 +926,7 @@ ENTRY(top_k_3_map_masked)(const Geometry geometry, __global const T_t *restrict 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + DEPTH <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) top_k_3_map_masked_at(g, keys, places, my_values, indices, status, token, p, live, true);

@@ -96,17 +96,17 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7) if planning.is_steady(axes_3, window_extent, steady, 3) else 1
-                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), depth), *axes_3[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"upsample_zeros_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"upsample_zeros_map_{form_name}",
                     "map",
-                    {"BUILD_upsample_zeros_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_upsample_zeros_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (depth, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -135,17 +135,17 @@ def plan(call: Call) -> None:
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
                 part_7 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                depth = ((wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7) if planning.is_steady(axes_5, window_extent, steady, 3) else 1
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), depth), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * depth), 1)
+                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"upsample_zeros_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"upsample_zeros_map_masked_{form_name}",
                     "map",
-                    {"BUILD_upsample_zeros_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": depth if target.gpu else 1},
+                    {"BUILD_upsample_zeros_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_rescales_1": planning.option(call.types["T"] in ("qu8", "qi8", "qi16") and (x.scale != y.scale or x.zero_point != y.zero_point)), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (depth, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return

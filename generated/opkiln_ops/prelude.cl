@@ -348,7 +348,6 @@ INLINE bool ANY(truth_v m) {
 #define PREFETCH_PAST(address, bytes)
 #define END_STREAM()
 #endif
-#define PREFETCH(address) PREFETCH_PAST(address, 0)
 
 // ---- Arithmetic on the wide types ----
 
@@ -1046,7 +1045,7 @@ DEFINE_ODD(f64_v, f32_v)
 typedef struct { ix value, multiplier, shift; } Divisor;
 typedef struct {
     ix count, run, rows;
-    // In a split kernel: the parts, this launch's number, and where partial results go. A map has its DEPTH in `parts`.
+    // In a split kernel: the parts, this launch's number, and where partial results go. A map has its LAYER_COUNT in `parts`.
     ix parts, phase, partials_at;
     ix extent[AXES];
     Divisor tiles[AXES];
@@ -1132,14 +1131,14 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
     return inside;
 }
 
-// A map's tile has DEPTH points along axis 3. These loops move `p` through them, and through some vectors along axis 0.
-#define DEPTH (GPU ? LAYERS : g->nest.parts)
+// A map's tile has LAYER_COUNT points along axis 3. These loops move `p` through them, and through some vectors along axis 0.
+#define LAYER_COUNT (GPU ? LAYERS : g->nest.parts)
 #if GPU
 #define UNROLL_LAYERS UNROLL
 #else
 #define UNROLL_LAYERS
 #endif
-#define EACH_LAYER UNROLL_LAYERS for (ix layers_ = DEPTH; layers_ > 0; layers_--, p.at[3]++)
+#define EACH_LAYER UNROLL_LAYERS for (ix layers_ = LAYER_COUNT; layers_ > 0; layers_--, p.at[3]++)
 #define EACH_IN_RUN(first, count) for (ix left_ = (p.at[0] = (first), count); left_ > 0; left_--, p.at[0] += VEC)
 
 #define LANES_FROM(first) ((first) + CAST(ix_v, LANE))

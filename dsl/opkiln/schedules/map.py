@@ -4,26 +4,22 @@ A stencil is a map with small loops inside. Either tests bounds only outside the
 
 The lanes run along the output's innermost axis. But where a GPU cannot move them as aligned words, they run *across*
 it, along an outer axis: neighbouring work-items then touch neighbouring elements, and if the subscripts do not change
-along that axis, the lanes still share the work on them. Several vectors, in *layers* along such an
-axis, share that work too.
+along that axis, the lanes still share the work on them. So do several vectors in `layers`.
 """
 
 from __future__ import annotations
 
 from opkiln.ir import build
 from opkiln.ir.build import ONE
-from opkiln.ir.expressions import FALSE, TRUE, Fold, Reduce, walk
+from opkiln.ir.expressions import Fold, Reduce, walk
 from opkiln.kernel.lanes import Lanes, along_outer_axis
 from opkiln.lowering.static import is_slow
-from opkiln.schedules import caches, lookup, transpose
+from opkiln.schedules import caches, layers, lookup, transpose
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, RAGGED, Strides, ragged_knob
 
 # About how many elements a CPU work-item takes at most: enough to hide the cost of starting it.
-CPU_TILE = 16384
-# More planes at once than this would push each other out of the first cache.
-_MOST_DEPTH = 8
-_GPU_DEPTHS = (1, 2, 4)
+_CPU_TILE = 16384
 
 
 def schedule(stage: Stage) -> None:
@@ -59,55 +55,43 @@ def _attempt(stage: Stage, schedule: str, suffix: str, routine: Routine, steady:
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1), **RAGGED},
     }
     if is_layered:
-        knobs["gpu"]["LAYERS"] = _GPU_DEPTHS
+        knobs["gpu"] |= layers.LAYERS
     sharing = ", whose lanes share their subscripts" * bool(routine.lanes.steady)
     kernel = Kernel(stage.name(suffix), schedule, f"Vectors along one axis{sharing}.", routine, knobs)
     usual_axes = host("axes")
-    # A division or a function among the shared work makes sharing worth more.
-    shared = [node for node in walk(*stage.fast.lowered.roots) if steady and not steady.vary(node)]
-    host.bind(shares_much=TRUE if any(is_slow(node) and node.type.ever("float") for node in shared) else FALSE)
-    _choose_lanes(stage, kernel, strides)
+    _choose_lanes(stage, kernel, strides, _shares_much(stage, steady))
     legal = [*stage.assumptions(), strides.steady(), strides.step_knob(kernel.name, largest_step)]
     with stage.attempt(kernel, legal, []):
         host.let("group", "power_of_two(min(256, largest_group)) if gpu else 1")
-        host.let("tile", f"max(min(size(extent) // (4 * compute_units), {CPU_TILE}), 1024)")
+        host.let("tile", f"max(min(size(extent) // (4 * compute_units), {_CPU_TILE}), 1024)")
         host.let("run", "vec if gpu else ceildiv(min(axes[0], tile), vec) * vec")
         options = {"VEC": "vec", "STEP": "step", "ACROSS": "across", **ragged_knob(stage, kernel.name, "axes[0]")}
         whole_lines = build.apply("or", host("axes[0] >= 1024"), strides.aligned(strides.writes, "vec"))
         options |= caches.options(stage, kernel.name, caches.FAR, "size(extent)", whole_lines)
-        host.bind(depth=ONE, tiled=host("axes"))
+        host.bind(layers=ONE, tiled=host("axes"))
         if is_layered:
-            _choose_depth(stage, kernel, Strides(stage, steady) if steady else None)
-            options["LAYERS"] = "depth if gpu else 1"
-        host.let("rows", "1 if gpu else max(tile // (run * depth), 1)")
+            on_gpu = _gpu_layers(stage, schedule, steady)
+            options |= layers.choose(stage, kernel.name, on_gpu, Strides(stage, steady) if steady else None)
+        host.let("rows", "1 if gpu else max(tile // (run * layers), 1)")
         groups = "ceildiv(tile_count(tiled, run, rows), group)"
-        stage.launch(kernel, groups, "group", options, "tiles(tiled, run, rows, (depth, 0, 0))")
+        stage.launch(kernel, groups, "group", options, "tiles(tiled, run, rows, (layers, 0, 0))")
     host.bind(axes=usual_axes)
 
 
-def _choose_depth(stage: Stage, kernel: Kernel, steady: Strides | None) -> None:
-    """Names `depth`: how many points along axis 3, such as planes or images, share a vector's work on subscripts.
+def _shares_much(stage: Stage, steady: Lanes | None) -> bool:
+    """Whether a division or a function is among the work that steady lanes and layers share."""
+    shared = [node for node in walk(*stage.fast.lowered.roots) if steady and not steady.vary(node)]
+    return any(is_slow(node) and node.type.ever("float") for node in shared)
 
-    The outermost of fewer axes becomes axis 3. `tiled` has one point for each such group.
-    """
-    host = stage.host
-    if steady:
-        stage.knob(kernel.name, "LAYERS", f"4 if shares_much else {1 if kernel.schedule == 'stencil' else 2}")
-    else:
+
+def _gpu_layers(stage: Stage, schedule: str, steady: Lanes | None) -> str:
+    if not steady:
         # A broadcast read leaves a work-item few bytes to move.
-        stage.knob(kernel.name, "LAYERS", "2 if step == 0 else 1")
-    host.let("wanted", f"(layers if across == 0 else 1) if gpu else {_MOST_DEPTH if steady else 1}")
-    host.let("three", "axes if axes[2] > 1 or not gpu else lead_with(lead_with(axes, 2), 1)")
-    host.let("axes", "axes if wanted == 1 or axes[3] > 1 else lead_with(lead_with(lead_with(three, 3), 2), 2)")
-    deep = host("is_steady(axes, extent, steady, 3)", steady=steady.steady_forms()) if steady else TRUE
-    divisors = "".join(f"{n} if axes[3] % {n} == 0 else " for n in range(_MOST_DEPTH, 1, -1))
-    on_gpu = "wanted if axes[3] % wanted == 0 else 2 if axes[3] % 2 == 0 else 1"
-    depth = f"({on_gpu}) if gpu or wanted == 1 else {divisors}1"
-    host.let("depth", f"({depth}) if deep else 1", deep=deep)
-    host.let("tiled", "(slice(axes, 0, 3), axes[3] // depth, slice(axes, 4, 24))")
+        return "2 if step == 0 else 1"
+    return "4" if _shares_much(stage, steady) else "1" if schedule == "stencil" else "2"
 
 
-def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides) -> None:
+def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides, shares_much: bool) -> None:
     """Names `vec` and `across`, and puts the lanes' axis first in `axes`."""
     host, steady = stage.host, strides.steady_forms()
     host.let("widest", "16 // max(item, 1)", item=strides.widest_item())
@@ -133,7 +117,7 @@ def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides) -> None:
         # A costly function on short elements leaves little time for anything else, such as finding them.
         along = "16 if widest == 8 and costly and axes[0] % 16 == 0 else widest"
         host.bind(costly=stage.fast.is_costly)
-    across = "16 if shares_much and axes[lane_axis] >= 64 else 8 if axes[lane_axis] >= 8 else 4"
+    across = "16 if axes[lane_axis] >= 64 else " * shares_much + "8 if axes[lane_axis] >= 8 else 4"
     on_gpu = f"({across}) if across == 1 else ({along}) if in_words else 4 if axes[0] > 2 else 1"
     stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if axes[0] > 8 else 4")
     host.let("axes", "lead_with(axes, lane_axis) if across == 1 else axes")
