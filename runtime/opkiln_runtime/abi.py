@@ -48,6 +48,8 @@ class Parameter:
     required: bool = True
     choices: tuple[str, ...] = ()
     default: str | None = None
+    # Of "ints" whose length is fixed. A lone integer then stands for every element.
+    length: int | None = None
 
 
 class Layout(NamedTuple):

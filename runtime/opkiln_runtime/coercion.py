@@ -14,11 +14,11 @@ from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import Array, HostTensor
 
 
-def integers(value: object) -> tuple[int, ...]:
-    """A vector of 64-bit integers. As in NumPy, a lone integer is a vector of one."""
+def integers(value: object, length: int = 1) -> tuple[int, ...]:
+    """A vector of 64-bit integers. A lone integer stands for `length` of them."""
     if isinstance(value, np.ndarray) and value.ndim == 1:
         value = value.tolist()
-    items = value if isinstance(value, list | tuple | range) else [value]
+    items = value if isinstance(value, list | tuple | range) else [value] * length
     try:
         return tuple(int(fit(item, "i64")) for item in items)
     except ArgumentError:
@@ -28,7 +28,7 @@ def integers(value: object) -> tuple[int, ...]:
 def setting(parameter: Parameter, value: object) -> bool | int | tuple[int, ...] | str:
     """An argument whose meaning does not depend on the call's types."""
     if parameter.kind == "ints":
-        return integers(value)
+        return integers(value, parameter.length or 1)
     if parameter.kind == "int":
         return int(fit(value, "i64"))
     if parameter.kind == "bool":

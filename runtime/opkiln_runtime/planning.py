@@ -79,8 +79,14 @@ class _Call:
             self.refuse(f"{name} is {dtype}, so the call needs out_scale=")
         with about(f"{op}: out_scale"):
             scale = fit_scale(options.get("out_scale", scale))
-        with about(f"{op}: out_zero_point"):
-            zero_point = fit_zero_point(options.get("out_zero_point", zero_point), dtype)
+        try:
+            with about(f"{op}: out_zero_point"):
+                zero_point = fit_zero_point(options.get("out_zero_point", zero_point), dtype)
+        except ArgumentError:
+            if "out_zero_point" in options:
+                raise
+            problem = f"{name} would inherit the zero point {zero_point}, which {dtype} cannot hold"
+            raise ArgumentError(f"{op}: {problem}, so the call needs out_zero_point=") from None
         if given.dtype == dtype and (scale, zero_point) != (given.scale, given.zero_point):
             self.refuse(f"out is {layouts.spell(given)}, but the call asks for {scale:.6g} and {zero_point}")
         return scale, zero_point

@@ -17,6 +17,7 @@ def shape_of(signature, body="", **arguments):
 
 
 PINNED = "(x: f32[*A, N @ axis, *B], axis: int) -> (y: f32[*B, N, *A])"
+PERMUTED = "(x: f32[*S], order: perm[S]) -> (y: f32[*S[order]])"
 JOINED = "(a: f32[*A, N @ axis, *B], b: f32[*A, M, *B], axis: int) -> (y: f32[*A, N + M, *B])"
 
 
@@ -35,6 +36,9 @@ JOINED = "(a: f32[*A, N @ axis, *B], b: f32[*A, M, *B], axis: int) -> (y: f32[*A
         ("(k: int = N // 2, x: f32[N]) -> (y: f32[k])", {"k": None, "x": [7]}, (3,)),
         ("(x: f32[*S]) -> (y: f32[*S[1:], S[-1], *S[:-2]])", {"x": [2, 3, 4]}, (3, 4, 4, 2)),
         ("(a: f32[*A], b: f32[*B]) -> (y: f32[*broadcast(A, B)])", {"a": [2, 1], "b": [0]}, (2, 0)),
+        (PERMUTED, {"x": [2, 3, 4], "order": (-1, 0, -2)}, (4, 2, 3)),
+        (PERMUTED, {"x": [2, 3, 4], "order": (1, -3, 2)}, (3, 2, 4)),
+        ("(x: f32[M, N], order: perm[(M, N)] = (-1, 0)) -> (y: f32[*(M, N)[order]])", {"x": [2, 3]}, (3, 2)),
         ("(eps: f32 in 1e-12..) -> (y: f32[])", {"eps": float(np.float32(1e-12))}, ()),
         ("(level: u8 in 0..256) -> (y: f32[])", {"level": 255}, ()),
     ],
@@ -62,7 +66,10 @@ def test_shapes_are_inferred(signature, arguments, expected):
         ("(x: f32[N]) -> (y: f32[N - 2])", {"x": [1]}, "y would have shape (-1,)"),
         ("(x: f32[*S]) -> (y: f32[S[2]])", {"x": [1]}, "S[2] is outside S"),
         ("(size: int[2]) -> (y: f32[*size])", {"size": (1, 2, 3)}, "size is (1, 2, 3), but must have length 2"),
-        ("(x: f32[*S], order: perm[S]) -> (y: f32[])", {"x": [2, 2], "order": (1, 1)}, "order is (1, 1)"),
+        (PERMUTED, {"x": [2, 2], "order": (1, 1)}, "order is (1, 1), but must be a permutation"),
+        (PERMUTED, {"x": [2, 2], "order": (1, -1)}, "order is (1, -1)"),
+        (PERMUTED, {"x": [2, 2], "order": (0, -3)}, "order is (0, -3)"),
+        (PERMUTED, {"x": [2, 2], "order": (0, 3)}, "order is (0, 3)"),
         (
             "(x: f32[N], k: int in 1..N + 1) -> (y: f32[k])",
             {"x": [3], "k": 4},

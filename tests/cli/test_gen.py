@@ -136,3 +136,11 @@ def test_watch_follows_imports_and_outlives_a_faulty_save(command, monkeypatch):
     assert outcome.status == 130
     assert outcome.out.count("written") == 2
     assert "shared.op:" in outcome.err
+
+
+@pytest.mark.parametrize("argument", ["LOUD.OP", "."])
+def test_the_case_of_the_extension_does_not_matter(command, tmp_path, argument):
+    (tmp_path / "parts.OP").write_text("fn twice(v) = 2 * v\n")
+    (tmp_path / "LOUD.OP").write_text("import parts\nop loud(x: f32[N]) -> (y: f32[N]) { y = twice(x) }\n")
+    assert command("gen", argument, "-o", "out").status == 0
+    assert sorted(path.name for path in (tmp_path / "out/specs").iterdir()) == ["LOUD.op", "parts.op"]

@@ -1,7 +1,7 @@
 import pytest
 
 from opkiln.cli import COMMANDS, devices, main
-from opkiln_runtime import device
+from opkiln_runtime import DeviceError, device, discovery
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -48,3 +48,18 @@ def test_devices_fails_if_none_can_be_opened(command, monkeypatch):
     outcome = command("devices")
     assert outcome.status == 1
     assert "no such device" in outcome.err
+
+
+def test_devices_lists_the_gles_device(command, gles):
+    assert f"gles: {gles.name}" in command("devices").out
+
+
+def test_devices_says_why_there_is_no_gles_device(command, monkeypatch):
+    def refuse():
+        raise DeviceError("no EGL here")
+
+    monkeypatch.setattr(discovery, "_chosen", {})
+    monkeypatch.setattr(discovery, "_open_gles", refuse)
+    outcome = command("devices")
+    assert outcome.status == 0
+    assert "gles: none\n  no EGL here" in outcome.out

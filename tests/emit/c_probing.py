@@ -87,6 +87,7 @@ def python_answer(call):
     except ArgumentError as error:
         # C has no `out_scale` and no `dev.tensor` to speak of.
         message = str(error).replace("the call needs out_scale=", "it needs a scale")
+        message = message.replace("the call needs out_zero_point=", "it needs a scale and a zero point")
         return message.replace("out_scale is for", "a scale is for").partition("; dev.tensor")[0]
     launches = planned.launches if call.out else ()
     return "\t".join([str(planned.workspace_bytes), *map(_output, outputs.values()), *map(_launch, launches)])

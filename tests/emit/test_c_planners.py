@@ -92,6 +92,8 @@ def test_the_whole_library_compiles_and_plans_as_python_does(tmp_path):
     # Drawn calls are seldom long enough to be split.
     long = layouts.contiguous("f32", (2, 200_000))
     calls = [Call(probe.package.softmax, {"x": long}, target, {"y": long}) for target in (CPU, GPU)]
+    codes = layouts.contiguous("qu8", (2,), 0.5, 200)
+    calls += [Call(probe.package.cast, {"x": codes, "$dtype": name}) for name in ("qi8", "qi16")]
     for name in probe.names:
         rng = Random(name)
         for inferred, placed in valid_calls(getattr(probe.package, name), rng, 12):

@@ -32,7 +32,8 @@ def test_copy_and_reshape(run, draw, type_):
 @matrix(type_=TYPES, kernels=["bf16", "u8"])
 def test_permute(run, draw, type_):
     x = any_bits(draw, type_, draw.shape(1, 5))
-    order = tuple(draw.random.permutation(stored(x).ndim).tolist())
+    order = draw.random.permutation(stored(x).ndim)
+    order = tuple((order - len(order) * draw.random.integers(2, size=len(order))).tolist())
     assert_same_bits(run("permute", x, order), stored(x).transpose(order))
 
 

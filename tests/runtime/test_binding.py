@@ -109,3 +109,18 @@ def test_dtype_is_not_spent_on_an_absent_tensors_type():
     x = np.ones((2, 2), np.float16)
     with pytest.raises(ArgumentError, match="dtype is f32, but the arguments make the result f16"):
         ops.dense.plan(x, x, dtype="f32")
+
+
+def test_a_lone_integer_stands_for_every_element_of_a_vector_of_fixed_length():
+    x = ramp(1, 6, 8)
+    assert ops.max_pool2d.plan(x, 3, stride=np.int64(2), pad=1).outputs[0].shape == (1, 3, 4)
+    assert ops.max_pool2d.reference(x, 2).tolist() == x[:, 1::2, 1::2].tolist()
+    with pytest.raises(ArgumentError, match=r"kernel is \(2,\), but must have length 2"):
+        ops.max_pool2d.plan(x, (2,))
+
+
+def test_a_zero_point_that_the_output_cannot_inherit_is_named_as_such():
+    codes = HostTensor(np.array([4], np.uint8), "qu8", 0.5, 200)
+    with pytest.raises(ArgumentError, match="y would inherit the zero point 200, which qi8 cannot hold.*out_zero_point="):
+        ops.cast.plan(codes, dtype="qi8")
+    assert ops.cast.plan(codes, dtype="qi8", out_zero_point=72).outputs[0].zero_point == 72

@@ -93,7 +93,8 @@ def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Facts) 
                 message = f"{event.tensor.name} {'may be' if own else 'is'} read here before it is written"
                 yield Fault(Code.READ_TOO_EARLY, message, hint, event.span)
                 regions.append(_Region(event.tensor, box, ()))
-        regions += _written([event], facts)
+        for region in _written([event], facts):
+            _add(regions, region)
 
 
 def _written(events: Sequence[Event], facts: Facts) -> list[_Region]:
@@ -109,11 +110,15 @@ def _written(events: Sequence[Event], facts: Facts) -> list[_Region]:
 
 def _add(regions: list[_Region], new: _Region) -> None:
     """Adds a region, and joins it with the same one from the other arm of an `if`."""
-    regions.append(new)
-    if new.conditions:
+    while new.conditions:
         *shared, (last, holds) = new.conditions
-        if replace(new, conditions=(*shared, (last, not holds))) in regions:
-            _add(regions, replace(new, conditions=tuple(shared)))
+        if (other := replace(new, conditions=(*shared, (last, not holds)))) not in regions:
+            break
+        regions.remove(other)
+        new = replace(new, conditions=tuple(shared))
+    # One that holds whatever the conditions leaves nothing to add, however many `if`s write the same box again.
+    if new not in regions and replace(new, conditions=()) not in regions:
+        regions.append(new)
 
 
 def _conditions(path: Sequence[Expr]) -> Conditions:

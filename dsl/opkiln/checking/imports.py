@@ -12,6 +12,7 @@ from opkiln.checking.faults import MAX_IMPORT_DEPTH, Code, did_you_mean
 from opkiln.checking.values import POISON, Definition, Namespace, Poison
 from opkiln.diagnostics import Diagnostic, SpecError
 from opkiln.syntax import parse, read_source, tree
+from opkiln.syntax.reading import spec_named, specs_in
 
 # In `Module.sources`, this goes before the names of the standard library's files, since a user's may have the same.
 _LIBRARY = "opkiln."
@@ -96,8 +97,8 @@ class Importer:
         if self.sources is not None:
             keys = [name, _LIBRARY + name] if nearby else [_LIBRARY + name]
             return next(((key, f"{key.replace('.', '/')}.op") for key in keys if key in self.sources), None)
-        if nearby and self.folder is not None and (self.folder / f"{name}.op").is_file():
-            return name, str(self.folder / f"{name}.op")
+        if nearby and self.folder is not None and (beside := spec_named(name, self.folder)):
+            return name, str(beside)
         path = _standard_library() / f"{name}.op"
         itself = (
             self.folder is not None
@@ -110,4 +111,4 @@ class Importer:
     def _available(self) -> set[str]:
         if self.sources is not None:
             return {key.removeprefix(_LIBRARY) for key in self.sources}
-        return {path.stem for folder in (self.folder, _standard_library()) if folder for path in folder.glob("*.op")}
+        return {path.stem for folder in (self.folder, _standard_library()) if folder for path in specs_in(folder)}

@@ -19,7 +19,7 @@ from opkiln.checking.values import POISON, Binding, Loose, Number, Value, View, 
 from opkiln.diagnostics import Span
 from opkiln.ir import build
 from opkiln.ir.build import apply
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Symbol, Tensor, string
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Symbol, Tensor, integer, string
 from opkiln.ir.program import Axes, Default, Parameter, Range, TensorParameter, ValueParameter
 from opkiln.ir.types import F64, INT, STRING, TRUTH, Scalar, Type, derive
 from opkiln.syntax import tree
@@ -191,16 +191,26 @@ class Signature:
             # The symbol's own length is a constant, which is what this step makes true.
             actual = Apply(INT, "rank", (value,)) if self.arguments is None else build.rank(value)
             cx.require(apply("eq", actual, length), f"{name} is ", value, ", but must have length ", length)
-        if kind.kind == "perm":
-            message = ", but must hold each number from 0 to ", build.sub(build.rank(value), build.ONE), " once"
-            if not cx.facts.is_permutation(value):
-                cx.require(apply("is_permutation", value), f"{name} is ", value, *message, ", as a permutation does")
+        if kind.kind == "perm" and not cx.facts.is_permutation(value):
+            value = self._permutation(name, value)
         if parameter.range:
             check = partial(self._check_range, name, value, kind, parameter.range)
             self._range_checks.append((parameter.range.span, check))
         if kind.kind != "float":
             return value
         return Loose.of(float(value.value)) if isinstance(value, Const) else Loose(partial(build.convert, value))
+
+    def _permutation(self, name: str, given: Expr) -> Expr:
+        """The order of axes, with negative ones counted from the end."""
+        cx, count = self.cx, build.rank(given)
+        order = given
+        if not cx.facts.natural(given):
+            low, high, length = (apply("splat", each, count) for each in (integer(-1), build.ZERO, count))
+            wraps = apply("max", apply("min", given, high), low)
+            order = cx.define(f"{name}_axes", apply("sub", given, apply("mul", wraps, length)))
+        message = f"{name} is ", given, ", but must be a permutation: it must name each of ", count, " axes once"
+        cx.require(apply("is_permutation", order), *message)
+        return order
 
     def _length(self, node: tree.Type, kind: Annotation) -> Expr | None:
         axis = node.axes[0] if node.axes else None

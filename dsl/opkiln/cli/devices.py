@@ -1,8 +1,8 @@
-"""`opkiln devices`: lists the OpenCL devices, best first, and probes each."""
+"""`opkiln devices`: lists the OpenCL devices, best first, and probes each; then the OpenGL ES device."""
 
 import argparse
 
-from opkiln_runtime import device
+from opkiln_runtime import DeviceError, device
 from opkiln_runtime.discovery import survey
 
 
@@ -14,6 +14,15 @@ def run(arguments: argparse.Namespace) -> int:
     for finding in survey():
         state = "works" if finding.problem is None else f"does not work: {finding.problem}"
         print(f"{finding.kind}: {finding.name}\n  {finding.platform}, driver {finding.driver}\n  {state}")
+    print(_gles())
     # If none works, this raises the error that says what to install.
     print(f"default: {device().name}")
     return 0
+
+
+def _gles() -> str:
+    try:
+        found = device("gles")
+    except DeviceError as error:
+        return f"gles: none\n  {error}"
+    return f'gles: {found.name}\n  OpenGL ES on a {found.kind}, chosen by the name "gles"\n  opens'

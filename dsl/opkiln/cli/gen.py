@@ -16,6 +16,7 @@ from opkiln.cli.failures import CommandError, UsageError, describe
 from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths
 from opkiln.diagnostics import SpecError
 from opkiln.emit import Generator, Part
+from opkiln.syntax.reading import specs_in
 from opkiln_runtime import Error
 
 _POLL_SECONDS = 0.2
@@ -130,7 +131,7 @@ def _watch(arguments: argparse.Namespace) -> NoReturn:
 
 def _snapshot(folders: set[Path], templates: Path | None) -> dict[Path, tuple[int, int]]:
     """The time and size of every input. Specs import their neighbours, so those count too."""
-    paths = [path for folder in folders for path in folder.glob("*.op")]
+    paths = [path for folder in folders for path in specs_in(folder)]
     if templates:
         paths += templates.rglob("*")
     state = {}

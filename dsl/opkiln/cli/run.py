@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"{path.parent}: no such folder")
     op = find_op(arguments.spec, arguments.op)
     names = op.definition.outputs
-    if path and path.suffix == ".npy" and len(names) > 1:
+    if path and path.suffix.lower() == ".npy" and len(names) > 1:
         raise UsageError(f"{arguments.op} has {len(names)} outputs, so they need a .npz file")
     call = {name: _with_data(name, value) for name, value in values.read(op, texts).items()}
     outputs = op.plan(**call).outputs
@@ -73,8 +73,10 @@ def _save(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def _write(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    if path.suffix == ".npy":
-        np.save(path, next(iter(arrays.values())), allow_pickle=False)
+    if path.suffix.lower() == ".npy":
+        # Given the path, `np.save` would add its own suffix to `.NPY`.
+        with path.open("wb") as file:
+            np.save(file, next(iter(arrays.values())), allow_pickle=False)
         return
     # `np.savez` would take an output named `file` for its own argument.
     with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:

@@ -9,6 +9,7 @@ from pathlib import Path
 from opkiln.cli.failures import CommandError
 from opkiln.diagnostics import Diagnostic, SpecError
 from opkiln.ir.program import Module
+from opkiln.syntax.reading import is_spec, specs_in
 from opkiln_runtime import Op
 
 SPECS_HELP = "a .op file, a folder of them, or a family of the standard library"
@@ -64,10 +65,10 @@ def suggestion(name: str, known: Sequence[str]) -> str:
 
 def _paths_of(name: str) -> list[Path]:
     path = Path(name)
-    families = {family.stem: family for family in _specs_in(Path(str(files("opkiln.specs"))))}
-    if path.is_dir() and (inside := _specs_in(path)):
+    families = {family.stem: family for family in specs_in(Path(str(files("opkiln.specs"))))}
+    if path.is_dir() and (inside := specs_in(path)):
         return inside
-    if path.is_file() and path.suffix == ".op":
+    if is_spec(path):
         return [path]
     if name in families:
         return [families[name]]
@@ -78,8 +79,3 @@ def _paths_of(name: str) -> list[Path]:
     if path.suffix or len(path.parts) > 1:
         raise CommandError(f"{name}: no such file or folder")
     raise CommandError(f"{name}: no such file, folder or library family{suggestion(name, list(families))}")
-
-
-def _specs_in(folder: Path) -> list[Path]:
-    # Editors leave hidden files such as `.#softmax.op` beside the one that is open.
-    return sorted(path for path in folder.glob("*.op") if path.is_file() and not path.name.startswith("."))

@@ -91,7 +91,7 @@ class Planner:
                 self._enqueue(statement)
 
     def _attempt(self, attempt: host.Attempt, declared: set[str]) -> None:
-        guards = () if attempt.kernel.endswith("_general") else (*attempt.legal, *attempt.profitable)
+        guards = () if attempt.general else (*attempt.legal, *attempt.profitable)
         condition = build.all_of([guard.condition for guard in guards])
         if condition is TRUE:
             opening = f"/* {attempt.kernel} */"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+from collections.abc import Collection
 import math
 from collections.abc import Iterable
 
@@ -48,7 +49,8 @@ Text = tuple[str, int]
 
 
 class Printer:
-    def __init__(self) -> None:
+    def __init__(self, kernels_with_forms: Collection[str] = ()) -> None:
+        self._kernels_with_forms = kernels_with_forms
         self._names: dict[object, str] = {}
         self._taken = set(_RESERVED.split())
 
@@ -82,7 +84,7 @@ class Printer:
         return f"{python_literal(table)}.get({key}, {python_literal(str(usual))})"
 
     def kernel(self, name: str) -> str:
-        return python_literal(name) if name.endswith("_general") else f'f"{name}_{{form_name}}"'
+        return f'f"{name}_{{form_name}}"' if name in self._kernels_with_forms else python_literal(name)
 
     def _operand(self, node: Expr, binds: int) -> str:
         text, precedence = self._text(node)
@@ -233,7 +235,8 @@ class Printer:
     def _on_each(self, node: Apply) -> Text:
         if node.operation in ("add", "sub", "mul", "neg"):
             return self._call(f"planning.{node.operation}", *node.operands)
-        scalars = tuple(Symbol(each.type, f"each {letter}") for each, letter in zip(node.operands, "abc", strict=False))
+        # The lambda uses no other name, so it does no harm if these hide a spec's.
+        scalars = tuple(Symbol(each.type, letter) for each, letter in zip(node.operands, "abc", strict=False))
         function = f"lambda {', '.join(map(self, scalars))}: {self(Apply(node.type, node.operation, scalars))}"
         return self._call("planning.each", function, *node.operands)
 

@@ -19,8 +19,7 @@ from opkiln.ir.types import INT, STORABLE, Scalar
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.planner import Scheduled
 from opkiln_runtime.abi import FORMAT
-
-_RUN_OPTIONS = ("out", "workspace", "window", "device", "dtype", "out_scale", "out_zero_point")
+from opkiln_runtime.binding import OPTIONS
 
 
 def planning_module(templates: Environment) -> str:
@@ -35,12 +34,12 @@ def planning_module(templates: Environment) -> str:
 
 def op_module(templates: Environment, scheduled: Scheduled, module: str, class_name: str, spec: str) -> str:
     op = scheduled.op
-    planner = _PlannerText(op).lines(scheduled.planner)
+    planner = _PlannerText(scheduled).lines()
     arguments = _typed_arguments(op)
     names = {each.name for each in op.parameters}
     # A parameter that is named like a run option hides it, so the options cannot be spelled out then.
     options = (
-        "options" + "_" * ("options" in names) + (": Any" if names & set(_RUN_OPTIONS) else ": Unpack[RunOptions]")
+        "options" + "_" * ("options" in names) + (": Any" if names & set(OPTIONS) else ": Unpack[RunOptions]")
     )
     text = " ".join(arguments)
     typing_names = [
@@ -101,7 +100,16 @@ def _parameter(parameter: Parameter) -> str:
         text += ["required=False", f"default={python_literal(shown)}"]
     if not isinstance(parameter, TensorParameter) and parameter.choices:
         text.append(f"choices={python_literal(parameter.choices)}")
+    if length := _fixed_length(parameter):
+        text.append(f"length={length}")
     return f"Parameter({', '.join(text)})"
+
+
+def _fixed_length(parameter: Parameter) -> int | None:
+    """The n of `int[n]`, if it is a literal."""
+    if isinstance(parameter, TensorParameter) or parameter.kind != "ints":
+        return None
+    return int(parameter.length.value) if isinstance(parameter.length, Const) else None
 
 
 def _typed_arguments(op: Op) -> list[str]:
@@ -125,19 +133,20 @@ def _annotation(parameter: Parameter) -> str:
         return f"Literal[{', '.join(map(python_literal, parameter.choices))}]"
     if parameter.kind == "scalar":
         return "int" if parameter.type.always("integer") else "float"
-    return {"ints": "Sequence[int]", "perm": "Sequence[int]"}.get(parameter.kind, parameter.kind)
+    return {"ints": "int | Sequence[int]", "perm": "Sequence[int]"}.get(parameter.kind, parameter.kind)
 
 
 class _PlannerText:
-    def __init__(self, op: Op) -> None:
-        self._op, self._text = op, Printer()
+    def __init__(self, scheduled: Scheduled) -> None:
+        self._scheduled = scheduled
+        self._text = Printer({kernel.name for stage in scheduled.stages for kernel in stage.kernels if kernel.forms})
 
-    def lines(self, planner: tuple[host.Statement, ...]) -> list[str]:
+    def lines(self) -> list[str]:
         lines = []
-        for each in self._op.parameters:
+        for each in self._scheduled.op.parameters:
             absent = " or planning.ABSENT" * (isinstance(each, TensorParameter) and each.tensor.optional)
             lines.append(f"{self._text.name(each.name)} = call.arguments[{python_literal(each.name)}]{absent}")
-        return lines + self._lines(planner)
+        return lines + self._lines(self._scheduled.planner)
 
     def _lines(self, body: tuple[host.Statement, ...]) -> list[str]:
         return [line for statement in body for line in self._statement(statement)]
@@ -201,7 +210,7 @@ class _PlannerText:
             return [*self._block(f"{name}=(", lines), "),"] if lines else [f"{name}=(),"] * (name == "legal")
 
         body = self._lines(attempt.body)
-        if attempt.kernel.endswith("_general"):
+        if attempt.general:
             return body
         test = [
             f"{self._text.kernel(attempt.kernel)},",

@@ -65,9 +65,13 @@ class Stage:
 
 @dataclass(frozen=True)
 class Attempt:
-    """Runs `body` and ends the stage, if a kernel is `legal` and either `profitable` or steered to."""
+    """Runs `body` and ends the stage, if a kernel is `legal` and either `profitable` or steered to.
+
+    The `general` kernel is the last resort, so it is taken whatever its guards and the steering say.
+    """
 
     kernel: str
+    general: bool
     legal: tuple[Guard, ...]
     profitable: tuple[Guard, ...]
     body: tuple[Statement, ...]

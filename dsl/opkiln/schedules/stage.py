@@ -302,9 +302,10 @@ class Stage:
     @contextmanager
     def attempt(self, kernel: Kernel, legal: list[Guard], profitable: list[Guard]) -> Iterator[None]:
         """Adds a kernel. Inside, launch it."""
+        general = kernel.schedule == "general"
         if "INDEX" in self.abilities.pinned:
             self.host.bind(index=integer(self.abilities.pinned["INDEX"]))
-            if kernel.schedule != "general":
+            if not general:
                 legal = [*legal, self.host.guard("index == 64 or narrow", "its indices may need 64 bits")]
         else:
             self.host.let("index", "index if narrow else 64", index=Knob(INT, kernel.name, "INDEX", integer(32)))
@@ -315,7 +316,7 @@ class Stage:
         knobs = self.abilities.narrowed({form: {**each, **_PROVED[form]} for form, each in kernel.knobs.items()})
         guard = f"unless {reasons}" if reasons else kernel.guard
         self.kernels.append(Kernel(kernel.name, kernel.schedule, kernel.purpose, kernel.routine, knobs, guard))
-        with self.host.scope(partial(Attempt, kernel.name, tuple(legal), tuple(profitable))):
+        with self.host.scope(partial(Attempt, kernel.name, general, tuple(legal), tuple(profitable))):
             yield
 
     def launch(

@@ -21,6 +21,19 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SAVE_AS_UTF8 = "a spec is plain text: save it as UTF-8"
 
 
+def is_spec(path: Path) -> bool:
+    return path.suffix.lower() == ".op" and path.is_file()
+
+
+def specs_in(folder: Path) -> list[Path]:
+    # Editors leave hidden files such as `.#softmax.op` beside the one that is open.
+    return sorted(path for path in folder.glob("*.[oO][pP]") if path.is_file() and not path.name.startswith("."))
+
+
+def spec_named(name: str, folder: Path) -> Path | None:
+    return next(filter(is_spec, (folder / (name + suffix) for suffix in (".op", ".OP", ".Op", ".oP"))), None)
+
+
 def read_source(path: Path) -> str:
     """A spec file's text. Raises `SpecError` if it cannot be read, is too large, or is not text."""
     return decode(read_bytes(path), str(path))
