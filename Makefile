@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install -q --disable-pip-version-check
+PIP := $(BIN)/python -m pip install -q --disable-pip-version-check $(INSTALL_FLAGS)
 SPECS := dsl/ops examples
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # The release that the published figures compare with.

@@ -1,5 +1,6 @@
 """Settings for every test."""
 
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ import opkiln
 
 # Spinning threads make each small torch op take milliseconds when workers share the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # An example may have to wait for a driver build, so none has a deadline.
 settings.register_profile(
@@ -23,6 +25,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail each test that would be skipped")
+
+
+def pytest_collection_finish():
+    """By now torch, onnx and every test are loaded: a million objects that no collection need visit again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def fail_if_skipped(report, config):

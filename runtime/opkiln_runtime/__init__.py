@@ -1,6 +1,5 @@
 """Runs the ops that opkiln generates: devices, tensors, plans, windows, workspaces and the program cache."""
 
-from opkiln_runtime import package
 from opkiln_runtime.devices import Device
 from opkiln_runtime.discovery import device
 from opkiln_runtime.errors import ArgumentError, DeviceError, Error
@@ -19,5 +18,4 @@ __all__ = [
     "Tensor",
     "Workspace",
     "device",
-    "package",
 ]

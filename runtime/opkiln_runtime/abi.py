@@ -1,7 +1,7 @@
 """What generated packages build on: format 1.
 
-Users store generated packages, so everything here keeps its meaning in later releases. Nothing
-else in the runtime is imported by generated code, except `Op` and `RunOptions`.
+Users store generated packages, so everything here keeps its meaning in later releases. Beside
+this module, generated code uses only `Op`, `Plan`, `RunOptions` and `package.exports`.
 
 A package is a folder:
 
@@ -12,6 +12,7 @@ A package is a folder:
     <module>.py        one per op: its `Definition`, and an `Op` subclass with typed signatures
     <module>.cl        one per op: its kernels
     specs/<name>.op    the specs that it came from, with all they import
+    written.json       the files that `opkiln gen` wrote, and so may replace
 
 A kernel takes its geometry (one struct, by value), then its buffers, then, if its launch lists
 `faults`, a `__global uint *` status word and a `uint` token. On fault number n it writes token + n

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
-from opkiln_runtime import binding, layouts, package, results
+from opkiln_runtime import binding, hooks, layouts, package, results
 from opkiln_runtime.abi import Definition, Layout
 from opkiln_runtime.binding import Bound
 from opkiln_runtime.devices import Device
 from opkiln_runtime.errors import ArgumentError, Error
-from opkiln_runtime.host import Array, HostTensor, addressable, packed
+from opkiln_runtime.host import HostTensor, addressable, packed
 from opkiln_runtime.plan import Plan
 from opkiln_runtime.planner import Planner
 from opkiln_runtime.shortcuts import Caller
@@ -33,7 +33,7 @@ class RunOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ReferenceCall:
-    """A valid call, for the compiler package to evaluate from the spec."""
+    """A valid call, for the compiler package to evaluate from the spec. It answers with an array for each output."""
 
     name: str
     # The stem of the file in `specs/` that defines the op.
@@ -44,23 +44,6 @@ class ReferenceCall:
     # As a planner gets them, but with a `HostTensor` for each tensor.
     arguments: Mapping[str, Any]
     outputs: Mapping[str, Layout]
-
-
-# Gives one array for each output. The runtime never imports the compiler, which sets this instead.
-reference_hook: Callable[[ReferenceCall], Sequence[Array]] | None = None
-
-
-def _find_reference(op: str) -> Callable[[ReferenceCall], Sequence[Array]]:
-    if reference_hook is not None:
-        return reference_hook
-    from importlib.metadata import entry_points  # Slow to import, and rarely needed.
-
-    for entry in entry_points(group="opkiln_runtime.reference"):
-        try:
-            return entry.load()  # type: ignore[no-any-return]
-        except ImportError:
-            continue
-    raise Error(f"{op}.reference evaluates the spec, which needs the compiler: pip install opkiln")
 
 
 class Op(Caller):
@@ -98,7 +81,9 @@ class Op(Caller):
         outputs = {name: layouts.contiguous(each.dtype, each.shape, *each[4:]) for name, each in inferred.items()}
         arguments = {**bound.arguments, **{name: _on_host(each) for name, each in bound.tensors.items()}}
         call = ReferenceCall(definition.name, definition.spec, self.files, bound.types, arguments, outputs)
-        return results.pack(definition.outputs, _find_reference(definition.name)(call))
+        if not (answer := hooks.find("reference")):
+            raise Error(f"{definition.name}.reference evaluates the spec, which needs the compiler: pip install opkiln")
+        return results.pack(definition.outputs, answer(call))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Bound, Device | None]:
         return binding.bind(self.definition, args, kwargs), None

@@ -1,7 +1,6 @@
 """Runs an op on a device whose kernel language its package was not generated for.
 
-A package holds its specs, so the compiler can make the op again in any language. The runtime never imports the
-compiler: it asks through an entry point.
+A package holds its specs, so the compiler can make the op again in any language.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from opkiln_runtime import package
+from opkiln_runtime import hooks, package
 
 if TYPE_CHECKING:
     from opkiln_runtime.devices import Device
@@ -30,16 +29,10 @@ def language_of(files: Callable[[str], str]) -> str:
 @lru_cache(maxsize=256)
 def translated(files: Callable[[str], str], spec: str, name: str, language: str) -> Op | None:
     """An op of this package, generated for another language; or None if no compiler is installed."""
-    from importlib.metadata import entry_points  # Slow to import, and rarely needed.
-
-    for entry in entry_points(group="opkiln_runtime.translation"):
-        try:
-            translate = entry.load()
-        except ImportError:
-            continue
-        op: Op = getattr(package.from_files(translate(files, spec, name, language)), name)
-        return op
-    return None
+    if not (translate := hooks.find("translation")):
+        return None
+    op: Op = getattr(package.from_files(translate(files, spec, name, language)), name)
+    return op
 
 
 def for_device(op: Op, device: Device) -> Op:

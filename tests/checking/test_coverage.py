@@ -80,3 +80,13 @@ def test_the_host_refuses_a_store_outside_its_tensor(store):
     assert result(text, x=f32([0, 0, 0]), at=2)[2] == 1
     with pytest.raises(ArgumentError, match="would be outside y"):
         result(text, x=f32([0, 0, 0]), at=3)
+
+
+def else_ifs(count, last):
+    arms = " else ".join(f"if k == {n} {{ y = x + {n} }}" for n in range(count))
+    return f"op f(x: f32[N], k: int) -> (y: f32[N]) {{\n{arms}{last}\n}}"
+
+
+def test_a_long_chain_of_else_ifs_writes_everything_only_with_its_last_else():
+    assert result(else_ifs(30, " else { y = x }"), x=f32([1]), k=29) == [30]
+    assert codes(else_ifs(30, "")) == ["E052"]

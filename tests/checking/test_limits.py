@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opkiln.checking import check_file, check_text
+from opkiln.checking import check_file, check_text, imports
 from opkiln.diagnostics import SpecError
+from opkiln.syntax import parse
 from tests.checking.specs import codes, f32, result
 from tests.checking.test_operators import assert_sound
 
@@ -42,6 +43,42 @@ TOO_LARGE = {
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_spec_past_a_limit_is_refused(name):
     assert codes(TOO_LARGE[name]) == ["E024"]
+
+
+def test_calls_that_are_too_deep_are_refused_whatever_their_order():
+    lines = chain("fn g0(v) = v", "fn g{this}(v) = g{last}(v)", 40).splitlines()
+    assert codes("\n".join(lines)) == codes("\n".join(reversed(lines))) == ["E024"]
+    assert check_text("\n".join(lines[:30]) + "\n" + MAP.format("g29(x)")).ops
+
+
+PADDING = "".join(MAP.replace("op f", f"op pad{n}").format("2 * x + exp(x)") for n in range(700))
+PAST_A_LIMIT = {
+    **{name: (text, "E024") for name, text in TOO_LARGE.items()},
+    "long name": (MAP.format("a" * 101), "E006"),
+    "brackets": (MAP.format("(" * 101 + "x" + ")" * 101), "E010"),
+    "operators": (MAP.format("x" + " + x" * 101), "E010"),
+    "tokens": (MAP.format("[" + "1," * 11_000 + "]"), "E002"),
+    "cycle": ("fn a(v) = b(v)\nfn b(v) = a(v)\n", "E023"),
+    "types": ("op f<A: any, B: any, C: any, D: any>(a: A[N]) -> (y: A[N]) { y = a }", "E024"),
+}
+
+
+@pytest.mark.parametrize("name", PAST_A_LIMIT)
+def test_a_limit_in_a_large_spec_is_found_before_the_rest_is_parsed(name, monkeypatch):
+    (text, code), parsed = PAST_A_LIMIT[name], []
+    monkeypatch.setattr(imports, "_parse", lambda text, path: parsed.append(text.count("op pad")) or parse(text, path))
+    with pytest.raises(SpecError) as refusal:
+        check_text(PADDING + text)
+    assert sum(parsed) < 10
+    (found,) = refusal.value.diagnostics
+    assert found.code == code
+    assert found.span.source.line_text(found.span.line) == text.splitlines()[found.span.line - 701]
+
+
+def test_a_large_spec_within_the_limits_is_checked_whole():
+    text = "".join(f"# {'word ' * 400}\n" + MAP.replace("op f", f"op f{n}").format("x") for n in range(20))
+    assert len(check_text(text).ops) == 20
+    assert codes(text.replace("= x", "= z")) == ["E020"] * 20
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 import json
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from opkiln.cli import gen
+from opkiln.checking import check_file
+from opkiln.cli import gen, parts
+from opkiln.emit import Generator, generate
 
 
 def spec(name, factor=2):
@@ -144,3 +147,59 @@ def test_the_case_of_the_extension_does_not_matter(command, tmp_path, argument):
     (tmp_path / "LOUD.OP").write_text("import parts\nop loud(x: f32[N]) -> (y: f32[N]) { y = twice(x) }\n")
     assert command("gen", argument, "-o", "out").status == 0
     assert sorted(path.name for path in (tmp_path / "out/specs").iterdir()) == ["LOUD.op", "parts.op"]
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """The names of the specs that were compiled, and not taken from the cache."""
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "cache"))
+    names, part = [], Generator.part
+    monkeypatch.setattr(Generator, "part", lambda self, module: names.append(module.name) or part(self, module))
+    return names
+
+
+def test_only_the_specs_that_an_edit_can_reach_are_compiled_again(command, compiled):
+    def again(*words):
+        compiled.clear()
+        assert command("gen", "a.op", "b.op", "-o", "out", *words).status == 0
+        return compiled
+
+    Path("deep.op").write_text("fn factor() = 1234\n")
+    Path("near.op").write_text("import deep\nimport norms\n")
+    Path("a.op").write_text("import near\n" + spec("first", "factor()"))
+    Path("b.op").write_text(spec("second"))
+    assert again() == ["a", "b"]
+    assert again("--check") == []
+    Path("deep.op").write_text("fn factor() = 98765\n")
+    assert again() == ["a"]
+    assert "98765" in Path("out/_first.cl").read_text()
+    # This hides the library's file of that name.
+    Path("norms.op").write_text("")
+    assert again() == ["a"]
+    assert again("--target", "gles") == ["a", "b"]
+
+
+def test_a_changed_template_of_the_compiler_leaves_no_spec_as_it_was(command, compiled, monkeypatch):
+    template = Path("templates/any.j2")
+    template.parent.mkdir()
+    homes = SimpleNamespace(files=lambda name: template.parent if name == "opkiln.templates" else files(name))
+    monkeypatch.setattr(parts, "resources", homes)
+    monkeypatch.setattr(parts, "_compiler_as_loaded", parts._compiler)
+    Path("a.op").write_text(spec("first"))
+    for text in ("old", "old", "new"):
+        template.write_text(text)
+        assert command("gen", "a.op", "-o", "out").status == 0
+    assert compiled == ["a", "a"]
+
+
+def test_specs_compiled_side_by_side_give_the_same_package_and_errors(command, monkeypatch):
+    monkeypatch.setattr(parts, "_BYTES_WORTH_SHARING", 0)
+    monkeypatch.setattr(parts.os, "cpu_count", lambda: 2)
+    Path("a.op").write_text(spec("first"))
+    Path("b.op").write_text(spec("second"))
+    assert command("gen", ".", "-o", "out").status == 0
+    expected = generate([check_file("a.op"), check_file("b.op")])
+    assert {name: Path("out", name).read_text() for name in expected} == expected
+    Path("a.op").write_text(spec("first", "unknown"))
+    Path("b.op").write_text(spec("second", "missing"))
+    assert command("gen", ".", "-o", "out").err.count("error[E020]") == 2

@@ -121,6 +121,8 @@ def test_a_lone_integer_stands_for_every_element_of_a_vector_of_fixed_length():
 
 def test_a_zero_point_that_the_output_cannot_inherit_is_named_as_such():
     codes = HostTensor(np.array([4], np.uint8), "qu8", 0.5, 200)
-    with pytest.raises(ArgumentError, match="y would inherit the zero point 200, which qi8 cannot hold.*out_zero_point="):
+    with pytest.raises(
+        ArgumentError, match="y would inherit the zero point 200, which qi8 cannot hold.*out_zero_point="
+    ):
         ops.cast.plan(codes, dtype="qi8")
     assert ops.cast.plan(codes, dtype="qi8", out_zero_point=72).outputs[0].zero_point == 72

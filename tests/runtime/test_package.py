@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opkiln
-import opkiln_runtime.op
 from opkiln_runtime import package
 from tests.runtime.specs import ramp, run_python
 
@@ -59,6 +58,7 @@ def test_the_reference_takes_the_same_calls(ops, dev, backend_calls):
         ops.add.reference(X, X, out=X)
 
 
-def test_a_hook_comes_before_the_entry_point(ops, monkeypatch):
-    monkeypatch.setattr(opkiln_runtime.op, "reference_hook", lambda call: [(call.name, call.types)])
-    assert ops.add.reference(X, X) == ("add", {"T": "f32"})
+def test_the_installed_packages_are_searched_for_the_compiler_only_once(ops, monkeypatch):
+    ops.add.reference(X, X)
+    monkeypatch.delattr("importlib.metadata.entry_points")
+    assert_array_equal(ops.add.reference(X, X), 2 * X)

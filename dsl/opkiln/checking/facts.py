@@ -59,7 +59,9 @@ class Facts:
     _numbers: dict[Expr, int] = field(default_factory=dict)
     _polynomials: dict[Expr, Polynomial] = field(default_factory=dict)
     _natural: set[Expr] = field(default_factory=set)
+    # The state of one search.
     _steps_left: int = 0
+    _by_term: dict[tuple[int, ...], list[Polynomial]] | None = None
 
     def assuming(self, conditions: Iterable[Expr]) -> Facts:
         facts = replace(
@@ -174,11 +176,11 @@ class Facts:
             return goal.get((), 0) >= 0
         # An index only has values where its extent is positive.
         indices = sorted((each for each in a.free | b.free if isinstance(each, Index)), key=lambda each: each.serial)
-        before = self.known, self._steps_left
+        before = self.known, self._steps_left, self._by_term
         self.known = [*(build.sub(each.extent, ONE) for each in indices if not each.vector), *self.known]
-        self._steps_left = _SEARCH_STEPS
+        self._steps_left, self._by_term = _SEARCH_STEPS, None
         proved = self._prove(goal, _SEARCH_DEPTH)
-        self.known, self._steps_left = before
+        self.known, self._steps_left, self._by_term = before
         return proved
 
     def below(self, a: Expr, b: Expr) -> bool:
@@ -301,9 +303,18 @@ class Facts:
             if least is not None and least >= 0:
                 for bounds in self._bounds(self._atoms[number], factor < 0, depth):
                     yield [_combine(rest, _multiply({others: factor}, self.polynomial(each))) for each in bounds]
-        for fact in map(self.polynomial, reversed(self.known)):
-            if term in fact and fact[term] * factor > 0 and factor % fact[term] == 0:
+        for fact in self._known_of(term):
+            if fact[term] * factor > 0 and factor % fact[term] == 0:
                 yield [_combine(goal, fact, -factor // fact[term])]
+
+    def _known_of(self, term: tuple[int, ...]) -> list[Polynomial]:
+        """What is known that has this term, the latest first."""
+        if self._by_term is None:
+            self._by_term = {}
+            for fact in map(self.polynomial, reversed(self.known)):
+                for each in fact:
+                    self._by_term.setdefault(each, []).append(fact)
+        return self._by_term.get(term, [])
 
     def _bounds(self, atom: Expr, upper: bool, depth: int) -> Iterator[tuple[Expr, ...]]:
         """Sets of expressions, of each of which at least one bounds the atom."""

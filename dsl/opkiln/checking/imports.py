@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -23,6 +24,23 @@ _parse = lru_cache(maxsize=128)(parse)
 
 def _standard_library() -> Path:
     return Path(str(resources.files("opkiln.specs")))
+
+
+def possible_sources(path: Path) -> dict[str, str]:
+    """The text of a spec and of every file that it may import, by path. It parses nothing, and so may list more."""
+    texts: dict[str, str] = {}
+    pending = [path]
+    while pending:
+        if str(file := pending.pop()) in texts:
+            continue
+        try:
+            text = texts[str(file)] = read_source(file)
+        except SpecError as error:
+            texts[str(file)] = str(error)
+            continue
+        for name in set(re.findall(r"(?=\bimport\s+(\w{1,100})\b)", text, re.ASCII)):
+            pending += filter(None, (spec_named(name, folder) for folder in (path.parent, _standard_library())))
+    return texts
 
 
 @dataclass

@@ -21,6 +21,7 @@ class Session:
     _ops: dict[Definition, tuple[Context, Op]] = field(default_factory=dict)
     _excused: list[Diagnostic] = field(default_factory=list)
     _active: list[Definition] = field(default_factory=list)
+    _depths: dict[Definition, int] = field(default_factory=dict)
 
     def evaluate(self, cx: Context, node: tree.Expr) -> Value:
         return expressions.evaluate(cx, node)
@@ -56,13 +57,18 @@ class Session:
                 None if isinstance(definition.node, tree.TypeDef) else "nothing can call itself; use a fold or a repeat"
             )
             raise Fault(Code.CYCLE, f"these definitions form a cycle: {' -> '.join(cycle)}", hint)
-        if not self._check(definition):
+        sound = self._check(definition)
+        if self._active:
+            # One that was checked before adds nothing to `_active`, however deep its own calls go.
+            caller = self._active[-1]
+            self._depths[caller] = max(self._depths.get(caller, 0), self._depths.get(definition, 0) + 1)
+            _limit_calls(self._depths[caller])
+        if not sound:
             raise Cascade
 
     def _check(self, definition: Definition) -> bool:
         if definition not in self._sound:
-            if len(self._active) > MAX_CALL_DEPTH:
-                raise Exhausted(f"calls are nested more than {MAX_CALL_DEPTH} deep")
+            _limit_calls(len(self._active))
             self.meanings[definition.node.name.span] = names.meaning(definition)
             cx = Context(self, definition.namespace, Frame(definition.name))
             self._active.append(definition)
@@ -88,6 +94,11 @@ class Session:
                         _check_fn_parameter(cx, parameter)
                     cx.bind(parameter.name, names.one_line(parameter.span), POISON)
                 calls.fn_body(cx, fn)
+
+
+def _limit_calls(depth: int) -> None:
+    if depth > MAX_CALL_DEPTH:
+        raise Exhausted(f"calls are nested more than {MAX_CALL_DEPTH} deep")
 
 
 def _check_fn_parameter(cx: Context, parameter: tree.Parameter) -> None:

@@ -1,11 +1,8 @@
 """`opkiln gen`: writes a package of kernels and wrappers."""
 
 import argparse
-import multiprocessing
-import os
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from importlib import resources
 from pathlib import Path
 from time import sleep
@@ -13,15 +10,13 @@ from typing import NoReturn
 
 from opkiln import writing
 from opkiln.cli.failures import CommandError, UsageError, describe
-from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths
-from opkiln.diagnostics import SpecError
-from opkiln.emit import Generator, Part
+from opkiln.cli.parts import parts_of
+from opkiln.cli.sources import SPECS_HELP, spec_paths
+from opkiln.emit import Generator
 from opkiln.syntax.reading import specs_in
 from opkiln_runtime import Error
 
 _POLL_SECONDS = 0.2
-# A worker takes about a second to start, in which one could compile this much.
-_BYTES_WORTH_SHARING = 16_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -69,30 +64,12 @@ def _place_in(templates: Path, error: Exception) -> str | None:
 def _changes(arguments: argparse.Namespace) -> writing.Changes:
     generator = Generator(arguments.target, tuple(sorted(set(arguments.host) - {"python"})), arguments.templates)
     try:
-        files = generator.assemble(_parts(generator, spec_paths(arguments.specs)))
+        files = generator.assemble(parts_of(generator, spec_paths(arguments.specs)))
     except Exception as error:
         if arguments.templates and (place := _place_in(arguments.templates, error)):
             raise CommandError(f"{place}: {error}") from error
         raise
     return writing.compare(arguments.output, files)
-
-
-def _parts(generator: Generator, paths: list[Path]) -> list[Part]:
-    """Many specs are shared among the cores, unless the work needs this process's objects or tracebacks."""
-    sizes = {path: path.stat().st_size for path in paths}
-    cores = min(os.cpu_count() or 1, len(paths))
-    if cores < 2 or sum(sizes.values()) < _BYTES_WORTH_SHARING or generator.hosts or generator.templates:
-        return [generator.part(module) for module in check_all(paths)]
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
-        jobs = {path: pool.submit(_part, generator, path) for path in sorted(paths, key=lambda path: -sizes[path])}
-    errors = [error for path in paths if isinstance(error := jobs[path].exception(), SpecError)]
-    if errors:
-        raise SpecError([each for error in errors for each in error.diagnostics])
-    return [jobs[path].result() for path in paths]
-
-
-def _part(generator: Generator, path: Path) -> Part:
-    return generator.part(*check_all([path]))
 
 
 def _write(arguments: argparse.Namespace) -> None:

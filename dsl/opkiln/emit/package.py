@@ -34,7 +34,8 @@ class Part:
 
     spec: str
     files: dict[str, str]
-    ops: dict[_Entry, dict[str, object]]
+    # What the manifest says of each op, by name.
+    ops: dict[str, dict[str, object]]
     # Each op with its kernels' text, if a C host is wanted.
     for_c: list[tuple[Scheduled, str]]
 
@@ -68,7 +69,7 @@ class Generator:
             part.files[f"{entry.module}.py"] = python_module.op_module(
                 jinja, scheduled, entry.module, entry.class_name, module.name
             )
-            part.ops[entry] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
+            part.ops[op.name] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
             if self.hosts:
                 part.for_c.append((scheduled, source))
         return part
@@ -78,19 +79,18 @@ class Generator:
         prelude = kernels.prelude(jinja, dialect)
         files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_module.planning_module(jinja)}
         parts = sorted(parts, key=lambda part: part.spec)
-        ops: dict[_Entry, dict[str, object]] = {}
+        ops: dict[str, dict[str, object]] = {}
         for part in parts:
-            if twice := next((entry for entry in part.ops if entry in ops), None):
-                raise Error(f"op {twice.name} is defined in both {ops[twice]['spec']}.op and {part.spec}.op")
+            if twice := next((name for name in part.ops if name in ops), None):
+                raise Error(f"op {twice} is defined in both {ops[twice]['spec']}.op and {part.spec}.op")
             ops |= part.ops
             for path, text in part.files.items():
                 if files.setdefault(path, text) != text:
                     raise Error(f"two different specs are both named {Path(path).name}; one package cannot hold both")
         if self.hosts:
             files |= c_host.files(jinja, prelude, [each for part in parts for each in part.for_c])
-        described = {entry.name: facts for entry, facts in ops.items()}
-        files["__init__.py"] = jinja.get_template("python/init.py.j2").render(ops=list(ops))
-        files["manifest.json"] = _manifest({"format": FORMAT, "target": self.target, "ops": described})
+        files["__init__.py"] = jinja.get_template("python/init.py.j2").render(ops=list(map(_entry, ops)))
+        files["manifest.json"] = _manifest({"format": FORMAT, "target": self.target, "ops": ops})
         files["py.typed"] = ""
         return files
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import keyword
-from collections.abc import Collection
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -52,6 +51,7 @@ class Printer:
     def __init__(self, kernels_with_forms: Collection[str] = ()) -> None:
         self._kernels_with_forms = kernels_with_forms
         self._names: dict[object, str] = {}
+        self._texts: dict[Expr, Text] = {}
         self._taken = set(_RESERVED.split())
 
     def name(self, name: str, key: object = None) -> str:
@@ -94,6 +94,11 @@ class Printer:
         return f"{name}({', '.join(each if isinstance(each, str) else self(each) for each in operands)})", _ATOM
 
     def _text(self, node: Expr) -> Text:
+        if node not in self._texts:
+            self._texts[node] = self._spelled(node)
+        return self._texts[node]
+
+    def _spelled(self, node: Expr) -> Text:
         match node:
             case Const():
                 return _constant(node)

@@ -38,9 +38,7 @@ def op_module(templates: Environment, scheduled: Scheduled, module: str, class_n
     arguments = _typed_arguments(op)
     names = {each.name for each in op.parameters}
     # A parameter that is named like a run option hides it, so the options cannot be spelled out then.
-    options = (
-        "options" + "_" * ("options" in names) + (": Any" if names & set(OPTIONS) else ": Unpack[RunOptions]")
-    )
+    options = "options" + "_" * ("options" in names) + (": Any" if names & set(OPTIONS) else ": Unpack[RunOptions]")
     text = " ".join(arguments)
     typing_names = [
         "TYPE_CHECKING",

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from pathlib import Path
+from typing import Any
 
 import lark
 from lark.parsers.lalr_interactive_parser import InteractiveParser
@@ -13,6 +18,7 @@ from lark.parsers.lalr_interactive_parser import InteractiveParser
 from opkiln.syntax import tree
 from opkiln.syntax.building import Builder
 from opkiln.syntax.tokens import Token, leaf
+from opkiln_runtime import storage
 
 _LEAVES = {tree.Name: "NAME", tree.Integer: "INTEGER", tree.Float: "FLOAT", tree.String: "STRING"}
 
@@ -58,7 +64,19 @@ def run(tokens: Sequence[Token]) -> tree.Item | Stuck:
 
 @cache
 def _parser() -> lark.Lark:
-    return lark.Lark(grammar(), parser="lalr", lexer="basic", start="item", keep_all_tokens=True, transformer=Builder())
+    """Making the tables takes longer than compiling a small spec, so they are kept in the user's cache."""
+    options: dict[str, Any] = {"parser": "lalr", "lexer": "basic", "start": "item", "keep_all_tokens": True}
+    entry = f"grammar/{storage.digest(grammar(), repr(options), lark.__version__, sys.version)}"
+    # Lark would write its file in place and read it unchecked, so it only gets a copy.
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        file = Path(folder, "tables")
+        if stored := storage.load(entry):
+            file.write_bytes(stored)
+        parser = lark.Lark(grammar(), transformer=Builder(), cache=str(file), **options)
+        if not stored:
+            storage.store(entry, file.read_bytes())
+        return parser
+    return lark.Lark(grammar(), transformer=Builder(), **options)
 
 
 @cache

@@ -12,7 +12,7 @@ import pyopencl as cl
 from opkiln_runtime import storage
 from opkiln_runtime.bounded import Bounded
 from opkiln_runtime.errors import DeviceError
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.opencl import builtins, drivers
 
 _IN_MEMORY = 1024
 _MOST_UNSAVED = 64
@@ -92,7 +92,7 @@ class Programs:
             with contextlib.suppress(cl.Error):
                 return _kernel(_from_binary(self._context, self._device, binary, flags), name)
         try:
-            program = from_source(self._context, self._device, self._preamble + source, flags)
+            program = self._compile(source, options, flags)
             kernel = _kernel(program, name)
         except (cl.Error, DeviceError) as error:
             raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
@@ -103,6 +103,15 @@ class Programs:
         elif drivers.kind(self._device) != "simulator":
             self._save(entry, program)
         return kernel
+
+    def _compile(self, source: str, options: tuple[str, ...], flags: str) -> Any:
+        if declared := builtins.declarations(self._device, source, options):
+            try:
+                return from_source(self._context, self._device, declared + source, f"{flags} {builtins.OPTION}")
+            except DeviceError as error:
+                if builtins.LACKING not in str(error):
+                    raise
+        return from_source(self._context, self._device, self._preamble + source, flags)
 
     def save_pending(self) -> None:
         """Saves PoCL's programs, for a moment at most. The queue must be idle.

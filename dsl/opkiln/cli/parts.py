@@ -1,0 +1,93 @@
+"""Compiles many specs for `opkiln gen`: side by side, and only those that have changed since the last time."""
+
+import functools
+import gc
+import hashlib
+import json
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import metadata, resources
+from pathlib import Path
+
+from opkiln.checking.imports import possible_sources
+from opkiln.cli.sources import check_all
+from opkiln.diagnostics import SpecError
+from opkiln.emit import Generator, Part
+from opkiln_runtime import storage
+
+# A worker takes about a second to start, in which one could compile this much.
+_BYTES_WORTH_SHARING = 16_000
+# The compiler makes millions of objects and few cycles, so Python's default wastes an eighth of its time.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+def parts_of(generator: Generator, paths: list[Path]) -> list[Part]:
+    if generator.hosts or generator.templates:
+        # These need this process's objects, or its tracebacks.
+        return [generator.part(module) for module in check_all(paths)]
+    compiler = _compiler_as_loaded()
+    keys = {path: _key(compiler, path) for path in paths}
+    parts = {path: part for path in paths if (part := _stored(generator, path, keys[path]))}
+    made = _compiled(generator, [path for path in paths if path not in parts])
+    # What was edited in the meantime is not what its key stands for.
+    if made and _compiler() == compiler:
+        for path, part in made.items():
+            if _key(compiler, path) == keys[path]:
+                storage.store(
+                    _entry(generator, path), json.dumps([keys[path], part.spec, part.files, part.ops]).encode()
+                )
+    parts |= made
+    return [parts[path] for path in paths]
+
+
+def _compiled(generator: Generator, paths: list[Path]) -> dict[Path, Part]:
+    sizes = {path: path.stat().st_size for path in paths}
+    cores = min(os.cpu_count() or 1, len(paths))
+    if cores < 2 or sum(sizes.values()) < _BYTES_WORTH_SHARING:
+        return dict(zip(paths, map(generator.part, check_all(paths)), strict=True))
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(cores, spawn, gc.set_threshold, (_OBJECTS_BETWEEN_COLLECTIONS,)) as pool:
+        jobs = {path: pool.submit(_part, generator, path) for path in sorted(paths, key=lambda path: -sizes[path])}
+    errors = [error for path in paths if isinstance(error := jobs[path].exception(), SpecError)]
+    if errors:
+        raise SpecError([each for error in errors for each in error.diagnostics])
+    return {path: jobs[path].result() for path in paths}
+
+
+def _part(generator: Generator, path: Path) -> Part:
+    return generator.part(*check_all([path]))
+
+
+def _entry(generator: Generator, path: Path) -> str:
+    """Each spec has one entry, so the cache does not grow with its edits."""
+    return f"specs/{storage.digest(generator.target, ascii(path.absolute()))}"
+
+
+def _stored(generator: Generator, path: Path, key: str) -> Part | None:
+    match json.loads(storage.load(_entry(generator, path)) or "null"):
+        case [found, spec, files, ops] if found == key:
+            return Part(spec, files, ops, [])
+    return None
+
+
+def _key(compiler: str, path: Path) -> str:
+    return storage.digest(compiler, ascii(sorted(possible_sources(path).items())))
+
+
+def _compiler() -> str:
+    """Stands for all else that decides what a spec compiles to. A version number would miss a checkout's edits."""
+    found = hashlib.sha256(repr([sys.version, *map(metadata.version, ("jinja2", "lark", "numpy"))]).encode())
+    for package, pattern in (
+        ("opkiln", "*.py"),
+        ("opkiln", "*.lark"),
+        ("opkiln.templates", "*.j2"),
+        ("opkiln_runtime", "*.py"),
+    ):
+        for file in sorted(Path(str(resources.files(package))).rglob(pattern)):
+            found.update(os.fsencode(file) + b"\0" + file.read_bytes() if file.is_file() else b"")
+    return found.hexdigest()
+
+
+_compiler_as_loaded = functools.cache(_compiler)
