@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,6 +13,7 @@ from opkiln.checking.faults import MAX_IMPORT_DEPTH, Code, did_you_mean
 from opkiln.checking.values import POISON, Definition, Namespace, Poison
 from opkiln.diagnostics import Diagnostic, SpecError
 from opkiln.syntax import parse, read_source, tree
+from opkiln.syntax.reading import spec_named, specs_in
 
 # In `Module.sources`, this goes before the names of the standard library's files, since a user's may have the same.
 _LIBRARY = "opkiln."
@@ -22,6 +24,23 @@ _parse = lru_cache(maxsize=128)(parse)
 
 def _standard_library() -> Path:
     return Path(str(resources.files("opkiln.specs")))
+
+
+def possible_sources(path: Path) -> dict[str, str]:
+    """The text of a spec and of every file that it may import, by path. It parses nothing, and so may list more."""
+    texts: dict[str, str] = {}
+    pending = [path]
+    while pending:
+        if str(file := pending.pop()) in texts:
+            continue
+        try:
+            text = texts[str(file)] = read_source(file)
+        except SpecError as error:
+            texts[str(file)] = str(error)
+            continue
+        for name in set(re.findall(r"(?=\bimport\s+(\w{1,100})\b)", text, re.ASCII)):
+            pending += filter(None, (spec_named(name, folder) for folder in (path.parent, _standard_library())))
+    return texts
 
 
 @dataclass
@@ -96,8 +115,8 @@ class Importer:
         if self.sources is not None:
             keys = [name, _LIBRARY + name] if nearby else [_LIBRARY + name]
             return next(((key, f"{key.replace('.', '/')}.op") for key in keys if key in self.sources), None)
-        if nearby and self.folder is not None and (self.folder / f"{name}.op").is_file():
-            return name, str(self.folder / f"{name}.op")
+        if nearby and self.folder is not None and (beside := spec_named(name, self.folder)):
+            return name, str(beside)
         path = _standard_library() / f"{name}.op"
         itself = (
             self.folder is not None
@@ -110,4 +129,4 @@ class Importer:
     def _available(self) -> set[str]:
         if self.sources is not None:
             return {key.removeprefix(_LIBRARY) for key in self.sources}
-        return {path.stem for folder in (self.folder, _standard_library()) if folder for path in folder.glob("*.op")}
+        return {path.stem for folder in (self.folder, _standard_library()) if folder for path in specs_in(folder)}

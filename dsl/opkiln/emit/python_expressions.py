@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -48,8 +48,10 @@ Text = tuple[str, int]
 
 
 class Printer:
-    def __init__(self) -> None:
+    def __init__(self, kernels_with_forms: Collection[str] = ()) -> None:
+        self._kernels_with_forms = kernels_with_forms
         self._names: dict[object, str] = {}
+        self._texts: dict[Expr, Text] = {}
         self._taken = set(_RESERVED.split())
 
     def name(self, name: str, key: object = None) -> str:
@@ -82,7 +84,7 @@ class Printer:
         return f"{python_literal(table)}.get({key}, {python_literal(str(usual))})"
 
     def kernel(self, name: str) -> str:
-        return python_literal(name) if name.endswith("_general") else f'f"{name}_{{form_name}}"'
+        return f'f"{name}_{{form_name}}"' if name in self._kernels_with_forms else python_literal(name)
 
     def _operand(self, node: Expr, binds: int) -> str:
         text, precedence = self._text(node)
@@ -92,6 +94,11 @@ class Printer:
         return f"{name}({', '.join(each if isinstance(each, str) else self(each) for each in operands)})", _ATOM
 
     def _text(self, node: Expr) -> Text:
+        if node not in self._texts:
+            self._texts[node] = self._spelled(node)
+        return self._texts[node]
+
+    def _spelled(self, node: Expr) -> Text:
         match node:
             case Const():
                 return _constant(node)
@@ -233,7 +240,8 @@ class Printer:
     def _on_each(self, node: Apply) -> Text:
         if node.operation in ("add", "sub", "mul", "neg"):
             return self._call(f"planning.{node.operation}", *node.operands)
-        scalars = tuple(Symbol(each.type, f"each {letter}") for each, letter in zip(node.operands, "abc", strict=False))
+        # The lambda uses no other name, so it does no harm if these hide a spec's.
+        scalars = tuple(Symbol(each.type, letter) for each, letter in zip(node.operands, "abc", strict=False))
         function = f"lambda {', '.join(map(self, scalars))}: {self(Apply(node.type, node.operation, scalars))}"
         return self._call("planning.each", function, *node.operands)
 
