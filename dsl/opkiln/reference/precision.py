@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opkiln.ir.expressions import Reduce
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
 from opkiln.reference.values import Array
@@ -32,8 +31,8 @@ class Precision:
     # The types whose subnormal numbers may become zero in any operation but a move.
     flushed: frozenset[Scalar] = frozenset({Scalar.F32, Scalar.BF16})
     sum_depth: Callable[[Array], Array] = blocked_depth
-    # Further units in the last place for each term of a sum that kernels compute in another way than it is written.
-    allowance: Callable[[Reduce], float] = lambda _: 0.0
+    # How often one term of a sum of exponentials may be rescaled. Many more would hide an f32 error of 1 in 10,000.
+    rescalings: int = 176
 
 
 OPENCL = Precision({name: operation.ulp for name, operation in ELEMENTWISE.items()})
