@@ -5,6 +5,7 @@ from opkiln.checking import check_text
 from opkiln.emit import generate
 from opkiln_runtime.package import from_files
 
+DOUBLE = "op double(x: f32[*S]) -> (y: f32[*S]) {\n    y = x * 2\n}\n"
 SOFTMAX = """
 op softmax<T: float>(x: T[*A, N @ axis, *B], axis: int = -1) -> (y: T[*A, N, *B]) {
     for *a in A, n in N, *b in B {

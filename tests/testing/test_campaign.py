@@ -10,9 +10,8 @@ from opkiln.ir.types import Scalar
 from opkiln.testing import campaign, check
 from opkiln.testing.repro import Origin
 from opkiln.testing.settings import PROFILES
-from tests.testing.faults import SOFTMAX, compiled, edited, impostor
+from tests.testing.faults import DOUBLE, SOFTMAX, compiled, edited, impostor
 
-DOUBLE = "op double(x: f32[*S]) -> (y: f32[*S]) {\n    y = x * 2\n}\n"
 LOOKUP = "op lookup(table: f32[V], ids: i32[N] in 0..V) -> (y: f32[N]) {\n for n in N {\n y[n] = %s\n }\n}\n"
 
 

@@ -1,9 +1,19 @@
 """Where faults are planted, and what becomes of them."""
 
 import re
+from dataclasses import replace
 
+import pytest
+
+import opkiln
+from opkiln.checking import check_text
 from opkiln.cli import main
-from opkiln.testing.mutants import Sites, mutants_of
+from opkiln.testing import campaign, harm, mutation, oclgrind
+from opkiln.testing.mutants import mutants_of
+from opkiln.testing.repro import Origin
+from opkiln.testing.settings import PROFILES
+from opkiln.testing.sites import Sites
+from tests.testing.faults import DOUBLE, compiled
 
 PROGRAM = """
 #define BIGGER(a, b) ((a) > (b) ? (a) : (b))
@@ -15,6 +25,8 @@ __kernel __attribute__((reqd_work_group_size(1, 1, 1))) void entry(__global int 
     for (int i = 0; i < n; i++) y[i] = BIGGER(helper(i), n);
 #if GPU
     barrier(CLK_LOCAL_MEM_FENCE);
+#elif defined(__OPENCL_VERSION__) && !defined(__no_such_compiler__)
+    y[0] = 1;
 #endif
 }
 """
@@ -28,8 +40,8 @@ def changes(mutants):
 def test_only_code_that_a_build_compiles_is_mutated():
     sites = Sites({"k.cl": PROGRAM})
     live = [("<", "<="), ("<", ">="), ("<=", ">"), (">", "<="), ("[i]", "[(i) + 1]")]
-    assert changes(sites.compiled(["-DGPU=0"])) == live
-    assert changes(sites.compiled(["-DGPU=1"])) == [*live, ("barrier(CLK_LOCAL_MEM_FENCE)", "(void)0")]
+    assert changes(sites.compiled(None, ["-DGPU=0"])) == sorted([*live, ("[0]", "[(0) + 1]")])
+    assert changes(sites.compiled(None, ["-DGPU=1"])) == [*live, ("barrier(CLK_LOCAL_MEM_FENCE)", "(void)0")]
 
 
 def test_each_kind_of_fault_changes_one_place():
@@ -46,12 +58,12 @@ def test_each_kind_of_fault_changes_one_place():
 
 def test_a_sample_is_scored_and_all_but_the_caught_are_listed(tmp_path, capsys):
     spec = tmp_path / "double.op"
-    spec.write_text("op double(x: f32[*S]) -> (y: f32[*S]) {\n    y = x * 2\n}\n")
-    options = ["--kernel", "general", "--builds", "1", "--examples", "24", "--jobs", "1"]
-    assert main(["check", str(spec), "--mutate", "--sample", "6", *options]) == 0
+    spec.write_text(DOUBLE)
+    options = ["--kernel", "general", "--builds", "1", "--examples", "8", "--jobs", "1"]
+    assert main(["check", str(spec), "--mutate", "--sample", "3", *options]) == 0
     printed = capsys.readouterr().out
     caught, tried = map(int, re.search(r"caught (\d+) of (\d+) \(.*\) of all mutants", printed).groups())
-    assert 0 < caught <= tried <= 6
+    assert 0 < caught <= tried <= 3
     assert len(re.findall(r"^(?:survived|set aside): double: ", printed, re.MULTILINE)) == tried - caught
     assert "set aside as equivalent" in printed
 
@@ -60,3 +72,41 @@ def test_only_a_turn_that_the_loop_skips_is_excused():
     text = "for (int n = 0; n < VEC; n++) if (n < live) f(n);\nfor (int n = 0; n < VEC; n++) f(n);"
     excused = [(each.line, each.replacement) for each in mutants_of("k.cl", text) if each.excuse(text)]
     assert excused == [(1, "<=")]
+
+
+RISKY = """
+static f32 larger(f32 a, f32 b) { return a > b ? a : b; }
+static i32 least(i32 a, i32 b) { return a < b ? a : b; }
+__kernel void entry(__global f32 *y, int n) {
+    for (int i = 0; i != least(n, 4); i++) SET(f32, y, AT(at), larger(0, READ(f32_v, y, AT(to), 1)));
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+"""
+RAGGED = "op f(x: f32[N]) -> (y: f32[N]) {\n for n in N {\n y[n] = sum(x[n] for k in int(x[n]))\n }\n}"
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"), [(DOUBLE, ["<=", "(AT(at) + 1)", "(void)0"]), (RAGGED, [])], ids=["plain", "ragged"]
+)
+def test_only_mutants_that_move_no_loop_and_no_address_far_are_harmless(spec, expected):
+    op, found = check_text(spec).ops[0], Sites({"k.cl": RISKY}).compiled(None, [])
+    harmless = [each for each, functions in found.items() if harm.risk(op, each, RISKY, functions) is None]
+    assert len(found) == 6
+    assert sorted(each.replacement for each in harmless) == sorted(expected)
+
+
+def test_a_gpu_without_oclgrind_gets_only_harmless_mutants(monkeypatch):
+    monkeypatch.setattr(oclgrind, "available", lambda: False)
+    job = campaign.Job(compiled(DOUBLE), Origin("op"), replace(PROFILES["quick"], builds=1, kernels=("general",)))
+
+    def planted(kind):
+        monkeypatch.setattr(opkiln.Device, "kind", kind)
+        sent = []
+        mutation.Planting(job, None)(sent.append)
+        (summary,) = (each for each in sent if isinstance(each, mutation.Planted))
+        return summary, [each.mutant for each in sent if isinstance(each, mutation.Trial)]
+
+    (on_cpu, _), (on_gpu, tried) = planted("cpu"), planted("gpu")
+    assert not on_cpu.left_out
+    assert on_gpu.count + on_gpu.left_out.total() == on_cpu.count
+    assert {each.replacement for each in tried} == {"(AT(g->x_at) + 1)", "(AT(g->y_at) + 1)"}

@@ -11,7 +11,7 @@ from opkiln.testing import campaign, oclgrind
 from opkiln.testing.repro import origin_of
 from opkiln.testing.settings import PROFILES
 from opkiln.testing.subject import kernels_of
-from tests.testing.faults import SOFTMAX, edited
+from tests.testing.faults import DOUBLE, SOFTMAX, edited, impostor
 
 # Between them, these have every schedule. Any other op adds the schedules that none before it has.
 FIRST = ("softmax", "add", "max_pool2d", "argmax")
@@ -53,7 +53,7 @@ def test_every_schedule_runs_clean_in_both_forms():
     assert {(each.schedule, each.form) for job in jobs for each in kernels_of(job.op) if each.name in ran} == seen
 
 
-def test_faults_that_leave_the_results_right_are_found():
+def test_wrong_results_and_faults_that_leave_them_right_are_found():
     racing = edited(SOFTMAX, {"prelude.cl": ("barrier(CLK_LOCAL_MEM_FENCE)", "(void)0")})
     peeking = "static int peek(__global const volatile uchar *p) { return p[-1]; }\n"
     reading = edited(
@@ -66,6 +66,15 @@ def test_faults_that_leave_the_results_right_are_found():
             ),
         },
     )
-    race, read = tallies([simulate(racing, ["softmax_row_gpu"]), simulate(reading, ["softmax_general"])])
+    # The optimiser would drop this array, and the write past it.
+    spare = "    int spare[2];\n    for (int n = 0; n <= 2; n++) spare[n] = n;\n    SET("
+    overrunning, wrong = (
+        edited(DOUBLE, {"_double.cl": ("    SET(", spare)}),
+        impostor(DOUBLE, DOUBLE.replace("* 2", "* 3")),
+    )
+    general = [simulate(op, ["general"]) for op in (reading, overrunning, wrong)]
+    race, read, overrun, value = tallies([simulate(racing, ["softmax_row_gpu"]), *general])
+    assert "outside a private or local array" in overrun.failures[0]
+    assert "expected" in value.failures[0]
     assert "data race" in race.failures[0]
     assert "Invalid read" in read.failures[0]

@@ -18,7 +18,7 @@ from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths, suggestion
 from opkiln.emit import generate
 from opkiln.ir.program import Module
 from opkiln.ir.types import BY_NAME
-from opkiln.testing import campaign, mutants, mutation, oclgrind
+from opkiln.testing import campaign, mutation, oclgrind, sites
 from opkiln.testing.campaign import Job
 from opkiln.testing.findings import Tally
 from opkiln.testing.repro import Origin, attribute
@@ -165,23 +165,27 @@ def _described(name: str, tally: Tally) -> str:
 
 
 def _mutate(chosen: list[tuple[Path, Module]], settings: Settings, sample: int | None, processes: int) -> int:
-    mutants.preprocessor()
+    sites.preprocessor()
     shares = mutation.sampled(len(chosen), sample, settings.seed)
     by_name = {chosen[place][1].ops[0].name: share for place, share in shares.items()}
     jobs = _jobs([chosen[place] for place in shares], settings)
     plantings = (mutation.Planting(job, by_name[job.op.definition.name]) for job in jobs)
     verdicts: list[mutation.Verdict] = []
+    left_out = Counter[str]()
     with _bar(sample or 1, "mutants") as bar:
         planted = 0
         for event in mutation.run(plantings, processes):
             if isinstance(event, mutation.Planted):
                 planted += event.count
+                left_out += event.left_out
                 bar.total = max(planted, sample or 1)
                 continue
             verdicts.append(event)
             bar.update()
             if event.fate in _FATES:
                 _say(f"{_FATES[event.fate]}: {event.description}")
+    for reason, count in left_out.most_common():
+        print(f"left out {count} of these ops' mutants, which could harm a GPU: {reason}")
     return _score(verdicts)
 
 

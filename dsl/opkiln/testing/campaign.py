@@ -28,8 +28,7 @@ from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering, steer
 
 _REFUSAL_ROUNDS = 3
-_FEWEST_TURNS = 2
-_SURVEY_SECONDS = 3600.0
+SURVEY_SECONDS = 3600.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,29 +73,25 @@ class Batch:
     count: int
 
     def __call__(self, send: Send) -> None:
-        job, tally = self.job, Tally()
-        rig = Rig(job.subject, steer(job.op, self.variant.steering), job.settings.device)
+        tally, rig = Tally(), self.rig()
         stream = self.stream(rig)
-        for number in range(self.count):
-            case = stream.case(number)
+        for number, case in enumerate(stream.cases(self.count)):
             send(Running(self.variant.steering, case, tuple(sorted(name for name, _ in self.variant.builds))))
             outcome = rig.run(case, laws=number % LAW_EVERY == 0)
             tally.count(outcome)
             if outcome.fault:
                 tally.failures.append(self._shrunk(rig, case, outcome.fault))
                 break
-            turns = self._draft(case).turns if outcome.inconclusive else 0
-            if turns > _FEWEST_TURNS:
-                stream.limits = replace(stream.limits, turns=max(turns // 3, _FEWEST_TURNS))
+            if outcome.inconclusive and stream.shorten(case):
                 tally.notes = ["error bounds grow too wide over long sequences, so short ones are used"]
         send(tally)
+
+    def rig(self) -> Rig:
+        return Rig(self.job.subject, steer(self.job.op, self.variant.steering), self.job.settings.device)
 
     def stream(self, rig: Rig) -> Stream:
         settings = self.job.settings
         return Stream(rig, self.variant, f"{settings.seed} {rig.subject.name} {self.number}", settings.limits)
-
-    def _draft(self, case: Case) -> Draft:
-        return Draft(self.job.subject.unknowns, self.variant.statics, case.choices, Random(0))
 
     def _shrunk(self, rig: Rig, case: Case, fault: Fault) -> str:
         def test(candidate: Case) -> Fault | None:
@@ -123,7 +118,7 @@ class Survey:
         job, settings = self.job, self.job.settings
         rig = Rig(job.subject, steer(job.op, Steering()), settings.device)
         # An op of many stages takes long to survey, and no kernel runs meanwhile that could hang.
-        send(Patience(_SURVEY_SECONDS))
+        send(Patience(SURVEY_SECONDS))
         chooser = job.chooser()
         found = batches(job, chooser)
         for batch in found:
@@ -147,12 +142,13 @@ class Survey:
 
     def _unplannable(self, variant: Variant) -> str:
         job, rng = self.job, Random(0)
-        rig = Rig(job.subject, steer(job.op, variant.steering), job.settings.device)
+        batch = Batch(job, variant, 0, 0)
+        rig = batch.rig()
         draft = Draft(job.subject.unknowns, variant.statics, variant.witness.choices, rng)
         case = cases.filled(job.subject, draft, variant.witness, rng, "ties")
         fault = rig.run(case).fault
         assert fault is not None
-        return Batch(job, variant, 0, 0)._shrunk(rig, case, fault)
+        return batch._shrunk(rig, case, fault)
 
     def _examples(self, rig: Rig, send: Send) -> Tally:
         job, tally, built = self.job, Tally(), set[Build]()

@@ -6,12 +6,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from opkiln.reference import Mismatch
+from opkiln.reference import Evaluation, Mismatch
 
 # A case says too little once this share of its elements has bounds too wide to judge by.
-INCONCLUSIVE_ELEMENTS = 0.5
+_INCONCLUSIVE_ELEMENTS = 0.5
 # A check says too little once this share of its cases does.
 INCONCLUSIVE_CASES = 0.5
+
+
+def is_inconclusive(evaluation: Evaluation) -> bool:
+    return any(output.inconclusive_share > _INCONCLUSIVE_ELEMENTS for output in evaluation.outputs.values())
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Measures a check by planting faults in an op's kernels, one at a time, and running its cases on them.
 
-A mutant runs under Oclgrind first, where leaving a buffer does no harm and builds are quick. One that
-survives goes on to the device, for the cases that are too large to simulate. Both happen in child processes.
+A mutant meets the cases of `--oclgrind` first, where leaving a buffer does no harm and builds are quick. One
+that survives goes on to those of the device. Both happen in child processes.
 """
 
 from __future__ import annotations
 
 import contextlib
 import signal
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -15,21 +16,22 @@ from random import Random
 from typing import Literal
 
 from opkiln import reference
-from opkiln.testing import campaign, cases, oclgrind
+from opkiln.testing import campaign, cases, harm, oclgrind
 from opkiln.testing.campaign import Batch, Job
 from opkiln.testing.cases import Case
-from opkiln.testing.drafts import Draft
-from opkiln.testing.mutants import Mutant, Sites
+from opkiln.testing.compilers import code
+from opkiln.testing.findings import is_inconclusive
+from opkiln.testing.mutants import Mutant
 from opkiln.testing.rig import Rig
-from opkiln.testing.workers import Lost, Pool, Send
-from opkiln_runtime import DeviceError
-from opkiln_runtime.steering import steer
+from opkiln.testing.sites import Sites, Words
+from opkiln.testing.workers import Lost, Patience, Pool, Send
+from opkiln_runtime import DeviceError, device
 
 Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
 
 _SAME_CODE = "it compiles to the same code as the original, in every build that holds it"
 # A mutant that gets through this many builds is counted as a survivor, though a later one might catch it.
-_MOST_BUILDS = {True: 8, False: 5}
+_MOST_BUILDS = {True: 16, False: 4}
 # Processor seconds for one case, after which a mutant is taken to loop forever.
 _SECONDS = {True: 10.0, False: 30.0}
 # Surveying an op costs as much as a few mutants, so a sample takes this many from each op that it draws.
@@ -45,9 +47,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Planted:
-    """How many mutants of an op will be tried."""
+    """How many mutants of an op will be tried, and how many cannot be, by their risk to a GPU."""
 
     count: int
+    left_out: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -74,24 +77,49 @@ class Planting:
 
     def __call__(self, send: Send) -> None:
         job = self.job
-        sites = Sites({path: job.op.files(path) for path in _parts(job)})
-        holders: dict[Mutant, list[Batch]] = {}
-        for batch in campaign.batches(job, job.chooser()):
-            for mutant in set().union(*(sites.compiled(options) for _, options in batch.variant.builds)):
-                holders.setdefault(mutant, []).append(batch)
-        rng, chosen = Random(f"{job.settings.seed} {job.subject.name}"), [m for m in sites.mutants if m in holders]
+        send(Patience(campaign.SURVEY_SECONDS))
+        files = {path: job.op.files(path) for path in _parts(job)}
+        sites, risks = Sites(files), dict[Mutant, str]()
+        simulated = _holding(sites, replace(job, settings=job.settings.simulated())) if oclgrind.available() else {}
+        real = _holding(sites, job)
+        if device(job.settings.device).kind == "gpu":
+            for mutant, held in real.items():
+                if risk := harm.risk(job.subject.checked, mutant, files[mutant.file], held.functions):
+                    risks[mutant] = risk
+            real = {mutant: held for mutant, held in real.items() if mutant not in risks}
+        chosen = [mutant for mutant in sites.mutants if mutant in simulated or mutant in real]
         if self.sample is not None:
-            chosen = rng.sample(chosen, min(self.sample, len(chosen)))
-        send(Planted(len(chosen)))
+            chosen = Random(f"{job.settings.seed} {job.subject.name}").sample(chosen, min(self.sample, len(chosen)))
+        send(Planted(len(chosen), Counter(risk for mutant, risk in risks.items() if mutant not in simulated)))
         for mutant in reversed(chosen):
-            send(Trial(job, mutant, tuple(holders[mutant])))
+            send(Trial(job, mutant, (*simulated.get(mutant, _Held()).batches, *real.get(mutant, _Held()).batches)))
+
+
+@dataclass(frozen=True)
+class _Held:
+    """Where a check compiles a mutant."""
+
+    batches: list[Batch] = field(default_factory=list)
+    functions: list[Words] = field(default_factory=list)
+
+
+def _holding(sites: Sites, job: Job) -> dict[Mutant, _Held]:
+    found: dict[Mutant, _Held] = {}
+    for batch in campaign.batches(job, job.chooser()):
+        for _, options in batch.variant.builds:
+            for mutant, functions in sites.compiled(job.settings.device, options).items():
+                held = found.setdefault(mutant, _Held())
+                held.functions.extend(functions)
+                if batch not in held.batches:
+                    held.batches.append(batch)
+    return found
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
     job: Job
     mutant: Mutant
-    # The parts of the check whose builds hold the mutated text.
+    # The parts of the checks whose builds hold the mutated text, the simulated ones first.
     batches: tuple[Batch, ...]
 
     def __call__(self, send: Send) -> None:
@@ -106,47 +134,43 @@ class Trial:
         return Verdict("equivalent", self.mutant.kind, f"{description}\n  because {reason}")
 
     def _fate(self) -> Fate:
-        affected = list(self.batches)
-        if oclgrind.available():
-            affected = []
-            for batch in self.batches:
-                try:
-                    if not self._changes_code(batch):
-                        continue
-                except DeviceError:
-                    return "invalid"
-                affected.append(batch)
-                if fate := self._run(batch, simulated=True):
-                    return fate
-                if len(affected) == _MOST_BUILDS[True]:
-                    break
-        for batch in affected[: _MOST_BUILDS[False]]:
-            if fate := self._run(batch, simulated=False):
+        passed = Counter[bool]()
+        for batch in self.batches:
+            simulated = batch.job is not self.job
+            try:
+                if passed[simulated] == _MOST_BUILDS[simulated] or not self._changes_code(batch):
+                    continue
+            except DeviceError:
+                return "invalid"
+            if fate := self._run(batch, _SECONDS[simulated]):
                 return fate
-        return "survived" if affected else "equivalent"
+            passed[simulated] += 1
+        return "survived" if passed else "equivalent"
 
     def _changes_code(self, batch: Batch) -> bool:
+        """A CPU driver's binaries differ whenever the sources do, so Oclgrind's compiler speaks for it if it can."""
+        where, builds = batch.job.settings.device, sorted(batch.variant.builds)
+        if device(where).kind == "cpu":
+            if all(each.job is self.job for each in self.batches):
+                return True
+            where = oclgrind.NAME
         files = self.job.op.files
         original, mutated = ("\n".join(map(each, _parts(self.job))) for each in (files, _Edited(files, self.mutant)))
-        builds = sorted(batch.variant.builds)
-        return any(oclgrind.code(original, options) != oclgrind.code(mutated, options) for _, options in builds)
+        return any(code(where, original, options) != code(where, mutated, options) for _, options in builds)
 
-    def _run(self, batch: Batch, simulated: bool) -> Fate | None:
+    def _run(self, batch: Batch, seconds: float) -> Fate | None:
         """None if the mutant passes all of a batch's cases."""
-        job = self.job
-        original, workload = _workload(_Keyed(batch, (job.op, job.settings, batch.number, simulated)), simulated)
+        job = batch.job
+        workload = _workload(_Keyed(batch, (job.op, job.settings, batch.number)))
         mutated = type(job.op)(_Edited(job.op.files, self.mutant), batch.variant.steering)
-        rig = Rig(job.subject, mutated, oclgrind.NAME if simulated else job.settings.device, trusting=True)
+        rig = Rig(job.subject, mutated, job.settings.device)
         for case, evaluation in workload:
-            with _time_limit(_SECONDS[simulated]):
+            with _time_limit(seconds):
                 fault = rig.run(case, evaluation=evaluation).fault
             if fault is not None:
                 if "could not build" in fault.text:
                     return "invalid"
-                if original.run(case, evaluation=evaluation).fault is None:
-                    return "caught"
-                # The simulator may be the one at fault, and the device still gets its turn.
-                return None if simulated else "unjudged"
+                return "unjudged" if workload.rig.run(case, evaluation=evaluation).fault else "caught"
         return None
 
 
@@ -161,34 +185,29 @@ class _Keyed:
 class _Workload:
     """A batch's cases with their reference results, each made when a mutant first gets that far."""
 
-    def __init__(self, batch: Batch, rig: Rig) -> None:
+    def __init__(self, batch: Batch) -> None:
+        self.rig = batch.rig()
         self._made: list[tuple[Case, reference.Evaluation]] = []
-        self._rest = self._make(batch, rig)
+        self._rest = self._make(batch)
 
     def __iter__(self) -> Iterator[tuple[Case, reference.Evaluation]]:
         yield from list(self._made)
-        for pair in iter(lambda: next(self._rest, None), None):
+        for pair in self._rest:
             self._made.append(pair)
             yield pair
 
-    @staticmethod
-    def _make(batch: Batch, rig: Rig) -> Iterator[tuple[Case, reference.Evaluation]]:
-        stream = batch.stream(rig)
-        for case in map(stream.case, range(batch.count)):
-            # Where no call within the limits suits a variant, its stream repeats a larger one.
-            if stream.limits.admit(Draft(rig.subject.unknowns, batch.variant.statics, case.choices, Random(0))):
-                yield case, cases.evaluate(rig.subject, case, rig.precision)
+    def _make(self, batch: Batch) -> Iterator[tuple[Case, reference.Evaluation]]:
+        stream = batch.stream(self.rig)
+        for case in stream.cases(batch.count):
+            evaluation = cases.evaluate(self.rig.subject, case, self.rig.precision)
+            if is_inconclusive(evaluation):
+                stream.shorten(case)
+            yield case, evaluation
 
 
-@lru_cache(maxsize=64)
-def _workload(keyed: _Keyed, simulated: bool) -> tuple[Rig, _Workload]:
-    batch, job = keyed.batch, keyed.batch.job
-    if simulated:
-        settings = job.settings.simulated()
-        count = max(batch.count * settings.examples // job.settings.examples, 1)
-        batch = replace(batch, job=replace(job, settings=settings), count=count)
-    rig = Rig(job.subject, steer(job.op, batch.variant.steering), batch.job.settings.device, trusting=True)
-    return rig, _Workload(batch, rig)
+@lru_cache(maxsize=128)
+def _workload(keyed: _Keyed) -> _Workload:
+    return _Workload(keyed.batch)
 
 
 @contextlib.contextmanager

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import os
 import tempfile
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import TextIO
 
-import pyopencl as cl
-
-from opkiln_runtime import DeviceError, device
-from opkiln_runtime.opencl import drivers, programs
+from opkiln_runtime import device
+from opkiln_runtime.opencl import drivers
 
 NAME = "oclgrind"
 _EXCERPT = 4000
 _REPORT_LINES = 12
+# The optimiser moves small arrays into registers, and drops what leaves them. So the compiler tests each subscript
+# first, and its handler makes a write that Oclgrind reports.
+_CHECKED_SUBSCRIPTS = "-fsanitize=array-bounds -fsanitize-recover=array-bounds -fsanitize-minimal-runtime"
+_NOWHERE = "0xbad0"
+_HANDLER = (
+    "__attribute__((noinline)) void __ubsan_handle_out_of_bounds_minimal(void) "
+    f"{{ *(volatile __global int *){_NOWHERE} = 0; }}\n"
+)
 
 
 class Log:
@@ -26,6 +32,8 @@ class Log:
         """The first report since the last call, if there is any."""
         text = self._file.read(_EXCERPT)
         self._file.seek(0, os.SEEK_END)
+        if text.strip().partition("\n")[0].endswith(f"address {_NOWHERE}"):
+            return "a subscript is outside a private or local array"
         lines = [line.strip() for line in text.strip().split("\n\t\n\n")[0].splitlines()]
         return "\n".join([line for line in lines if line and "!dbg" not in line][:_REPORT_LINES])
 
@@ -39,6 +47,7 @@ def start() -> Log:
     """Oclgrind reads its settings as its context is made, so this needs a process that has not used it yet."""
     handle, path = tempfile.mkstemp(prefix="opkiln-oclgrind-")
     os.environ.update(OCLGRIND_LOG=path, OCLGRIND_DATA_RACES="1", OCLGRIND_MAX_ERRORS=str(2**31 - 1))
+    os.environ["OCLGRIND_BUILD_OPTIONS"] = f"{_CHECKED_SUBSCRIPTS} -include {_nameless(_HANDLER)}"
     try:
         device(NAME)
         return Log(os.fdopen(handle, errors="replace"))
@@ -47,14 +56,9 @@ def start() -> Log:
         Path(path).unlink()
 
 
-@lru_cache(maxsize=256)
-def code(source: str, options: tuple[str, ...]) -> bytes:
-    """A program as optimised LLVM bitcode, which does not depend on where in its line a token stands."""
-    (simulator,) = drivers.oclgrind()
-    flags = " ".join(["-cl-std=CL1.2", "-gno-column-info", "-debug-info-kind=line-tables-only", *options])
-    try:
-        # Programs that share a context get their types numbered apart.
-        program = programs.from_source(cl.Context([simulator]), simulator, source, flags)
-    except cl.Error as error:
-        raise DeviceError(f"Oclgrind could not build a kernel:\n{error}") from None
-    return bytes(program.get_info(cl.program_info.BINARIES)[0])
+def _nameless(text: str) -> str:
+    """The path of a file that lasts as long as this process."""
+    handle, path = tempfile.mkstemp(prefix="opkiln-oclgrind-")
+    Path(path).unlink()
+    os.write(handle, text.encode())
+    return f"/dev/fd/{handle}"

@@ -20,7 +20,10 @@ GUARD = 128
 # As bytes of any float, the first is a huge number and the second is NaN. Maxima can lose the one, but not the other.
 POISONS = (0x7B, 0xFF)
 # Styles take turns in this order.
-STYLES = ("plain", "offset", "turned", "padded", "mixed", "aligned", "stepped", "crossed", "plain", "padded", "mixed")
+STYLES = (
+    *("plain", "offset", "turned", "padded", "mixed", "aligned", "stepped"),
+    *("crossed", "repeated", "plain", "padded", "sparse", "mixed"),
+)
 
 
 def _last(items: Sequence[Item], count: int, filler: Item) -> list[Item]:
@@ -97,6 +100,10 @@ def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence
         case "stepped":
             name = rng.choice(names)
             return {name: View(steps=_steps(rng, name in inputs))}
+        case "sparse":
+            return {name: View(steps=(rng.choice((2, -1, 3, -2)),)) for name in rng.choice((inputs, names, outputs))}
+        case "repeated":
+            return {name: View(steps=rng.choice(((0,), (0,), (0, 1)))) for name in inputs if chance.happens(rng, 80)}
         case "mixed":
             return {name: _any_view(rng, name in inputs) for name in names}
     return {}

@@ -11,12 +11,12 @@ import numpy as np
 from opkiln import reference
 from opkiln.testing import cases, oclgrind
 from opkiln.testing.cases import Case
-from opkiln.testing.findings import INCONCLUSIVE_ELEMENTS, Fault, Outcome
+from opkiln.testing.findings import Fault, Outcome, is_inconclusive
 from opkiln.testing.memory import Memory
 from opkiln.testing.placement import GUARD
 from opkiln.testing.subject import Subject
 from opkiln.testing.values import Array
-from opkiln_runtime import Device, Op, Plan, Tensor, device
+from opkiln_runtime import Device, DeviceError, Op, Plan, Tensor, device
 from opkiln_runtime.abi import WORKSPACE, Launch, Layout
 from opkiln_runtime.dtypes import CODES
 from opkiln_runtime.errors import UnsupportedError
@@ -30,18 +30,14 @@ def builds_of(launches: tuple[Launch, ...]) -> frozenset[Build]:
 
 
 class Rig:
-    """One op, steered or mutated, on the device of a given name.
+    """One op, steered or mutated, on the device of a given name."""
 
-    Oclgrind gets some vector comparisons wrong (true widens to 255), so its results are judged only if `trusting`.
-    """
-
-    def __init__(self, subject: Subject, op: Op, where: str | None, *, trusting: bool = False) -> None:
+    def __init__(self, subject: Subject, op: Op, where: str | None) -> None:
         self.subject, self.op = subject, op
         self._log = oclgrind.start() if where == oclgrind.NAME else None
         self.device = device(where)
         # Oclgrind sees where a buffer ends, and a guard would hide a read past the tensor from it.
         self.guard = 0 if self._log else GUARD
-        self._judges = trusting or self._log is None
         self.precision = reference.BY_LANGUAGE[self.device._traits.target.language]
         self.lacking = self.device._traits.missing_types
 
@@ -97,11 +93,20 @@ class Rig:
         for name in before:
             if (position := memory.stray(name, before[name], after[name])) is not None:
                 return Outcome(_stray(case, name, position))
-        if not self._judges:
-            return Outcome()
         if raised is not None or evaluation.faults:
-            return _checked_reads(case, evaluation, raised) or self._judge(case, memory, after, evaluation, False)
-        return self._judge(case, memory, after, evaluation, laws)
+            outcome = _checked_reads(case, evaluation, raised) or self._judge(case, memory, after, evaluation, False)
+        else:
+            outcome = self._judge(case, memory, after, evaluation, laws)
+        return self._second_opinion(case, evaluation, laws) if self._log and outcome.fault else outcome
+
+    def _second_opinion(self, case: Case, evaluation: reference.Evaluation, laws: bool) -> Outcome:
+        """Oclgrind gets some vector comparisons wrong, so a wrong result counts only if a CPU driver gives one too."""
+        try:
+            other = Rig(self.subject, self.op, "cpu")
+        except DeviceError:
+            return Outcome()
+        guarded = replace(case, placement=replace(case.placement, guard=other.guard))
+        return other.run(guarded, laws=laws, evaluation=evaluation) if other.supports(guarded) else Outcome()
 
     def _inference(self, case: Case) -> Fault | None:
         """A run is given its outputs, so this is where the planner's own shapes, types and scales are seen."""
@@ -146,8 +151,7 @@ def judge(
             if verdict == "fails":
                 return Outcome(Fault("law", f'{law.where}: the law "{law.name}" does not hold'))
             held += [law.name] * (verdict == "holds")
-    unsure = any(output.inconclusive_share > INCONCLUSIVE_ELEMENTS for output in evaluation.outputs.values())
-    return Outcome(inconclusive=unsure, laws_held=tuple(held))
+    return Outcome(inconclusive=is_inconclusive(evaluation), laws_held=tuple(held))
 
 
 def _view(target: Device, flat: Tensor, layout: Layout) -> Tensor:

@@ -10,7 +10,9 @@ from opkiln.testing.solving import Limits
 
 # Oclgrind interprets each instruction. This much work still holds a row that is longer than a work-group.
 _SIMULATED_WORK = 700
-_SIMULATED_SHARE = 4
+_SIMULATED_ITEMS = 2048
+# It builds several times as fast as a driver, and small cases are quick to make.
+_SIMULATED_BUILDS, _SIMULATED_EXAMPLES = 2, 3
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,13 @@ class Settings:
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.work)
+        return Limits(self.work, items=_SIMULATED_ITEMS if self.device == oclgrind.NAME else None)
 
     def simulated(self) -> Settings:
-        """These settings, scaled down for Oclgrind."""
-        examples = max(self.examples // _SIMULATED_SHARE, 1)
-        return replace(self, device=oclgrind.NAME, work=min(self.work, _SIMULATED_WORK), examples=examples)
+        """These settings, for Oclgrind: more builds, and more but smaller cases."""
+        examples, builds = _SIMULATED_EXAMPLES * self.examples, _SIMULATED_BUILDS * self.builds
+        work = min(self.work, _SIMULATED_WORK)
+        return replace(self, device=oclgrind.NAME, work=work, examples=examples, builds=builds)
 
 
 PROFILES = {

@@ -48,6 +48,8 @@ class Limits:
 
     work: int
     turns: int = 64
+    # The most work-items that it may launch, on a device where idle ones cost as much as busy ones.
+    items: int | None = None
 
     def admit(self, draft: Draft) -> bool:
         return draft.work <= self.work and draft.turns <= self.turns

@@ -22,6 +22,11 @@ from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering
 
 _CALLS_PER_CASE = 6
+_FEWEST_TURNS = 2
+# Where work-items are limited, a stream launches as many as this many of its largest cases would.
+_FULL_CASES = 3
+# A work-item of these schedules computes a whole tile, however small the call is.
+_ITEM_WEIGHTS = {"contraction": 8}
 # A law may count on the tensors' ranges, so no case is both checked against the laws and sent astray.
 LAW_EVERY, _ASTRAY_EVERY = 3, 6
 # The sizes that fast kernels are the likeliest to take.
@@ -75,35 +80,58 @@ class Stream:
     """A variant's cases. Sizes, layouts and kinds of data take turns, each at its own pace."""
 
     def __init__(self, rig: Rig, variant: Variant, seed: str, limits: Limits) -> None:
-        self._rig, self._variant, self._rng = rig, variant, Random(seed)
+        self._rig, self._variant, self._rng, self._limits = rig, variant, Random(seed), limits
         self._kept = [variant.witness]
         self._starts = [self._rng.randrange(len(turns)) for turns in (solving.SIZES, placement.STYLES, values.KINDS)]
-        self.limits = limits
+        self._items = 0
 
-    def case(self, number: int) -> Case:
-        size, style, kind = (
-            turns[(start + number) % len(turns)]
-            for turns, start in zip((solving.SIZES, placement.STYLES, values.KINDS), self._starts, strict=True)
-        )
-        # Planners merge the axes that all tensors lay out alike, which would leave few of many.
-        draft, case = self._accepted(size, "crossed" if size == "deep" else style)
-        astray = number % _ASTRAY_EVERY == 1
-        return cases.filled(self._rig.subject, draft, case, self._rng, kind, astray=astray)
+    def cases(self, count: int) -> Iterator[Case]:
+        """Fewer, if work-items are limited and each case takes many."""
+        for number in range(count):
+            if self._limits.items and self._items > _FULL_CASES * self._limits.items:
+                return
+            size, style, kind = (
+                turns[(start + number) % len(turns)]
+                for turns, start in zip((solving.SIZES, placement.STYLES, values.KINDS), self._starts, strict=True)
+            )
+            # Planners merge the axes that all tensors lay out alike, which would leave few of many.
+            draft, case = self._accepted(size, "crossed" if size == "deep" else style)
+            astray = number % _ASTRAY_EVERY == 1
+            yield cases.filled(self._rig.subject, draft, case, self._rng, kind, astray=astray)
+
+    def shorten(self, inconclusive: Case) -> bool:
+        """Keeps later cases to shorter sequences than this one has, if it has any long one."""
+        turns = self._draft(inconclusive, Random(0)).turns
+        if turns > _FEWEST_TURNS:
+            self._limits = replace(self._limits, turns=max(turns // 3, _FEWEST_TURNS))
+        return turns > _FEWEST_TURNS
+
+    def _draft(self, case: Case, rng: Random) -> Draft:
+        return Draft(self._rig.subject.unknowns, self._variant.statics, case.choices, rng)
 
     def _accepted(self, size: str, style: str) -> tuple[Draft, Case]:
-        rig, variant, rng = self._rig, self._variant, self._rng
+        rig, variant, rng, most = self._rig, self._variant, self._rng, self._limits.items
         for attempt in range(_CALLS_PER_CASE):
             like = rng.choice(self._kept) if attempt >= 2 else None
             wanted = size if attempt < _CALLS_PER_CASE - 2 else rng.choice(SEARCH_SIZES)
-            for draft, case in candidates(rig, variant.statics, rng, self.limits, wanted, style, like):
+            for draft, case in candidates(rig, variant.statics, rng, self._limits, wanted, style, like):
                 try:
                     launches = rig.plan(case).kernels
                 except UnsupportedError:
                     break
                 except Exception:  # Running the case reports it.
                     return draft, case
+                if most and self._items_of(launches) > most:
+                    break
                 if variant.accepts(launches) and (launches or size == "empty"):
                     self._kept += [case] * bool(launches)
+                    self._items += self._items_of(launches)
                     return draft, case
-        case = rng.choice(self._kept)
-        return Draft(rig.subject.unknowns, variant.statics, case.choices, rng), case
+        # Only the witness may launch more than the limits allow.
+        case = rng.choice(self._kept[1:] if most and len(self._kept) > 1 else self._kept)
+        self._items += self._items_of(rig.plan(case).kernels) if most else 0
+        return self._draft(case, rng), case
+
+    def _items_of(self, launches: tuple[Launch, ...]) -> int:
+        weights = {each.name: _ITEM_WEIGHTS.get(each.schedule, 1) for each in self._rig.subject.kernels}
+        return sum(each.groups * each.group_size * weights.get(each.name, 1) for each in launches)

@@ -32,9 +32,11 @@ class Coverage:
         self.rng = rng
         self.uses: Counter[Hashable] = Counter()
 
-    def pick(self, topic: Hashable, options: Sequence[Option], *, freely: bool = False) -> Option:
-        fewest = min(self.uses[topic, option] for option in options)
-        return self.rng.choice([option for option in options if freely or self.uses[topic, option] == fewest])
+    def pick(self, topics: Sequence[Hashable], options: Sequence[Option], *, freely: bool = False) -> Option:
+        uses = [sum(self.uses[topic, option] for topic in topics) for option in options]
+        return self.rng.choice(
+            [each for each, count in zip(options, uses, strict=True) if freely or count == min(uses)]
+        )
 
     def note(self, statics: Statics) -> None:
         self.uses.update([*statics.types.items(), *statics.choices.items()])
@@ -53,14 +55,14 @@ def draw_statics(
             # A default is the likeliest value to go with any types.
             if freely and isinstance(default, Const) and chance.happens(coverage.rng, 40):
                 options = [default.value]
-            choices[name] = coverage.pick(name, options, freely=freely)
+            choices[name] = coverage.pick([name], options, freely=freely)
     choices |= fixed
     types = {}
     for name, domain in subject.op.definition.type_variables.items():
         allowed = [BY_NAME[each] for each in domain if BY_NAME[each] in among or len(domain) == 1]
         if not allowed:
             return None
-        types[name] = coverage.pick(name, allowed, freely=freely)
+        types[name] = coverage.pick([name], allowed, freely=freely)
     # One `dtype=` sets all the variables that no tensor has.
     together = cases.open_variables(subject)
     for name in together[1:]:
@@ -147,12 +149,12 @@ class Chooser:
         trying.uses = self._coverage.uses.copy()
         bases = self._bases(kernel) if kernel and thrifty else []
         for attempt in range(attempts):
-            steering = self._steering(kernel, attempt)
             if kernel and bases and attempt < _ATTEMPTS:
                 base = bases[attempt % len(bases)]
-                statics, steering = base.statics, self._grafted(base.steering, steering, kernel)
+                statics = base.statics
+                steering = self._grafted(base.steering, self._steering(kernel, statics, attempt), kernel)
             elif draft := valid_statics(self._subject, trying, self._among, self._limits, {}):
-                statics = draft.statics
+                statics, steering = draft.statics, self._steering(kernel, draft.statics, attempt)
                 trying.note(statics)
             else:
                 return None
@@ -204,9 +206,11 @@ class Chooser:
         self._coverage.uses.update(
             (("kernel", each.stage), each.name) for each in self._subject.kernels if each.name in names
         )
-        self._coverage.uses.update(item for item in steering.knobs.items() if item[0][0] in names)
+        for (name, knob), setting in steering.knobs.items():
+            if name in names:
+                self._coverage.uses.update((topic, setting) for topic in _topics(name, knob, statics, steering.gpu))
 
-    def _steering(self, kernel: Kernel | None, attempt: int) -> Steering:
+    def _steering(self, kernel: Kernel | None, statics: Statics, attempt: int) -> Steering:
         coverage, kernels = self._coverage, self._subject.kernels
         if kernel is None:
             return Steering()
@@ -215,18 +219,23 @@ class Chooser:
         fitting = [each for each in kernels if each.form in ("any", _form(gpu))]
         names = {kernel.name}
         for stage in dict.fromkeys(each.stage for each in fitting if each.stage != kernel.stage):
-            names.add(coverage.pick(("kernel", stage), [each.name for each in fitting if each.stage == stage]))
+            names.add(coverage.pick([("kernel", stage)], [each.name for each in fitting if each.stage == stage]))
         if attempt % 2:
             # A schedule's later kernels run only behind its first.
             names |= {each.name for each in fitting if (each.stage, each.schedule) == (kernel.stage, kernel.schedule)}
         knobs = {
-            (each.name, knob): coverage.pick((each.name, knob), list(settings), freely=attempt > 1)
+            (each.name, knob): coverage.pick(_topics(each.name, knob, statics, gpu), settings, freely=attempt > 1)
             for each in fitting
             for knob, settings in each.knobs.items()
             # Some settings suit no small call, or no call of this type.
             if attempt < _ATTEMPTS // 2 or chance.happens(coverage.rng, 40)
         }
         return Steering(gpu, frozenset(names), knobs)
+
+
+def _topics(kernel: str, knob: str, statics: Statics, gpu: bool | None) -> list[Hashable]:
+    """A knob's settings are spread over each kernel, and over the reads and writes that each form has for a size."""
+    return [(kernel, knob), *((gpu, bits, knob) for bits in {each.bits for each in statics.types.values()})]
 
 
 def _form(gpu: bool | None) -> str:

@@ -1,0 +1,41 @@
+"""Asks a device's OpenCL compiler what it predefines, and what it makes of a program."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache, lru_cache
+
+import pyopencl as cl
+
+from opkiln.testing import oclgrind
+from opkiln_runtime import device
+from opkiln_runtime.opencl import programs
+
+# With these, Oclgrind's bitcode does not depend on where in its line a token stands.
+_NO_COLUMNS = ("-gno-column-info", "-debug-info-kind=line-tables-only")
+
+
+def _built(where: str | None, source: str, options: tuple[str, ...]) -> cl.Program:
+    if where == oclgrind.NAME:
+        oclgrind.start()
+        options += _NO_COLUMNS
+    target = device(where).queue.device
+    # Programs that share a context get their types numbered apart.
+    context = cl.Context([target]) if where == oclgrind.NAME else device(where).queue.context
+    program: cl.Program = programs.from_source(context, target, source, " ".join(["-cl-std=CL1.2", *options]))
+    return program
+
+
+@cache
+def predefined(where: str | None, macros: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of some macros that the compiler defines by itself."""
+    kernels = [f"#ifdef {name}\n__kernel void has{name}(__global int *y) {{}}\n#endif\n" for name in macros]
+    program = _built(where, "".join([*kernels, "__kernel void always(__global int *y) {}\n"]), ())
+    names = str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
+    return tuple(name for name in macros if f"has{name}" in names)
+
+
+@lru_cache(maxsize=1024)
+def code(where: str | None, source: str, options: tuple[str, ...]) -> bytes:
+    """A digest of a program's optimised code. Raises `DeviceError` if it does not compile."""
+    return hashlib.sha256(_built(where, source, options).get_info(cl.program_info.BINARIES)[0]).digest()
