@@ -15,14 +15,19 @@ from opkiln_runtime.opencl import programs
 _NO_COLUMNS = ("-gno-column-info", "-debug-info-kind=line-tables-only")
 
 
-def _built(where: str | None, source: str, options: tuple[str, ...]) -> cl.Program:
+def own_options(where: str | None) -> list[str]:
+    """What the runtime adds to every build's options."""
     if where == oclgrind.NAME:
         oclgrind.start()
-        options += _NO_COLUMNS
-    target = device(where).queue.device
-    # Programs that share a context get their types numbered apart.
-    context = cl.Context([target]) if where == oclgrind.NAME else device(where).queue.context
-    program: cl.Program = programs.from_source(context, target, source, " ".join(["-cl-std=CL1.2", *options]))
+    return programs.Programs(device(where).queue.context, device(where).queue.device)._options
+
+
+def _built(where: str | None, source: str, options: tuple[str, ...]) -> cl.Program:
+    flags = " ".join([*own_options(where), *(_NO_COLUMNS if where == oclgrind.NAME else ()), *options])
+    queue = device(where).queue
+    # Programs that share one of Oclgrind's contexts get their types numbered apart.
+    context = cl.Context([queue.device]) if where == oclgrind.NAME else queue.context
+    program: cl.Program = programs.from_source(context, queue.device, source, flags)
     return program
 
 

@@ -123,7 +123,7 @@ class Trial:
     batches: tuple[Batch, ...]
 
     def __call__(self, send: Send) -> None:
-        send(self.verdict(self._fate()))
+        send(self.verdict(self._fate(send)))
 
     def verdict(self, fate: Fate) -> Verdict:
         text = self.job.op.files(self.mutant.file)
@@ -133,24 +133,27 @@ class Trial:
             return Verdict(fate, self.mutant.kind, description)
         return Verdict("equivalent", self.mutant.kind, f"{description}\n  because {reason}")
 
-    def _fate(self) -> Fate:
-        passed = Counter[bool]()
-        for batch in self.batches:
+    def _fate(self, send: Send) -> Fate:
+        passed, sound = Counter[bool](), True
+        for position, batch in enumerate(self.batches):
             simulated = batch.job is not self.job
+            send(_Reached(position))
             try:
                 if passed[simulated] == _MOST_BUILDS[simulated] or not self._changes_code(batch):
                     continue
             except DeviceError:
                 return "invalid"
-            if fate := self._run(batch, _SECONDS[simulated]):
+            fate = self._run(batch, _SECONDS[simulated])
+            if fate in ("caught", "invalid"):
                 return fate
             passed[simulated] += 1
-        return "survived" if passed else "equivalent"
+            sound = sound and fate == "survived"
+        return "unjudged" if not sound else "survived" if passed else "equivalent"
 
     def _changes_code(self, batch: Batch) -> bool:
         """A CPU driver's binaries differ whenever the sources do, so Oclgrind's compiler speaks for it if it can."""
         where, builds = batch.job.settings.device, sorted(batch.variant.builds)
-        if device(where).kind == "cpu":
+        if batch.job is self.job and device(where).kind != "gpu":
             if all(each.job is self.job for each in self.batches):
                 return True
             where = oclgrind.NAME
@@ -158,8 +161,8 @@ class Trial:
         original, mutated = ("\n".join(map(each, _parts(self.job))) for each in (files, _Edited(files, self.mutant)))
         return any(code(where, original, options) != code(where, mutated, options) for _, options in builds)
 
-    def _run(self, batch: Batch, seconds: float) -> Fate | None:
-        """None if the mutant passes all of a batch's cases."""
+    def _run(self, batch: Batch, seconds: float) -> Fate:
+        """What becomes of the mutant in one batch."""
         job = batch.job
         workload = _workload(_Keyed(batch, (job.op, job.settings, batch.number)))
         mutated = type(job.op)(_Edited(job.op.files, self.mutant), batch.variant.steering)
@@ -171,7 +174,29 @@ class Trial:
                 if "could not build" in fault.text:
                     return "invalid"
                 return "unjudged" if workload.rig.run(case, evaluation=evaluation).fault else "caught"
-        return None
+        return "survived"
+
+
+@dataclass(frozen=True)
+class _Reached:
+    """Which of its batches a trial is at, in case its process dies."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Control:
+    """A mutant has ended its process, in this batch. That counts only if the original gets through."""
+
+    trial: Trial
+    batch: Batch
+
+    def __call__(self, send: Send) -> None:
+        workload = _Workload(self.batch)
+        for case, evaluation in workload:
+            with _time_limit(_SECONDS[self.batch.job is not self.trial.job]):
+                workload.rig.run(case, evaluation=evaluation)
+        send(self.trial.verdict("caught"))
 
 
 @dataclass(frozen=True)
@@ -232,13 +257,19 @@ def sampled(count: int, sample: int | None, seed: int) -> dict[int, int | None]:
 
 
 def run(plantings: Iterable[Planting], processes: int) -> Iterator[Planted | Verdict]:
-    pool = Pool[Planting | Trial](processes, quiet=True)
+    pool, reached = Pool[Planting | Trial | _Control](processes, quiet=True), dict[object, int]()
     for task, message in pool.run(plantings):
-        if isinstance(message, Trial):
-            pool.add(message)
-        elif isinstance(message, Lost):
-            if isinstance(task, Planting):
-                raise DeviceError(f"{task.job.op.definition.name}: {message.reason}, before any mutant ran")
-            yield task.verdict("caught")
-        elif isinstance(message, Planted | Verdict):
-            yield message
+        match task, message:
+            case _, Trial() as trial:
+                pool.add(trial)
+            case _, _Reached(position=position):
+                reached[task] = position
+            case Planting(job=job), Lost(reason=reason):
+                raise DeviceError(f"{job.op.definition.name}: {reason}, before any mutant ran")
+            case Trial() as trial, Lost():
+                pool.add(_Control(trial, trial.batches[reached.pop(task, 0)]))
+            case _Control(trial=trial), Lost():
+                yield trial.verdict("unjudged")
+            case _, Planted() | Verdict() as event:
+                reached.pop(task, None)
+                yield event

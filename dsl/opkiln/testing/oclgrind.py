@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TextIO
 
-from opkiln_runtime import device
+from opkiln_runtime import DeviceError, device
 from opkiln_runtime.opencl import drivers
 
 NAME = "oclgrind"
@@ -48,8 +48,12 @@ def start() -> Log:
     handle, path = tempfile.mkstemp(prefix="opkiln-oclgrind-")
     os.environ.update(OCLGRIND_LOG=path, OCLGRIND_DATA_RACES="1", OCLGRIND_MAX_ERRORS=str(2**31 - 1))
     os.environ["OCLGRIND_BUILD_OPTIONS"] = f"{_CHECKED_SUBSCRIPTS} -include {_nameless(_HANDLER)}"
+    os.write(handle, b"not opened")
     try:
         device(NAME)
+        if Path(path).stat().st_size:
+            raise DeviceError("this process has used Oclgrind before, so its reports cannot be read")
+        os.lseek(handle, 0, os.SEEK_SET)
         return Log(os.fdopen(handle, errors="replace"))
     finally:
         del os.environ["OCLGRIND_LOG"]

@@ -125,6 +125,20 @@ def overlapping(rng: Random, placement: Placement, source: str, output: str) -> 
     return replace(placement, views={**placement.views, source: read, output: written}, shared=source)
 
 
+def disturbed(rng: Random, placement: Placement, tensor: str, may_repeat: bool) -> Placement:
+    """Changes one thing about one tensor's view, and keeps the order of its axes."""
+    view = placement.view(tensor)
+    step = rng.choice((2, -1, -1, -2, *((0, 0) if may_repeat else (3,))))
+    views = (
+        replace(view, steps=(step,)),
+        replace(view, steps=(step,) * chance.MAX_RANK if step else (0, 1)),
+        replace(view, steps=_steps(rng, may_repeat)),
+        replace(view, gaps=_each_axis(rng, (0, 1, 3, 16))),
+        replace(view, offset=rng.choice((1, 2, 3, 16))),
+    )
+    return replace(placement, views={**placement.views, tensor: rng.choice(views)})
+
+
 def _each_axis(rng: Random, pool: Sequence[int]) -> tuple[int, ...]:
     # Gaps multiply, so only the last few axes have any.
     return tuple(rng.choice(pool) for _ in range(4))

@@ -37,6 +37,7 @@ class Sites:
     def compiled(self, where: str | None, options: Sequence[str]) -> dict[Mutant, list[Words]]:
         """Those that a device's compiler finds in the kernel or what it calls, with the functions they are in."""
         macros = [f"-D{name}" for name in compilers.predefined(where, self._tested)]
+        macros += [option for option in compilers.own_options(where) if option.startswith("-D")]
         command = [*preprocessor(), "-P", "-w", "-undef", "-nostdinc", *macros, *options, "-"]
         done = subprocess.run(command, input=self._marked, capture_output=True, text=True, check=False)
         if done.returncode:

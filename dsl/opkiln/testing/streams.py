@@ -22,6 +22,7 @@ from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering
 
 _CALLS_PER_CASE = 6
+_DISTURBANCES = 3
 _FEWEST_TURNS = 2
 # Where work-items are limited, a stream launches as many as this many of its largest cases would.
 _FULL_CASES = 3
@@ -110,27 +111,46 @@ class Stream:
         return Draft(self._rig.subject.unknowns, self._variant.statics, case.choices, rng)
 
     def _accepted(self, size: str, style: str) -> tuple[Draft, Case]:
-        rig, variant, rng, most = self._rig, self._variant, self._rng, self._limits.items
+        rig, variant, rng = self._rig, self._variant, self._rng
         for attempt in range(_CALLS_PER_CASE):
             like = rng.choice(self._kept) if attempt >= 2 else None
             wanted = size if attempt < _CALLS_PER_CASE - 2 else rng.choice(SEARCH_SIZES)
-            for draft, case in candidates(rig, variant.statics, rng, self._limits, wanted, style, like):
+            found = candidates(rig, variant.statics, rng, self._limits, wanted, style, like)
+            for refused, (draft, case) in enumerate(found):
                 try:
                     launches = rig.plan(case).kernels
                 except UnsupportedError:
                     break
                 except Exception:  # Running the case reports it.
                     return draft, case
-                if most and self._items_of(launches) > most:
+                if not self._affordable(launches):
                     break
                 if variant.accepts(launches) and (launches or size == "empty"):
                     self._kept += [case] * bool(launches)
                     self._items += self._items_of(launches)
-                    return draft, case
+                    return draft, self._disturbed(case) if refused else case
         # Only the witness may launch more than the limits allow.
-        case = rng.choice(self._kept[1:] if most and len(self._kept) > 1 else self._kept)
-        self._items += self._items_of(rig.plan(case).kernels) if most else 0
-        return self._draft(case, rng), case
+        case = rng.choice(self._kept[1:] if self._limits.items and len(self._kept) > 1 else self._kept)
+        self._items += self._items_of(rig.plan(case).kernels) if self._limits.items else 0
+        return self._draft(case, rng), self._disturbed(case)
+
+    def _disturbed(self, case: Case) -> Case:
+        """A kernel that refuses most layouts would get only plain ones, so this seeks odder ones that it takes."""
+        for _ in range(0 if case.placement.shared else self._rng.randrange(_DISTURBANCES + 1)):
+            name = self._rng.choice([*case.inputs, *case.inputs, *case.outputs])
+            other = replace(case, placement=placement.disturbed(self._rng, case.placement, name, name in case.inputs))
+            try:
+                launches = self._rig.plan(other).kernels
+            except UnsupportedError:
+                continue
+            except Exception:  # Running the case reports it.
+                return other
+            if self._variant.accepts(launches) and self._affordable(launches):
+                case = other
+        return case
+
+    def _affordable(self, launches: tuple[Launch, ...]) -> bool:
+        return self._limits.items is None or self._items_of(launches) <= self._limits.items
 
     def _items_of(self, launches: tuple[Launch, ...]) -> int:
         weights = {each.name: _ITEM_WEIGHTS.get(each.schedule, 1) for each in self._rig.subject.kernels}
