@@ -20,7 +20,10 @@ GUARD = 128
 # As bytes of any float, the first is a huge number and the second is NaN. Maxima can lose the one, but not the other.
 POISONS = (0x7B, 0xFF)
 # Styles take turns in this order.
-STYLES = ("plain", "offset", "turned", "padded", "mixed", "aligned", "stepped", "crossed", "plain", "padded", "mixed")
+STYLES = (
+    *("plain", "offset", "turned", "padded", "mixed", "aligned", "stepped"),
+    *("crossed", "repeated", "plain", "padded", "sparse", "mixed"),
+)
 
 
 def _last(items: Sequence[Item], count: int, filler: Item) -> list[Item]:
@@ -97,6 +100,10 @@ def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence
         case "stepped":
             name = rng.choice(names)
             return {name: View(steps=_steps(rng, name in inputs))}
+        case "sparse":
+            return {name: View(steps=(rng.choice((2, -1, 3, -2)),)) for name in rng.choice((inputs, names, outputs))}
+        case "repeated":
+            return {name: View(steps=rng.choice(((0,), (0,), (0, 1)))) for name in inputs if chance.happens(rng, 80)}
         case "mixed":
             return {name: _any_view(rng, name in inputs) for name in names}
     return {}
@@ -116,6 +123,20 @@ def overlapping(rng: Random, placement: Placement, source: str, output: str) -> 
     read = replace(read, steps=tuple(step or 1 for step in read.steps))
     written = rng.choice((read, read, replace(read, offset=rng.choice((1, 3, 16))), placement.view(output)))
     return replace(placement, views={**placement.views, source: read, output: written}, shared=source)
+
+
+def disturbed(rng: Random, placement: Placement, tensor: str, may_repeat: bool) -> Placement:
+    """Changes one thing about one tensor's view, and keeps the order of its axes."""
+    view = placement.view(tensor)
+    step = rng.choice((2, -1, -1, -2, *((0, 0) if may_repeat else (3,))))
+    views = (
+        replace(view, steps=(step,)),
+        replace(view, steps=(step,) * chance.MAX_RANK if step else (0, 1)),
+        replace(view, steps=_steps(rng, may_repeat)),
+        replace(view, gaps=_each_axis(rng, (0, 1, 3, 16))),
+        replace(view, offset=rng.choice((1, 2, 3, 16))),
+    )
+    return replace(placement, views={**placement.views, tensor: rng.choice(views)})
 
 
 def _each_axis(rng: Random, pool: Sequence[int]) -> tuple[int, ...]:
