@@ -48,38 +48,6 @@ def test_softmax_passes_in_every_order(row):
         assert y.compare(powers * (1 / total)) is None
 
 
-TOTAL = row_op("sum(exp(0.7 * (x[m, k] - max(x[m, j] for j in N))) for k in N)", "f32").replace("number", "f32 | f16")
-
-
-def in_one_pass(row, ulps):
-    """The sum of `TOTAL`, rescaled whenever the maximum grows, with an `exp` that is always `ulps` off."""
-
-    def exp(difference):
-        return np.float32(np.exp(np.float64(np.float32(0.7) * difference)) * (1 + ulps * 2.0**-24))
-
-    top, total = row[0], np.float32(0)
-    for value in row:
-        if value > top:
-            top, total = value, total * exp(top - value)
-        total += exp(value - top)
-    return f32([total])
-
-
-@pytest.mark.parametrize("ulps", [-2.5, 2.5])
-@pytest.mark.parametrize("span", [0.01, 3, 300])
-@pytest.mark.parametrize("length", [2, 20, 177])
-def test_a_sum_of_exponentials_may_be_taken_in_the_pass_of_its_maximum(length, span, ulps):
-    row = np.sort(normal(length)) * np.float32(span)
-    assert output(TOTAL, F32, x=row[None]).compare(in_one_pass(row, ulps)) is None
-
-
-def test_rescaling_is_allowed_only_so_often_and_only_for_a_maximum():
-    row = np.linspace(0, 0.01, 5000, dtype=np.float32)
-    assert output(TOTAL, F32, x=row[None]).compare(in_one_pass(row, 2.5)) is not None
-    fixed = row_op("sum(exp(0.7 * (x[m, k] - x[m, N - 1])) for k in N)", "f32").replace("number", "f32 | f16")
-    assert output(fixed, F32, x=row[None, :177]).compare(in_one_pass(row[:177], 2.5)) is not None
-
-
 @settings(max_examples=200)
 @given(st.lists(st.floats(-1e150, 1e150), min_size=1, max_size=12))
 def test_an_f64_dot_product_holds_the_exact_and_the_rounded_sum(row):

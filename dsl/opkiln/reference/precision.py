@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from opkiln.ir.expressions import Reduce
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
 from opkiln.reference.values import Array
@@ -31,8 +32,8 @@ class Precision:
     # The types whose subnormal numbers may become zero in any operation but a move.
     flushed: frozenset[Scalar] = frozenset({Scalar.F32, Scalar.BF16})
     sum_depth: Callable[[Array], Array] = blocked_depth
-    # How often one term of a sum of exponentials may be rescaled. Many more would hide an f32 error of 1 in 10,000.
-    rescalings: int = 176
+    # Further units in the last place for each term of a sum that kernels compute in another way than it is written.
+    allowance: Callable[[Reduce], float] = lambda _: 0.0
 
 
 OPENCL = Precision({name: operation.ulp for name, operation in ELEMENTWISE.items()})

@@ -10,7 +10,7 @@ import numpy as np
 
 from opkiln.ir.expressions import Reduce
 from opkiln.ir.types import Scalar
-from opkiln.reference import floats, integers, intervals, rescaling
+from opkiln.reference import floats, integers, intervals
 from opkiln.reference.conversions import literal
 from opkiln.reference.formats import DOUBLE, FORMATS
 from opkiln.reference.intervals import Interval, holds_zero, magnitude
@@ -63,7 +63,7 @@ def reduced(node: Reduce, scalar: Scalar, rules: Rules, chunks: Chunks, prefixes
     if scalar.kind == "float":
         if rules.precision is not None and node.kind == "sum":
             total = partial(_total, prefixes=prefixes)
-            return _sum(parts, total, scalar, rules.precision, rescaling.may_be_rescaled(node))
+            return _sum(parts, total, scalar, rules.precision, rules.precision.allowance(node))
         if rules.precision is not None and node.kind == "prod":
             return _product(parts, scalar, rules.precision)
         combine = partial(floats.apply, operation, scalar, rules)
@@ -145,12 +145,12 @@ class _Tally(NamedTuple):
         )
 
 
-def _sum(parts: Iterable[Floats], total: Total, scalar: Scalar, precision: Precision, rescaled: bool) -> Floats:
+def _sum(parts: Iterable[Floats], total: Total, scalar: Scalar, precision: Precision, allowance: float) -> Floats:
     """Any order of summing is off by at most the roundings on a term's way, times the sum of the terms' sizes."""
     form, lows, highs = FORMATS[scalar], _Tally(), _Tally()
     nominal, nan, count = np.float64(0), np.False_, np.int64(0)
     for part in parts:
-        part = spread(rescaling.in_pieces(part, form) if rescaled else part, shape_of(part))
+        part = spread(part, shape_of(part))
         nominal, nan = nominal + total(part.nominal), nan | (total(part.nan) > 0)
         # Adding zero is exact, so that zeros and terms that are left out cost nothing.
         count = count + total(magnitude(part) != 0)
@@ -159,10 +159,7 @@ def _sum(parts: Iterable[Floats], total: Total, scalar: Scalar, precision: Preci
     addition = precision.ulp["add"]
     assert not callable(addition), "the error of an addition does not depend on its operands"
     additions = np.maximum(count - 1, 0)
-    relative = _compounded(precision.sum_depth(count), addition * form.epsilon)
-    if rescaled:
-        steps = np.minimum(additions, precision.rescalings)
-        relative = relative + (1 + relative) * _compounded(steps, rescaling.step_error(precision, form))
+    relative = _compounded(precision.sum_depth(count), addition * form.epsilon) + allowance * form.epsilon
     relative = relative + (additions + 4 * (additions > 0)) * DOUBLE.epsilon / 2
     # A partial sum is only subnormal where terms cancel, or are subnormal themselves and so may be zero anyway.
     cancels = (lows.negative < 0) & (highs.positive > 0)
