@@ -120,7 +120,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
-                    faults=("movement.op:158: x[source, *a, row // block[0], column // block[1], *b] is outside x",),
+                    faults=("movement.op:159: x[source, *a, row // block[0], column // block[1], *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -161,7 +161,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
-                    faults=("movement.op:158: x[source, *a, row // block[0], column // block[1], *b] is outside x",),
+                    faults=("movement.op:159: x[source, *a, row // block[0], column // block[1], *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -178,7 +178,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("x", "y"),
-                faults=("movement.op:158: x[source, *a, row // block[0], column // block[1], *b] is outside x",),
+                faults=("movement.op:159: x[source, *a, row // block[0], column // block[1], *b] is outside x",),
                 may_fault=True,
             )
 
@@ -198,8 +198,8 @@ class BatchToSpaceOp(Op):
         type_variables={"T": ("bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")},
         parameters=(
             Parameter("x", "tensor", "T"),
-            Parameter("block", "ints"),
-            Parameter("crop", "ints", required=False, default="(0, 0, 0, 0)"),
+            Parameter("block", "ints", length=2),
+            Parameter("crop", "ints", required=False, default="(0, 0, 0, 0)", length=4),
             Parameter("layout", "choice", required=False, default="\"NCHW\"", choices=("NCHW", "NHWC")),
         ),
         outputs=("y",),
@@ -216,8 +216,8 @@ class BatchToSpaceOp(Op):
         def __call__(
             self,
             x: Any,
-            block: Sequence[int],
-            crop: Sequence[int] = (0, 0, 0, 0),
+            block: int | Sequence[int],
+            crop: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Any: ...
@@ -225,8 +225,8 @@ class BatchToSpaceOp(Op):
         def plan(
             self,
             x: Any,
-            block: Sequence[int],
-            crop: Sequence[int] = (0, 0, 0, 0),
+            block: int | Sequence[int],
+            crop: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Plan: ...

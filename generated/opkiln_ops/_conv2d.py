@@ -137,8 +137,8 @@ def plan(call: Call) -> None:
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             left_forms = (*c_at, *subscript_at, *subscript_at_2, *x_at)
             left_own = planning.still(outer, w_at)
-            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), left_forms)
-            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            right_own = planning.still(planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), left_forms)
+            batch = planning.each(lambda a, b: planning.floordiv(a, b), planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), right_own)
             innermost = planning.at(planning.collapse(outer, y_at, ()), 8)
             swap = call.knob(f"conv2d_1_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
             rows = math.prod(right_own if swap == 1 else left_own)
@@ -438,8 +438,8 @@ def plan(call: Call) -> None:
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             left_forms = (*subscript_at, *subscript_at_2, *c_at, *x_at)
             left_own = planning.still(outer, w_at)
-            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), left_forms)
-            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            right_own = planning.still(planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), left_forms)
+            batch = planning.each(lambda a, b: planning.floordiv(a, b), planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), right_own)
             innermost = planning.at(planning.collapse(outer, y_at, ()), 8)
             swap = call.knob(f"conv2d_2_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
             rows = math.prod(right_own if swap == 1 else left_own)
@@ -770,8 +770,8 @@ def plan(call: Call) -> None:
             left_forms = (*subscript_at, *subscript_at_2, *subscript_at_3, *x_at)
             right_forms = (*subscript_at_4, *w_at)
             left_own = planning.still(outer, right_forms)
-            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), left_forms)
-            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            right_own = planning.still(planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), left_forms)
+            batch = planning.each(lambda a, b: planning.floordiv(a, b), planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), right_own)
             innermost = planning.at(planning.collapse(outer, y_at, ()), 8)
             swap = call.knob(f"conv2d_3_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
             rows = math.prod(right_own if swap == 1 else left_own)
@@ -1092,9 +1092,9 @@ class Conv2dOp(Op):
             Parameter("x", "tensor", "T"),
             Parameter("w", "tensor", "T"),
             Parameter("bias", "tensor", "B", required=False, default="None"),
-            Parameter("stride", "ints", required=False, default="(1, 1)"),
-            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)"),
-            Parameter("dilation", "ints", required=False, default="(1, 1)"),
+            Parameter("stride", "ints", required=False, default="(1, 1)", length=2),
+            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)", length=4),
+            Parameter("dilation", "ints", required=False, default="(1, 1)", length=2),
             Parameter("groups", "int", required=False, default="1"),
             Parameter("layout", "choice", required=False, default="\"NCHW\"", choices=("NCHW", "NHWC")),
             Parameter("activation", "choice", required=False, default="\"identity\"", choices=("identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear")),
@@ -1117,9 +1117,9 @@ class Conv2dOp(Op):
             x: Any,
             w: Any,
             bias: Any = None,
-            stride: Sequence[int] = (1, 1),
-            pad: Sequence[int] = (0, 0, 0, 0),
-            dilation: Sequence[int] = (1, 1),
+            stride: int | Sequence[int] = (1, 1),
+            pad: int | Sequence[int] = (0, 0, 0, 0),
+            dilation: int | Sequence[int] = (1, 1),
             groups: int = 1,
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             activation: Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"] = "identity",
@@ -1133,9 +1133,9 @@ class Conv2dOp(Op):
             x: Any,
             w: Any,
             bias: Any = None,
-            stride: Sequence[int] = (1, 1),
-            pad: Sequence[int] = (0, 0, 0, 0),
-            dilation: Sequence[int] = (1, 1),
+            stride: int | Sequence[int] = (1, 1),
+            pad: int | Sequence[int] = (0, 0, 0, 0),
+            dilation: int | Sequence[int] = (1, 1),
             groups: int = 1,
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             activation: Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"] = "identity",

@@ -157,8 +157,8 @@ def plan(call: Call) -> None:
             left_forms = (*subscript_at, *subscript_at_2, *subscript_at_3, *x_at)
             right_forms = (*subscript_at_4, *w_at)
             left_own = planning.still(outer, right_forms)
-            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), left_forms)
-            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            right_own = planning.still(planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), left_forms)
+            batch = planning.each(lambda a, b: planning.floordiv(a, b), planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), right_own)
             innermost = planning.at(planning.collapse(outer, stamps_at, ()), 8)
             swap = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
             rows = math.prod(right_own if swap == 1 else left_own)
@@ -708,11 +708,11 @@ class ConvTranspose2dOp(Op):
             Parameter("x", "tensor", "T"),
             Parameter("w", "tensor", "T"),
             Parameter("bias", "tensor", "B", required=False, default="None"),
-            Parameter("stride", "ints", required=False, default="(1, 1)"),
-            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)"),
-            Parameter("output_pad", "ints", required=False, default="(0, 0)"),
+            Parameter("stride", "ints", required=False, default="(1, 1)", length=2),
+            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)", length=4),
+            Parameter("output_pad", "ints", required=False, default="(0, 0)", length=2),
             Parameter("layout", "choice", required=False, default="\"NCHW\"", choices=("NCHW", "NHWC")),
-            Parameter("dilation", "ints", required=False, default="(1, 1)"),
+            Parameter("dilation", "ints", required=False, default="(1, 1)", length=2),
             Parameter("groups", "int", required=False, default="1"),
             Parameter("activation", "choice", required=False, default="\"identity\"", choices=("identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear")),
             Parameter("alpha", "scalar", "f64", required=False, default="..."),
@@ -734,11 +734,11 @@ class ConvTranspose2dOp(Op):
             x: Any,
             w: Any,
             bias: Any = None,
-            stride: Sequence[int] = (1, 1),
-            pad: Sequence[int] = (0, 0, 0, 0),
-            output_pad: Sequence[int] = (0, 0),
+            stride: int | Sequence[int] = (1, 1),
+            pad: int | Sequence[int] = (0, 0, 0, 0),
+            output_pad: int | Sequence[int] = (0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
-            dilation: Sequence[int] = (1, 1),
+            dilation: int | Sequence[int] = (1, 1),
             groups: int = 1,
             activation: Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"] = "identity",
             alpha: float = ...,
@@ -751,11 +751,11 @@ class ConvTranspose2dOp(Op):
             x: Any,
             w: Any,
             bias: Any = None,
-            stride: Sequence[int] = (1, 1),
-            pad: Sequence[int] = (0, 0, 0, 0),
-            output_pad: Sequence[int] = (0, 0),
+            stride: int | Sequence[int] = (1, 1),
+            pad: int | Sequence[int] = (0, 0, 0, 0),
+            output_pad: int | Sequence[int] = (0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
-            dilation: Sequence[int] = (1, 1),
+            dilation: int | Sequence[int] = (1, 1),
             groups: int = 1,
             activation: Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"] = "identity",
             alpha: float = ...,

@@ -202,8 +202,8 @@ class CropOp(Op):
         type_variables={"T": ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")},
         parameters=(
             Parameter("x", "tensor", "T"),
-            Parameter("start", "ints"),
-            Parameter("end", "ints"),
+            Parameter("start", "ints", length=2),
+            Parameter("end", "ints", length=2),
             Parameter("batch", "int", required=False, default="0"),
             Parameter("outside", "scalar", "f32", required=False, default="0.0"),
         ),
@@ -221,8 +221,8 @@ class CropOp(Op):
         def __call__(
             self,
             x: Any,
-            start: Sequence[int],
-            end: Sequence[int],
+            start: int | Sequence[int],
+            end: int | Sequence[int],
             batch: int = 0,
             outside: float = 0.0,
             **options: Unpack[RunOptions],
@@ -231,8 +231,8 @@ class CropOp(Op):
         def plan(
             self,
             x: Any,
-            start: Sequence[int],
-            end: Sequence[int],
+            start: int | Sequence[int],
+            end: int | Sequence[int],
             batch: int = 0,
             outside: float = 0.0,
             **options: Unpack[RunOptions],

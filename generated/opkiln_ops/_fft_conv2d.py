@@ -1171,8 +1171,8 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
             fields = (*planning.reach((2, Half, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0)
             left_own = planning.still(outer, w_at)
-            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), across_at)
-            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), across_at)
+            batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
             innermost = planning.at(planning.collapse(outer, filter_rows_at, ()), 8)
             swap = call.knob(f"fft_conv2d_9_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
             rows = math.prod(right_own if swap == 1 else left_own)
@@ -1422,8 +1422,8 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
             fields = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0)
             left_own = planning.still(outer, filter_rows_at)
-            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), down_at)
-            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), down_at)
+            batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
             innermost = planning.at(planning.collapse(outer, filters_at, ()), 8)
             swap = call.knob(f"fft_conv2d_10_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
             rows = math.prod(right_own if swap == 1 else left_own)
@@ -1846,8 +1846,8 @@ def plan(call: Call) -> None:
             narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
             fields = (*planning.reach((FH, Half, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Half, C, O_), filters.strides, filters.offset), 1, 0)
             left_own = planning.still(outer, filters_at)
-            right_own = planning.still(planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), spectra_at)
-            batch = planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), planning.each(lambda eachu20a, eachu20b: planning.floordiv(eachu20a, eachu20b), outer, left_own), right_own)
+            right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), spectra_at)
+            batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
             innermost = planning.at(planning.collapse(outer, mixed_at, ()), 8)
             swap = call.knob(f"fft_conv2d_12_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
             rows = math.prod(right_own if swap == 1 else left_own)
@@ -2752,7 +2752,7 @@ class FftConv2dOp(Op):
             Parameter("x", "tensor", "f32"),
             Parameter("w", "tensor", "f32"),
             Parameter("bias", "tensor", "f32", required=False, default="None"),
-            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)"),
+            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)", length=4),
             Parameter("layout", "choice", required=False, default="\"NCHW\"", choices=("NCHW", "NHWC")),
         ),
         outputs=("y",),
@@ -2771,7 +2771,7 @@ class FftConv2dOp(Op):
             x: Any,
             w: Any,
             bias: Any = None,
-            pad: Sequence[int] = (0, 0, 0, 0),
+            pad: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Any: ...
@@ -2781,7 +2781,7 @@ class FftConv2dOp(Op):
             x: Any,
             w: Any,
             bias: Any = None,
-            pad: Sequence[int] = (0, 0, 0, 0),
+            pad: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Plan: ...

@@ -16,7 +16,7 @@ def plan(call: Call) -> None:
     """Validates a call and infers its outputs. Given a target, it also picks kernels and lays out their work."""
     shape = call.arguments["shape"]
     value = call.arguments["value"]
-    if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(shape), shape)):
+    if not all(planning.each(lambda a, b: a <= b, (0,) * len(shape), shape)):
         call.refuse(planning.say("shape is {}, but each element must be at least 0", shape))
     if len(shape) > 8:
         call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(shape)))
@@ -115,14 +115,14 @@ class FillOp(Op):
 
         def __call__(
             self,
-            shape: Sequence[int],
+            shape: int | Sequence[int],
             value: float,
             **options: Unpack[RunOptions],
         ) -> Any: ...
 
         def plan(
             self,
-            shape: Sequence[int],
+            shape: int | Sequence[int],
             value: float,
             **options: Unpack[RunOptions],
         ) -> Plan: ...

@@ -92,7 +92,7 @@ def plan(call: Call) -> None:
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                     buffers=("indices", "x", "y"),
-                    faults=("movement.op:113: x[*a, position, *b] is outside x",),
+                    faults=("movement.op:114: x[*a, position, *b] is outside x",),
                     may_fault=True,
                 )
                 return
@@ -137,7 +137,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, ()), *fields)),
                     buffers=("indices", "x", "y"),
-                    faults=("movement.op:113: x[*a, position, *b] is outside x",),
+                    faults=("movement.op:114: x[*a, position, *b] is outside x",),
                     may_fault=True,
                 )
                 return
@@ -180,7 +180,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                     buffers=("indices", "x", "y"),
-                    faults=("movement.op:113: x[*a, position, *b] is outside x",),
+                    faults=("movement.op:114: x[*a, position, *b] is outside x",),
                     may_fault=True,
                 )
                 return
@@ -196,7 +196,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("indices", "x", "y"),
-                faults=("movement.op:113: x[*a, position, *b] is outside x",),
+                faults=("movement.op:114: x[*a, position, *b] is outside x",),
                 may_fault=True,
             )
 

@@ -30,9 +30,9 @@ def plan(call: Call) -> None:
         value = 0
     if mode is None:
         mode = "constant"
-    if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(before), before)):
+    if not all(planning.each(lambda a, b: a <= b, (0,) * len(before), before)):
         call.refuse(planning.say("before is {}, but each element must be at least 0", before))
-    if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(after), after)):
+    if not all(planning.each(lambda a, b: a <= b, (0,) * len(after), after)):
         call.refuse(planning.say("after is {}, but each element must be at least 0", after))
     P = planning.add(planning.add(before, S), after)
     if not (mode == "constant" or all(planning.at(S, d) > 0 or planning.at(P, d) == 0 for d in range(len(S)))):
@@ -70,9 +70,9 @@ def plan(call: Call) -> None:
             if len(before) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", before))
             if len(S) > 8:
-                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda a, b: max(a, b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
             if len(S) > 8:
-                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(planning.each(lambda a, b: max(a, b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
             if len(S) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(S, (1,) * len(S))))
             if len(P) > 8:
@@ -88,7 +88,7 @@ def plan(call: Call) -> None:
             if (len(P) if mode == "wrap" else len(P) if mode == "symmetric" else len(P) if mode == "reflect" else len(x.strides)) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", (0,) * len(P) if mode == "wrap" else (0,) * len(P) if mode == "symmetric" else (0,) * len(P) if mode == "reflect" else x.strides))
             part_3 = planning.mul((2,) * len(S), S)
-            period = planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(part_3, (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else part_3 if mode == "symmetric" else S
+            period = planning.each(lambda a, b: max(a, b), planning.sub(part_3, (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else part_3 if mode == "symmetric" else S
             part_4 = (0,) * len(P) if mode == "reflect" else x.strides
             part_5 = (0,) * len(P) if mode == "symmetric" else part_4
             values = (*planning.padded(planning.row_major(P), 8), *planning.padded(P, 8), *planning.padded(before, 8), *planning.padded(period, 8), *planning.padded(planning.sub(period, (1,) * len(S)), 8), *planning.padded(planning.sub(S, (1,) * len(S)), 8), *planning.padded((0,) * len(P), 8), *planning.padded(S, 8), *planning.padded(x.strides if mode == "reflect" else (0,) * len(P), 8), *planning.padded(part_4 if mode == "symmetric" else (0,) * len(P), 8), *planning.padded(part_5 if mode == "wrap" else (0,) * len(P), 8), *planning.padded((0,) * len(P) if mode == "wrap" else part_5, 8), len(P))
@@ -230,9 +230,9 @@ def plan(call: Call) -> None:
             if len(S) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", S))
             if len(S) > 8:
-                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda a, b: max(a, b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S))
             if len(S) > 8:
-                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(planning.each(lambda eachu20a, eachu20b: max(eachu20a, eachu20b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
+                call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(planning.each(lambda a, b: max(a, b), planning.sub(planning.mul((2,) * len(S), S), (2,) * len(S)), (1,) * len(S)) if mode == "reflect" else planning.mul((2,) * len(S), S) if mode == "symmetric" else S, (1,) * len(S))))
             if len(S) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.sub(S, (1,) * len(S))))
             if len(P) > 8:
@@ -296,8 +296,8 @@ class PadOp(Op):
         def __call__(
             self,
             x: Any,
-            before: Sequence[int],
-            after: Sequence[int],
+            before: int | Sequence[int],
+            after: int | Sequence[int],
             value: float = 0,
             mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant",
             **options: Unpack[RunOptions],
@@ -306,8 +306,8 @@ class PadOp(Op):
         def plan(
             self,
             x: Any,
-            before: Sequence[int],
-            after: Sequence[int],
+            before: int | Sequence[int],
+            after: int | Sequence[int],
             value: float = 0,
             mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant",
             **options: Unpack[RunOptions],

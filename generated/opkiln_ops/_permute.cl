@@ -2,7 +2,7 @@
 //
 // permute<T: any>(x: T[*S], order: perm[S]) -> (y: T[*S[order]])
 //
-// Reorders axes: axis d of the result is axis order[d] of x.
+// Reorders axes: axis d of the result is axis order[d] of x. A negative axis counts from the end.
 //
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build

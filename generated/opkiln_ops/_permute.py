@@ -21,25 +21,26 @@ def plan(call: Call) -> None:
         call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S)))
     if len(order) != len(S):
         call.refuse(planning.say("order is {}, but must have length {}", order, len(S)))
-    if not planning.is_permutation(order):
-        call.refuse(planning.say("order is {}, but must hold each number from 0 to {} once, as a permutation does", order, len(order) - 1))
-    y = call.output("y", call.types["T"], planning.take(S, order), x.scale, x.zero_point)
+    order_axes = planning.sub(order, planning.mul(planning.each(lambda a, b: max(a, b), planning.each(lambda a, b: min(a, b), order, (0,) * len(order)), (-1,) * len(order)), (len(order),) * len(order)))
+    if not planning.is_permutation(order_axes):
+        call.refuse(planning.say("order is {}, but must be a permutation: it must name each of {} axes once", order, len(order)))
+    y = call.output("y", call.types["T"], planning.take(S, order_axes), x.scale, x.zero_point)
     target = call.target
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
-    window_start = call.window(planning.take(S, order))[0]
-    window_extent = call.window(planning.take(S, order))[1]
+    window_start = call.window(planning.take(S, order_axes))[0]
+    window_extent = call.window(planning.take(S, order_axes))[1]
     if math.prod(window_extent) > 0:
 
         def stage_1() -> None:
             # Computes y.
             choice = planning.Choice(call)
             y_at = planning.form(y.offset, y.strides, window_start)
-            x_at = planning.form(x.offset, planning.spread(x.strides, planning.inverse(order), len(order)), window_start)
+            x_at = planning.form(x.offset, planning.spread(x.strides, planning.inverse(order_axes), len(order_axes)), window_start)
             forms = (*y_at, *x_at)
             axes = planning.collapse(window_extent, forms, ())
-            reaches = (*planning.reach(S, x.strides, x.offset), *planning.reach(planning.take(S, order), y.strides, y.offset))
+            reaches = (*planning.reach(S, x.strides, x.offset), *planning.reach(planning.take(S, order_axes), y.strides, y.offset))
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches))
             fields = (*planning.reach(S, x.strides, x.offset), 1, 0)
             read_axis = planning.unit_axis(axes, window_extent, x_at)
@@ -143,7 +144,7 @@ def plan(call: Call) -> None:
 
 
 class PermuteOp(Op):
-    """Reorders axes: axis d of the result is axis order[d] of x.
+    """Reorders axes: axis d of the result is axis order[d] of x. A negative axis counts from the end.
 
     permute<T: any>(x: T[*S], order: perm[S]) -> (y: T[*S[order]])
     """

@@ -34,7 +34,7 @@ def plan(call: Call) -> None:
     K = tuple(1 for d in range(max(planning.convert(keepdims, "int"), 0)))
     if len(A) + len(K) + len(B) > 8:
         call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(A) + len(K) + len(B)))
-    if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(K), K)):
+    if not all(planning.each(lambda a, b: a <= b, (0,) * len(K), K)):
         call.refuse(planning.say("K would be {}, but a size cannot be negative", K))
     y = call.output("y", call.types["T"], (*A, *K, *B), x.scale, x.zero_point)
     target = call.target

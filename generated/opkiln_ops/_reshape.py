@@ -19,7 +19,7 @@ def plan(call: Call) -> None:
     S = x.shape
     if len(S) > 8:
         call.refuse(planning.say("x has {} axes, but at most 8 are supported", len(S)))
-    if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (-1,) * len(shape), shape)):
+    if not all(planning.each(lambda a, b: a <= b, (-1,) * len(shape), shape)):
         call.refuse(planning.say("shape is {}, but each element must be at least -1", shape))
     if sum(1 for d in range(len(shape)) if planning.at(shape, d) == -1) > 1:
         call.refuse("shape may hold only one -1")
@@ -31,7 +31,7 @@ def plan(call: Call) -> None:
         call.refuse("shape must hold as many elements as x")
     if len(R) > 8:
         call.refuse(planning.say("y would have {} axes, but at most 8 are supported", len(R)))
-    if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(R), R)):
+    if not all(planning.each(lambda a, b: a <= b, (0,) * len(R), R)):
         call.refuse(planning.say("R would be {}, but a size cannot be negative", R))
     y = call.output("y", call.types["T"], R, x.scale, x.zero_point)
     target = call.target
@@ -216,14 +216,14 @@ class ReshapeOp(Op):
         def __call__(
             self,
             x: Any,
-            shape: Sequence[int],
+            shape: int | Sequence[int],
             **options: Unpack[RunOptions],
         ) -> Any: ...
 
         def plan(
             self,
             x: Any,
-            shape: Sequence[int],
+            shape: int | Sequence[int],
             **options: Unpack[RunOptions],
         ) -> Plan: ...
 

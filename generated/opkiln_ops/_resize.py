@@ -427,7 +427,7 @@ class ResizeOp(Op):
         type_variables={"T": ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")},
         parameters=(
             Parameter("x", "tensor", "T"),
-            Parameter("size", "ints"),
+            Parameter("size", "ints", length=2),
             Parameter("method", "choice", required=False, default="\"bilinear\"", choices=("nearest", "bilinear", "area")),
             Parameter("sampling", "choice", required=False, default="\"center\"", choices=("center", "top_left", "corners")),
             Parameter("layout", "choice", required=False, default="\"NCHW\"", choices=("NCHW", "NHWC")),
@@ -447,7 +447,7 @@ class ResizeOp(Op):
         def __call__(
             self,
             x: Any,
-            size: Sequence[int],
+            size: int | Sequence[int],
             method: Literal["nearest", "bilinear", "area"] = "bilinear",
             sampling: Literal["center", "top_left", "corners"] = "center",
             layout: Literal["NCHW", "NHWC"] = "NCHW",
@@ -458,7 +458,7 @@ class ResizeOp(Op):
         def plan(
             self,
             x: Any,
-            size: Sequence[int],
+            size: int | Sequence[int],
             method: Literal["nearest", "bilinear", "area"] = "bilinear",
             sampling: Literal["center", "top_left", "corners"] = "center",
             layout: Literal["NCHW", "NHWC"] = "NCHW",

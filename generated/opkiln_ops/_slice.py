@@ -34,7 +34,7 @@ def plan(call: Call) -> None:
     first = tuple(min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), 0), planning.at(S, d__)) if planning.at(step, d__) > 0 else min(max(planning.at(start, d__) + planning.at(S, d__) if planning.at(start, d__) < 0 else planning.at(start, d__), -1), planning.at(S, d__) - 1) for d__ in range(len(S)))
     stride = tuple(min(max(planning.at(step, d___), -planning.at(S, d___) - 1), planning.at(S, d___) + 1) for d___ in range(len(S)))
     R = tuple(max(-planning.floordiv(-((min(max(planning.at(stop, d____) + planning.at(S, d____) if planning.at(stop, d____) < 0 else planning.at(stop, d____), 0), planning.at(S, d____)) if planning.at(step, d____) > 0 else min(max(planning.at(stop, d____) + planning.at(S, d____) if planning.at(stop, d____) < 0 else planning.at(stop, d____), -1), planning.at(S, d____) - 1)) - planning.at(first, d____)), planning.at(stride, d____)), 0) for d____ in range(len(S)))
-    if not all(planning.each(lambda eachu20a, eachu20b: eachu20a <= eachu20b, (0,) * len(R), R)):
+    if not all(planning.each(lambda a, b: a <= b, (0,) * len(R), R)):
         call.refuse(planning.say("R would be {}, but a size cannot be negative", R))
     y = call.output("y", call.types["T"], R, x.scale, x.zero_point)
     target = call.target
@@ -102,7 +102,7 @@ def plan(call: Call) -> None:
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
-                    faults=("movement.op:80: x[*(first + o * stride)] is outside x",),
+                    faults=("movement.op:81: x[*(first + o * stride)] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -147,7 +147,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
-                    faults=("movement.op:80: x[*(first + o * stride)] is outside x",),
+                    faults=("movement.op:81: x[*(first + o * stride)] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -179,7 +179,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, window_extent, forms_2), *planning.place_boxes(axes_5, window_extent, ()), *fields_2)),
                 buffers=("x", "y"),
-                faults=("movement.op:80: x[*(first + o * stride)] is outside x",),
+                faults=("movement.op:81: x[*(first + o * stride)] is outside x",),
                 may_fault=True,
             )
 
@@ -217,18 +217,18 @@ class SliceOp(Op):
         def __call__(
             self,
             x: Any,
-            start: Sequence[int],
-            stop: Sequence[int],
-            step: Sequence[int] = ...,
+            start: int | Sequence[int],
+            stop: int | Sequence[int],
+            step: int | Sequence[int] = ...,
             **options: Unpack[RunOptions],
         ) -> Any: ...
 
         def plan(
             self,
             x: Any,
-            start: Sequence[int],
-            stop: Sequence[int],
-            step: Sequence[int] = ...,
+            start: int | Sequence[int],
+            stop: int | Sequence[int],
+            step: int | Sequence[int] = ...,
             **options: Unpack[RunOptions],
         ) -> Plan: ...
 

@@ -189,8 +189,8 @@ class SpaceToBatchOp(Op):
         type_variables={"T": ("bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")},
         parameters=(
             Parameter("x", "tensor", "T"),
-            Parameter("block", "ints"),
-            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)"),
+            Parameter("block", "ints", length=2),
+            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)", length=4),
             Parameter("layout", "choice", required=False, default="\"NCHW\"", choices=("NCHW", "NHWC")),
         ),
         outputs=("y",),
@@ -207,8 +207,8 @@ class SpaceToBatchOp(Op):
         def __call__(
             self,
             x: Any,
-            block: Sequence[int],
-            pad: Sequence[int] = (0, 0, 0, 0),
+            block: int | Sequence[int],
+            pad: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Any: ...
@@ -216,8 +216,8 @@ class SpaceToBatchOp(Op):
         def plan(
             self,
             x: Any,
-            block: Sequence[int],
-            pad: Sequence[int] = (0, 0, 0, 0),
+            block: int | Sequence[int],
+            pad: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Plan: ...

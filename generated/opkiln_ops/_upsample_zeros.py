@@ -179,8 +179,8 @@ class UpsampleZerosOp(Op):
         type_variables={"T": ("bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")},
         parameters=(
             Parameter("x", "tensor", "T"),
-            Parameter("stride", "ints"),
-            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)"),
+            Parameter("stride", "ints", length=2),
+            Parameter("pad", "ints", required=False, default="(0, 0, 0, 0)", length=4),
             Parameter("layout", "choice", required=False, default="\"NCHW\"", choices=("NCHW", "NHWC")),
         ),
         outputs=("y",),
@@ -197,8 +197,8 @@ class UpsampleZerosOp(Op):
         def __call__(
             self,
             x: Any,
-            stride: Sequence[int],
-            pad: Sequence[int] = (0, 0, 0, 0),
+            stride: int | Sequence[int],
+            pad: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Any: ...
@@ -206,8 +206,8 @@ class UpsampleZerosOp(Op):
         def plan(
             self,
             x: Any,
-            stride: Sequence[int],
-            pad: Sequence[int] = (0, 0, 0, 0),
+            stride: int | Sequence[int],
+            pad: int | Sequence[int] = (0, 0, 0, 0),
             layout: Literal["NCHW", "NHWC"] = "NCHW",
             **options: Unpack[RunOptions],
         ) -> Plan: ...
