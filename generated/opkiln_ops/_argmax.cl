@@ -20,12 +20,12 @@
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, host;
+    Slot x_scale, x_zero_point;
     Nest nest;
     Form y_at, x_at;
     Box my_interior;
     Reach x_reach, y_reach;
-    ix last_times_N_minus_one, N, x_per_k;
+    ix last_times_N_minus_one, N, x_per_k, zero_below_N, host, host_2;
 } Geometry;
 
 #if BUILD_argmax_split_row || BUILD_argmax_row
@@ -50,7 +50,8 @@ INLINE void argmax_row_at(
     BEST_LANE(T_wide_t_v, MAX, argmax_of_best, argmax_of_so_far, argmax_of_top, argmax_of);
     COMBINE_BEST(T_wide_t, MAX, argmax_of_top, argmax_of, 0, 0);
     if (RUNS(1) && LEADS) {
-        REPORT(interior ? 0 : MAX(i32, SCALAR(i32, g->host), 0));
+        const i32 chosen = interior ? 0 : g->zero_below_N != 0 ? MAX(i32, g->host != 0 ? 0 : 1, g->host_2 != 0 ? 0 : 1) : 0;
+        REPORT(chosen);
         SET(i64, y, AT(g->y_at), CAST(i64, g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmax_of));
     }
 }
@@ -139,7 +140,8 @@ INLINE void argmax_column_at(
     }
     COMBINE_BEST(T_wide_t_v, MAX, argmax_of_best, argmax_of, 0, 0);
     if (RUNS(1) && LEADS) {
-        REPORT(interior ? 0 : MAX(i32, SCALAR(i32, g->host), 0));
+        const i32 chosen = interior ? 0 : g->zero_below_N != 0 ? MAX(i32, g->host != 0 ? 0 : 1, g->host_2 != 0 ? 0 : 1) : 0;
+        REPORT(chosen);
         WRITE(i64_v, y, AT(g->y_at), STEP_OF(g->y_at), CAST(i64_v, g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmax_of));
     }
 }
@@ -221,11 +223,11 @@ ENTRY(argmax_column)(const Geometry geometry, __global const T_t *restrict x, __
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, host;
+    Slot x_scale, x_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix last_times_N_minus_one, N, x_per_k;
+    ix last_times_N_minus_one, N, x_per_k, zero_below_N, host, host_2;
 } Geometry;
 
 #if BUILD_argmax_general
@@ -240,7 +242,7 @@ INLINE void argmax_general_at(
         const T_t x_read = 0 <= sum && sum < g->N ? ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k) : (T_t)0;
         CONSIDER(T_wide_t, MAX, argmax_of_best, argmax_of, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), k, 1);
     }
-    REPORT(MAX(i32, SCALAR(i32, g->host), 0));
+    REPORT(g->zero_below_N != 0 ? MAX(i32, g->host != 0 ? 0 : 1, g->host_2 != 0 ? 0 : 1) : 0);
     SET(i64, y, AT(g->y_at), CAST(i64, g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * argmax_of));
 }
 #endif

@@ -64,9 +64,10 @@ def plan(call: Call) -> None:
             my_interior = planning.limit(my_interior, planning.form(-1 + N + planning.convert(last, "int") * (N - 1) * -1 + min(0, -1 * (1 - 2 * planning.convert(last, "int")) * (N - 1)), (*((0,) * len(A)), *((0,) * len(K)), *((0,) * len(B))), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, *K, *B), y.strides, y.offset))
-            values = (planning.convert(last, "int") * (N - 1), N, planning.at(x.strides, len(A)) * (1 - 2 * planning.convert(last, "int")))
             part_2 = planning.convert(last, "int") * (N - 1)
             part_3 = 1 - 2 * planning.convert(last, "int")
+            part_4 = part_2 + part_3 * (N - 1)
+            values = (part_2, N, planning.at(x.strides, len(A)) * part_3, N > 0, part_2 >= 0 and part_2 < N, part_4 >= 0 and part_4 < N)
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_add((part_2, part_2), planning.span_mul((part_3, part_3), (0, N - 1))), 0, N - 1, *planning.span_add((part_2, part_2), planning.span_mul((part_3, part_3), planning.span_add((0, N - 1), (-1, 1))))))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
@@ -105,7 +106,7 @@ def plan(call: Call) -> None:
                         {"BUILD_argmin_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group,
-                        geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                        geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
                         faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                         may_fault=not planning.covers(my_interior, window_extent),
@@ -144,7 +145,7 @@ def plan(call: Call) -> None:
                     {"BUILD_argmin_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -182,7 +183,7 @@ def plan(call: Call) -> None:
                         {"BUILD_argmin_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
                         faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                         may_fault=not planning.covers(my_interior, window_extent),
@@ -214,7 +215,7 @@ def plan(call: Call) -> None:
                     {"BUILD_argmin_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                     faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
@@ -232,7 +233,7 @@ def plan(call: Call) -> None:
                 {"BUILD_argmin_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_last": planning.option(last), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point), ("i32", planning.reduce("max", "i32", (0 if part_2 + part_3 * k >= 0 and part_2 + part_3 * k < N else 1 for k in range(N)))),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                 buffers=("x", "y"),
                 faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
                 may_fault=True,

@@ -1894,12 +1894,12 @@ __kernel void lstm_5_general(const Geometry geometry, __global const T_wide_t *r
 #define T_t_v LANES(T_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot H, eps, cell_clip, host, host_2, host_3, host_4;
+    Slot H, eps, cell_clip;
     Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Box my_interior;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, f_times_H, host_6, cell_per_j, norm_per_j, bias_per_j;
+    ix H2, fresh_per_j, host, summed_per_j, peephole_per_j, f_times_H, host_2, cell_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
 } Geometry;
 
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
@@ -1914,10 +1914,14 @@ INLINE void lstm_6_row_at(
     ALIGN_TO(g->fresh_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
-    const i32 max_of = MAX(i32, SCALAR(i32, g->host), 0);
-    const i32 max_of_2 = MAX(i32, SCALAR(i32, g->host_2), 0);
-    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_3), 0);
-    const i32 max_of_4 = MAX(i32, SCALAR(i32, g->host_4), 0);
+    const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
+    const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
+    const i32 chosen_3 = g->zero_below_H != 0 ? MAX(i32, chosen, chosen_2) : 0;
+    const i32 chosen_4 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen, chosen_3), MAX(i32, chosen_2, chosen_3)) : 0;
+    const i32 chosen_5 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
+    const i32 chosen_6 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
+    const i32 chosen_7 = g->zero_below_H != 0 ? MAX(i32, chosen_5, chosen_6) : 0;
+    const i32 chosen_8 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_5, chosen_7), MAX(i32, chosen_6, chosen_7)) : 0;
     // Pass 1: sum_of, sum_of_2.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
@@ -1927,7 +1931,7 @@ INLINE void lstm_6_row_at(
             T_wide_t_v own_2;
             if (test) {
                 const ix_v sum = g->f_times_H + LANES_FROM(j);
-                const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_6))));
+                const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_2))));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
             } else {
@@ -1954,7 +1958,7 @@ INLINE void lstm_6_row_at(
             T_wide_t_v own_5;
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6)));
+                const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2)));
                 own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
             } else {
                 own_5 = own_4;
@@ -1993,7 +1997,7 @@ INLINE void lstm_6_row_at(
                 T_wide_t_v own_8;
                 if (test) {
                     const ix_v sum_2 = g->f_times_H + LANES_FROM(j);
-                    const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_6))));
+                    const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_2))));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                     own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
@@ -2031,7 +2035,7 @@ INLINE void lstm_6_row_at(
                 T_wide_t_v own_12;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                    const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6)));
+                    const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2)));
                     own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
                     own_12 = own_11;
@@ -2055,7 +2059,7 @@ INLINE void lstm_6_row_at(
         EACH_VECTOR(j, g->H2, {
             const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const ix_v sum_3 = g->f_times_H + LANES_FROM(j);
-            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->host_6);
+            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->host_2);
             const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
             T_wide_t_v own_14;
             if (test) {
@@ -2068,19 +2072,19 @@ INLINE void lstm_6_row_at(
             if (OPT_has_norm) {
                 const T_wide_t_v standard = (own_14 - centre) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                T_wide_t_v chosen;
+                T_wide_t_v chosen_9;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                    chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_9 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen;
+                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_9;
             } else {
                 forget = own_14;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6);
+            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2);
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
@@ -2097,14 +2101,14 @@ INLINE void lstm_6_row_at(
                 if (OPT_has_norm) {
                     const T_wide_t_v standard_2 = (own_16 - centre_2) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                    T_wide_t_v chosen_2;
+                    T_wide_t_v chosen_10;
                     if (OPT_has_bias) {
                         const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                        chosen_2 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
+                        chosen_10 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
-                        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                        chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_2;
+                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_10;
                 } else {
                     input = own_16;
                 }
@@ -2115,35 +2119,35 @@ INLINE void lstm_6_row_at(
             if (OPT_has_norm) {
                 const T_wide_t_v standard_3 = (own_17 - centre_3) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                T_wide_t_v chosen_3;
+                T_wide_t_v chosen_11;
                 if (OPT_has_bias) {
                     const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                    chosen_3 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
+                    chosen_11 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
-                    chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_3;
+                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_11;
             } else {
                 candidate = own_17;
             }
             const T_wide_t_v sum_4 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_5 + admitted * TANH(T_wide_t_v, candidate);
-            i32_v chosen_8;
+            i32_v chosen_16;
             if (interior) {
-                chosen_8 = SPLAT(i32_v, 0);
+                chosen_16 = SPLAT(i32_v, 0);
             } else {
-                const i32_v chosen_4 = test ? (test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                const i32_v chosen_5 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_4, SPLAT(i32_v, max_of)), SPLAT(i32_v, max_of_2)) : chosen_4;
-                i32_v chosen_7;
+                const i32_v chosen_12 = test ? (test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
+                const i32_v chosen_13 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_12, SPLAT(i32_v, chosen_3)), SPLAT(i32_v, chosen_4)) : chosen_12;
+                i32_v chosen_15;
                 if (OPT_coupled) {
-                    chosen_7 = chosen_5;
+                    chosen_15 = chosen_13;
                 } else {
-                    const i32_v chosen_6 = OPT_has_peephole ? (test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                    chosen_7 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_6, SPLAT(i32_v, max_of_3)), SPLAT(i32_v, max_of_4)) : chosen_6;
+                    const i32_v chosen_14 = OPT_has_peephole ? (test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
+                    chosen_15 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_14, SPLAT(i32_v, chosen_7)), SPLAT(i32_v, chosen_8)) : chosen_14;
                 }
-                chosen_8 = MAX(i32_v, chosen_5, chosen_7);
+                chosen_16 = MAX(i32_v, chosen_13, chosen_15);
             }
-            REPORT_LANES(chosen_8);
-            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), g->host_5 != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_4, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_4);
+            REPORT_LANES(chosen_16);
+            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_4, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_4);
         })
     }
 }
@@ -2215,10 +2219,14 @@ INLINE void lstm_6_column_at(
     HOLD(T_wide_t_v, own_5_held);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
-    const i32 max_of = MAX(i32, SCALAR(i32, g->host), 0);
-    const i32 max_of_2 = MAX(i32, SCALAR(i32, g->host_2), 0);
-    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_3), 0);
-    const i32 max_of_4 = MAX(i32, SCALAR(i32, g->host_4), 0);
+    const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
+    const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
+    const i32 chosen_3 = g->zero_below_H != 0 ? MAX(i32, chosen, chosen_2) : 0;
+    const i32 chosen_4 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen, chosen_3), MAX(i32, chosen_2, chosen_3)) : 0;
+    const i32 chosen_5 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
+    const i32 chosen_6 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
+    const i32 chosen_7 = g->zero_below_H != 0 ? MAX(i32, chosen_5, chosen_6) : 0;
+    const i32 chosen_8 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_5, chosen_7), MAX(i32, chosen_6, chosen_7)) : 0;
     // Pass 1: sum_of, sum_of_2.
     LADDER(T_wide_t_v, sum_of_so_far);
     LADDER(T_wide_t_v, sum_of_2_so_far);
@@ -2228,7 +2236,7 @@ INLINE void lstm_6_column_at(
             T_wide_t_v own_2;
             if (test) {
                 const ix sum = g->f_times_H + j;
-                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_6)));
+                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_2)));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
             } else {
@@ -2255,7 +2263,7 @@ INLINE void lstm_6_column_at(
             T_wide_t_v own_5;
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_6));
+                const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_2));
                 own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
             } else {
                 own_5 = own_4;
@@ -2282,7 +2290,7 @@ INLINE void lstm_6_column_at(
                 T_wide_t_v own_8;
                 if (test) {
                     const ix sum_2 = g->f_times_H + j;
-                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_6)));
+                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_2)));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                     own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
@@ -2320,7 +2328,7 @@ INLINE void lstm_6_column_at(
                 T_wide_t_v own_12;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                    const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_6));
+                    const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_2));
                     own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
                     own_12 = own_11;
@@ -2344,7 +2352,7 @@ INLINE void lstm_6_column_at(
         EACH_STEP(j, g->H2, {
             const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             const ix sum_3 = g->f_times_H + j;
-            const truth test_2 = interior || sum_3 < g->host_6;
+            const truth test_2 = interior || sum_3 < g->host_2;
             const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
             T_wide_t_v own_14;
             if (test) {
@@ -2357,19 +2365,19 @@ INLINE void lstm_6_column_at(
             if (OPT_has_norm) {
                 const T_wide_t_v standard = (own_14 - centre) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
-                T_wide_t_v chosen;
+                T_wide_t_v chosen_9;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
-                    chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_9 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen;
+                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_9;
             } else {
                 forget = own_14;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth test_3 = interior || j < g->host_6;
+            const truth test_3 = interior || j < g->host_2;
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
@@ -2386,14 +2394,14 @@ INLINE void lstm_6_column_at(
                 if (OPT_has_norm) {
                     const T_wide_t_v standard_2 = (own_16 - centre_2) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
-                    T_wide_t_v chosen_2;
+                    T_wide_t_v chosen_10;
                     if (OPT_has_bias) {
                         const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2), OPT_has_bias);
-                        chosen_2 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
+                        chosen_10 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
-                        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                        chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_2;
+                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_10;
                 } else {
                     input = own_16;
                 }
@@ -2404,35 +2412,35 @@ INLINE void lstm_6_column_at(
             if (OPT_has_norm) {
                 const T_wide_t_v standard_3 = (own_17 - centre_3) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
-                T_wide_t_v chosen_3;
+                T_wide_t_v chosen_11;
                 if (OPT_has_bias) {
                     const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3), OPT_has_bias);
-                    chosen_3 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
+                    chosen_11 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
-                    chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_3;
+                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_11;
             } else {
                 candidate = own_17;
             }
             const T_wide_t_v sum_4 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_5 + admitted * TANH(T_wide_t_v, candidate);
-            i32 chosen_8;
+            i32 chosen_16;
             if (interior) {
-                chosen_8 = 0;
+                chosen_16 = 0;
             } else {
-                const i32 chosen_4 = test ? (test_2 ? 0 : 1) : 0;
-                const i32 chosen_5 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_4, max_of), max_of_2) : chosen_4;
-                i32 chosen_7;
+                const i32 chosen_12 = test ? (test_2 ? 0 : 1) : 0;
+                const i32 chosen_13 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_12, chosen_3), chosen_4) : chosen_12;
+                i32 chosen_15;
                 if (OPT_coupled) {
-                    chosen_7 = chosen_5;
+                    chosen_15 = chosen_13;
                 } else {
-                    const i32 chosen_6 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
-                    chosen_7 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_6, max_of_3), max_of_4) : chosen_6;
+                    const i32 chosen_14 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
+                    chosen_15 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_14, chosen_7), chosen_8) : chosen_14;
                 }
-                chosen_8 = MAX(i32, chosen_5, chosen_7);
+                chosen_16 = MAX(i32, chosen_13, chosen_15);
             }
-            REPORT(chosen_8);
-            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host_5 != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_4, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_4);
+            REPORT(chosen_16);
+            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_4, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_4);
         })
     }
 }
@@ -2480,11 +2488,11 @@ ENTRY(lstm_6_column)(const Geometry geometry, __global const T_wide_t *restrict 
 #define T_t_v LANES(T_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot H, eps, cell_clip, host, host_2, host_3, host_4;
+    Slot H, eps, cell_clip;
     Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, f_times_H, host_6, cell_per_j, norm_per_j, bias_per_j;
+    ix H2, fresh_per_j, host, summed_per_j, peephole_per_j, f_times_H, host_2, cell_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
 } Geometry;
 
 #if BUILD_lstm_6_general
@@ -2499,7 +2507,7 @@ INLINE void lstm_6_general_at(
         T_wide_t chosen;
         if (test) {
             const ix sum = g->f_times_H + k;
-            const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_6) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k * g->cell_per_j);
             chosen = own + WIDEN(T_t, peephole_read, 1.0f, 0) * cell_read;
         } else {
@@ -2515,7 +2523,7 @@ INLINE void lstm_6_general_at(
         T_wide_t chosen_2;
         if (test) {
             const ix sum_2 = g->f_times_H + k2;
-            const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_6) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read_2 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k2 * g->cell_per_j);
             chosen_2 = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * cell_read_2;
         } else {
@@ -2532,7 +2540,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k3 * g->summed_per_j);
         T_wide_t chosen_3;
         if (OPT_has_peephole) {
-            const T_t peephole_read_3 = OPT_has_peephole && k3 < g->host_6 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_3 = OPT_has_peephole && k3 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read_3 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k3 * g->cell_per_j);
             chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * cell_read_3;
         } else {
@@ -2547,7 +2555,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k4 * g->summed_per_j);
         T_wide_t chosen_4;
         if (OPT_has_peephole) {
-            const T_t peephole_read_4 = OPT_has_peephole && k4 < g->host_6 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_4 = OPT_has_peephole && k4 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (T_t)0;
             const T_wide_t cell_read_4 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k4 * g->cell_per_j);
             chosen_4 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * cell_read_4;
         } else {
@@ -2576,14 +2584,18 @@ INLINE void lstm_6_general_at(
     const T_wide_t variance_3 = sum_of_6 / SCALAR(T_wide_t, g->H);
     const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, variance_3 + SCALAR(T_wide_t, g->eps));
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
-    const i32 max_of = MAX(i32, SCALAR(i32, g->host), 0);
-    const i32 max_of_2 = MAX(i32, SCALAR(i32, g->host_2), 0);
-    const i32 max_of_3 = MAX(i32, SCALAR(i32, g->host_3), 0);
-    const i32 max_of_4 = MAX(i32, SCALAR(i32, g->host_4), 0);
+    const i32 chosen_5 = test ? (g->host_3 != 0 ? 0 : 1) : 0;
+    const i32 chosen_6 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
+    const i32 chosen_7 = g->zero_below_H != 0 ? MAX(i32, chosen_5, chosen_6) : 0;
+    const i32 chosen_8 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_5, chosen_7), MAX(i32, chosen_6, chosen_7)) : 0;
+    const i32 chosen_9 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
+    const i32 chosen_10 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
+    const i32 chosen_11 = g->zero_below_H != 0 ? MAX(i32, chosen_9, chosen_10) : 0;
+    const i32 chosen_12 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_9, chosen_11), MAX(i32, chosen_10, chosen_11)) : 0;
     for (ix j = 0; j < g->H2; j++) {
         const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
         const ix sum_3 = g->f_times_H + j;
-        const truth test_2 = sum_3 < g->host_6;
+        const truth test_2 = sum_3 < g->host_2;
         const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j);
         T_wide_t own_8;
         if (test) {
@@ -2596,19 +2608,19 @@ INLINE void lstm_6_general_at(
         if (OPT_has_norm) {
             const T_wide_t standard = (own_8 - centre) * rsqrt_of;
             const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : (T_t)0;
-            T_wide_t chosen_5;
+            T_wide_t chosen_13;
             if (OPT_has_bias) {
                 const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : (T_t)0;
-                chosen_5 = WIDEN(T_t, bias_read, 1.0f, 0);
+                chosen_13 = WIDEN(T_t, bias_read, 1.0f, 0);
             } else {
-                chosen_5 = (T_wide_t)0.0f;
+                chosen_13 = (T_wide_t)0.0f;
             }
-            forget = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_5;
+            forget = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_13;
         } else {
             forget = own_8;
         }
         const T_wide_t neg_of_2 = -forget;
-        const truth test_3 = j < g->host_6;
+        const truth test_3 = j < g->host_2;
         T_wide_t admitted;
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -neg_of_2));
@@ -2625,14 +2637,14 @@ INLINE void lstm_6_general_at(
             if (OPT_has_norm) {
                 const T_wide_t standard_2 = (own_10 - centre_2) * rsqrt_of_2;
                 const T_t norm_read_2 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_2) + j * g->norm_per_j) : (T_t)0;
-                T_wide_t chosen_6;
+                T_wide_t chosen_14;
                 if (OPT_has_bias) {
                     const T_t bias_read_2 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_2) + j * g->bias_per_j) : (T_t)0;
-                    chosen_6 = WIDEN(T_t, bias_read_2, 1.0f, 0);
+                    chosen_14 = WIDEN(T_t, bias_read_2, 1.0f, 0);
                 } else {
-                    chosen_6 = (T_wide_t)0.0f;
+                    chosen_14 = (T_wide_t)0.0f;
                 }
-                input = standard_2 * WIDEN(T_t, norm_read_2, 1.0f, 0) + chosen_6;
+                input = standard_2 * WIDEN(T_t, norm_read_2, 1.0f, 0) + chosen_14;
             } else {
                 input = own_10;
             }
@@ -2643,29 +2655,29 @@ INLINE void lstm_6_general_at(
         if (OPT_has_norm) {
             const T_wide_t standard_3 = (own_11 - centre_3) * rsqrt_of_3;
             const T_t norm_read_3 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_3) + j * g->norm_per_j) : (T_t)0;
-            T_wide_t chosen_7;
+            T_wide_t chosen_15;
             if (OPT_has_bias) {
                 const T_t bias_read_3 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_3) + j * g->bias_per_j) : (T_t)0;
-                chosen_7 = WIDEN(T_t, bias_read_3, 1.0f, 0);
+                chosen_15 = WIDEN(T_t, bias_read_3, 1.0f, 0);
             } else {
-                chosen_7 = (T_wide_t)0.0f;
+                chosen_15 = (T_wide_t)0.0f;
             }
-            candidate = standard_3 * WIDEN(T_t, norm_read_3, 1.0f, 0) + chosen_7;
+            candidate = standard_3 * WIDEN(T_t, norm_read_3, 1.0f, 0) + chosen_15;
         } else {
             candidate = own_11;
         }
         const T_wide_t sum_4 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of_2)) * cell_read_5 + admitted * TANH(T_wide_t, candidate);
-        const i32 chosen_8 = test ? (test_2 ? 0 : 1) : 0;
-        const i32 chosen_9 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_8, max_of), max_of_2) : chosen_8;
-        i32 chosen_11;
+        const i32 chosen_16 = test ? (test_2 ? 0 : 1) : 0;
+        const i32 chosen_17 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_16, chosen_7), chosen_8) : chosen_16;
+        i32 chosen_19;
         if (OPT_coupled) {
-            chosen_11 = chosen_9;
+            chosen_19 = chosen_17;
         } else {
-            const i32 chosen_10 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
-            chosen_11 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_10, max_of_3), max_of_4) : chosen_10;
+            const i32 chosen_18 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
+            chosen_19 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_18, chosen_11), chosen_12) : chosen_18;
         }
-        REPORT(MAX(i32, chosen_9, chosen_11));
-        SET(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j, g->host_5 != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_4, neg_of), SCALAR(T_wide_t, g->cell_clip)) : sum_4);
+        REPORT(MAX(i32, chosen_17, chosen_19));
+        SET(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j, g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_4, neg_of), SCALAR(T_wide_t, g->cell_clip)) : sum_4);
     }
 }
 #endif

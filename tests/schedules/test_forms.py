@@ -26,6 +26,14 @@ op picked_sum(x: f32[N], at: i32[K]) -> (y: f32[1]) {
     for m in 1 { y[m] = sum(x[at[k]] for k in K) }
 }
 
+op strided_sum(x: f32[N], first: int, step: int, count: int in 0..) -> (y: f32[1]) {
+    for m in 1 { y[m] = sum(x[first + step * k] for k in count) }
+}
+
+op arched_sum(x: f32[N], count: int in 0..) -> (y: f32[1]) {
+    for m in 1 { y[m] = sum(x[k * (count - 1 - k)] for k in count) }
+}
+
 op chase(next: i32[N], steps: int in 0..9) -> (y: i32[N]) {
     for n in N { y[n] = fold(next[at] for k in steps with at = i32(n)) }
 }
@@ -72,3 +80,20 @@ def test_a_split_loop_reports_a_read_that_fails_in_any_part(gpu):
     at[25_000] = 2
     with pytest.raises(IndexError, match=r"spec\.op:\d+"):
         op(x, at)
+
+
+def test_a_planner_does_not_step_through_a_loop_to_check_its_reads():
+    x = np.ones(10, np.float32)
+    assert not specs.strided_sum.plan(x, 3, 0, 1 << 40).kernels[-1].may_fault
+    assert specs.arched_sum.plan(x, 1 << 30).kernels[-1].may_fault
+
+
+def test_a_read_fails_at_either_end_of_a_loop_or_in_its_middle():
+    x = np.ones(10, np.float32)
+    assert [specs.strided_sum(x, *run)[0] for run in [(9, -3, 4), (0, 3, 4), (99, 1, 0)]] == [4, 4, 0]
+    assert specs.arched_sum(x, 7) == [7]
+    for run in [(10, -3, 4), (1, 3, 4)]:
+        with pytest.raises(IndexError):
+            specs.strided_sum(x, *run)
+    with pytest.raises(IndexError):
+        specs.arched_sum(x, 8)

@@ -103,6 +103,7 @@ class BlockLowering:
         self._bounded: set[Expr] = set()
         # The tests whose failure is an error, and so rare.
         self._checks: set[Expr] = set()
+        self._for_kernel: set[Expr] = set()
         self._limits: dict[Limit, None] = {}
         self._guards: dict[Guard, None] = {}
         self._rescalings: dict[Expr, int] = {}
@@ -115,6 +116,7 @@ class BlockLowering:
         ]
         faults = Faults(*(part for _, subscript, value in stores for part in (subscript, value)))
         self._checks.update(faults.unproved)
+        self._for_kernel = faults.around_loops()
         self._note_bounds_tests(*(value for _, _, value in stores))
         writes = tuple(
             Write(self._access(store.tensor, subscript, not store.scatter), self.lower(value), store.scatter)
@@ -158,7 +160,7 @@ class BlockLowering:
             if isinstance(node, Named):
                 self._names.setdefault(lowered, node.name)
             return lowered
-        if node.on_host:
+        if node.on_host and node not in self._for_kernel:
             return self._host(node)
         match node:
             case Index() if node in self._outer:

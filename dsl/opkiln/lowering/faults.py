@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from functools import reduce
 
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Apply, Checked, Comprehension, Const, Expr, Fold, Index, Reduce, walk
+from opkiln.ir.build import ONE, ZERO
+from opkiln.ir.expressions import TRUE, Apply, Checked, Comprehension, Const, Expr, Fold, Index, Reduce, integer, walk
 from opkiln.ir.types import I32
+from opkiln.lowering.affine import Linear
 from opkiln.lowering.nodes import Watch
-from opkiln.lowering.static import conjuncts
+from opkiln.lowering.static import conjuncts, is_index
 
 NO_FAULT: Expr = Const(I32, 0)
 
@@ -28,6 +30,7 @@ class Faults:
             own = conjuncts(node.condition) if isinstance(node, Checked) else []
             self._tests[node] = frozenset(own).union(*(self._tests[child] for child in node.children))
         self._done: dict[tuple[Expr, frozenset[Expr]], Expr] = {}
+        self._loops: set[Expr] = set()
         self.fault = _worst(self._of(root, frozenset()) for root in roots)
 
     def _of(self, node: Expr, known: frozenset[Expr]) -> Expr:
@@ -76,9 +79,47 @@ class Faults:
     def _loop(self, indices: tuple[Index, ...], fault: Expr, known: frozenset[Expr]) -> Expr:
         for index in reversed(indices):
             if fault is not NO_FAULT:
-                fault = build.apply("max", Reduce(I32, "max", (index,), fault, TRUE), NO_FAULT)
+                fault = self._over(index, fault)
             fault = _worst([self._of(index.extent, known), fault])
         return fault
+
+    def _over(self, index: Index, fault: Expr) -> Expr:
+        """The worst fault in a loop. A planner must not go through a tensor's length to find it."""
+        loop = Reduce(I32, "max", (index,), fault, TRUE)
+        if loop.on_host and not index.vector and _shows_at_the_ends(fault, index):
+            ends = (build.substitute(fault, {index: end}) for end in (ZERO, build.sub(index.extent, ONE)))
+            return _either(build.apply("lt", ZERO, index.extent), _worst(ends), NO_FAULT)
+        self._loops.add(loop)
+        return build.apply("max", loop, NO_FAULT)
+
+    def around_loops(self) -> set[Expr]:
+        """The parts of `fault` that hold a loop, and so are for the kernel even if the host could work them out."""
+        found = set(self._loops)
+        for node in walk(self.fault):
+            if not found.isdisjoint(node.children):
+                found.add(node)
+        return found
+
+
+def _shows_at_the_ends(fault: Expr, index: Index) -> bool:
+    """Whether the values of `index` that have no fault lie in one piece."""
+    if index not in fault.free:
+        return True
+    match fault:
+        case Apply(operation="max", operands=operands):
+            return all(_shows_at_the_ends(each, index) for each in operands)
+        case Apply(operation="select", operands=(condition, a, b)) if index not in condition.free:
+            return _shows_at_the_ends(a, index) and _shows_at_the_ends(b, index)
+        case Apply(operation="select", operands=(condition, a, Const() as b)) if b is not NO_FAULT:
+            return all(_is_a_bound(test, index) for test in conjuncts(condition)) and _shows_at_the_ends(a, index)
+    return False
+
+
+def _is_a_bound(test: Expr, index: Index) -> bool:
+    if not (isinstance(test, Apply) and test.operation in ("lt", "le") and is_index(test.operands[0])):
+        return index not in test.free
+    margin = Linear(()).add(test.operands[1]).add(test.operands[0], integer(-1))
+    return all(term is index or index not in term.free for term in margin.terms)
 
 
 def _either(condition: Expr, a: Expr, b: Expr) -> Expr:
