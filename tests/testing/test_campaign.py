@@ -163,3 +163,13 @@ def test_a_gpu_gets_no_cpu_forms(monkeypatch):
     assert {variant.steering.gpu for variant in variants} == {True}
     assert {variant.kernel for variant in variants} == {each.name for each in job.kernels if each.form != "cpu"}
     assert chooser.unreached == []
+
+
+def test_a_kernel_that_refuses_most_layouts_still_gets_odd_ones():
+    op = compiled(DOUBLE)
+    job = campaign.Job(op, Origin("op"), replace(PROFILES["quick"], builds=3, kernels=("double_transpose_cpu",)))
+    batch = next(each for each in campaign.batches(job, job.chooser()) if each.variant.steering.knobs)
+    rig = batch.rig()
+    found = list(batch.stream(rig).cases(40))
+    assert all(batch.variant.accepts(rig.plan(case).kernels) for case in found)
+    assert sum(any(view.steps or view.gaps for view in case.placement.views.values()) for case in found) >= 10

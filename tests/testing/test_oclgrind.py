@@ -11,6 +11,7 @@ from opkiln.testing import campaign, oclgrind
 from opkiln.testing.repro import origin_of
 from opkiln.testing.settings import PROFILES
 from opkiln.testing.subject import kernels_of
+from opkiln_runtime import DeviceError
 from tests.testing.faults import DOUBLE, SOFTMAX, edited, impostor
 
 # Between them, these have every schedule. Any other op adds the schedules that none before it has.
@@ -78,3 +79,10 @@ def test_wrong_results_and_faults_that_leave_them_right_are_found():
     assert "expected" in value.failures[0]
     assert "data race" in race.failures[0]
     assert "Invalid read" in read.failures[0]
+
+
+def test_a_process_that_cannot_read_the_reports_is_refused(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(oclgrind, "device", lambda name: "opened before")
+    with pytest.raises(DeviceError, match="has used Oclgrind before"):
+        oclgrind.start.__wrapped__()

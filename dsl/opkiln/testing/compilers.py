@@ -15,11 +15,13 @@ from opkiln_runtime.opencl import programs
 _NO_COLUMNS = ("-gno-column-info", "-debug-info-kind=line-tables-only")
 
 
-def own_options(where: str | None) -> list[str]:
+@cache
+def own_options(where: str | None) -> tuple[str, ...]:
     """What the runtime adds to every build's options."""
     if where == oclgrind.NAME:
         oclgrind.start()
-    return programs.Programs(device(where).queue.context, device(where).queue.device)._options
+    queue = device(where).queue
+    return tuple(programs.Programs(queue.context, queue.device)._options)
 
 
 def _built(where: str | None, source: str, options: tuple[str, ...]) -> cl.Program:

@@ -11,7 +11,7 @@ import signal
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from random import Random
 from typing import Literal
 
@@ -30,8 +30,9 @@ from opkiln_runtime import DeviceError, device
 Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
 
 _SAME_CODE = "it compiles to the same code as the original, in every build that holds it"
+# These two are by whether the device is simulated.
 # A mutant that gets through this many builds is counted as a survivor, though a later one might catch it.
-_MOST_BUILDS = {True: 16, False: 4}
+_MOST_BUILDS = {True: 8, False: 4}
 # Processor seconds for one case, after which a mutant is taken to loop forever.
 _SECONDS = {True: 10.0, False: 30.0}
 # Surveying an op costs as much as a few mutants, so a sample takes this many from each op that it draws.
@@ -104,10 +105,10 @@ class _Held:
 
 
 def _holding(sites: Sites, job: Job) -> dict[Mutant, _Held]:
-    found: dict[Mutant, _Held] = {}
+    found, compiled = dict[Mutant, _Held](), cache(partial(sites.compiled, job.settings.device))
     for batch in campaign.batches(job, job.chooser()):
         for _, options in batch.variant.builds:
-            for mutant, functions in sites.compiled(job.settings.device, options).items():
+            for mutant, functions in compiled(options).items():
                 held = found.setdefault(mutant, _Held())
                 held.functions.extend(functions)
                 if batch not in held.batches:

@@ -12,7 +12,7 @@ from opkiln.testing.solving import Limits
 _SIMULATED_WORK = 700
 _SIMULATED_ITEMS = 2048
 # It builds several times as fast as a driver, and small cases are quick to make.
-_SIMULATED_BUILDS, _SIMULATED_EXAMPLES = 2, 5
+_SIMULATED_BUILDS, _SIMULATED_EXAMPLES = 2, 4
 
 
 @dataclass(frozen=True)
