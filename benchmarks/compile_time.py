@@ -1,5 +1,6 @@
 """Times `opkiln gen` on the library, and the compiler on ten copies of it: python -m benchmarks.compile_time"""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,10 +17,13 @@ COPIES = 10
 GOAL_SECONDS = 5
 
 
-def command_seconds(output: Path) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "opkiln", "gen", LIBRARY, "-o", output], check=True, capture_output=True)
-    return time.perf_counter() - start
+def command_seconds(folder: Path) -> tuple[float, float]:
+    """By the clock, and of all processors together. The package and the cache are kept in `folder`."""
+    command = [sys.executable, "-m", "opkiln", "gen", LIBRARY, "-o", folder / "package"]
+    before = os.times()
+    subprocess.run(command, env=os.environ | {"OPKILN_CACHE_DIR": str(folder)}, check=True, capture_output=True)
+    _, _, user, system, elapsed = (now - then for now, then in zip(os.times(), before, strict=True))
+    return elapsed, user + system
 
 
 def compiler_seconds(folder: Path, copies: int) -> float:
@@ -46,13 +50,14 @@ def renamed(module: Module, suffix: str) -> Module:
 def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        seconds = command_seconds(folder / "package")
-        verdict = "met" if seconds < GOAL_SECONDS else "MISSED"
-        print(f"opkiln gen dsl/ops: {seconds:.1f} s ({verdict}: under {GOAL_SECONDS} s)", flush=True)
+        for state in ("empty cache", "nothing changed"):
+            seconds, processors = command_seconds(folder / "command")
+            verdict = f"{'met' if seconds < GOAL_SECONDS else 'MISSED'}: under {GOAL_SECONDS} s"
+            print(f"opkiln gen dsl/ops, {state}: {seconds:.1f} s ({verdict}); CPU time {processors:.1f} s", flush=True)
         # Loading the grammar and the templates is no part of the growth.
-        compiler_seconds(folder / "warm", 1)
+        generate([check_file(LIBRARY / "softmax.op")])
         one, many = compiler_seconds(folder / "one", 1), compiler_seconds(folder / "many", COPIES)
-        print(f"the library: {one:.1f} s; {COPIES} copies of it: {many:.1f} s, or {many / one:.1f} times as long")
+        print(f"CPU time: the library {one:.1f} s; {COPIES} copies of it {many:.1f} s, or {many / one:.1f} times that")
 
 
 if __name__ == "__main__":

@@ -11,14 +11,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyopencl as cl
 
 import opkiln
+from opkiln_runtime import storage
+from opkiln_runtime.opencl import drivers
 
 ROUNDS, CALLS = 101, 200
+FIRST_CALL_ROUNDS = 7
 BARE = "bare pyopencl launch"
 GOALS = {"planned run, out=": 1.3, "plain call, out=": 2.0, "plain call, new output": 2.0}
 FIRST_CALL_GOAL_MS = 100
@@ -35,6 +40,29 @@ y = ops.softmax(x)
 elapsed = time.perf_counter() - start
 np.testing.assert_allclose(y, 1 / 128, rtol=1e-6)
 print(elapsed * 1e3, opkiln.device()._backend.programs.compiled)
+"""
+
+BARE_FIRST_CALL = """
+import sys, time
+import numpy as np
+import pyopencl as cl
+
+platform, name, binary, geometry, items, group = sys.argv[1:]
+x, y = np.ones((8, 128), np.float32), np.empty((8, 128), np.float32)
+start = time.perf_counter()
+devices = [device for each in cl.get_platforms() if each.name == platform for device in each.get_devices()]
+device = next(each for each in devices if each.name == name)
+context = cl.Context([device])
+queue = cl.CommandQueue(context)
+opened = time.perf_counter() - start
+with open(binary, "rb") as file:
+    (kernel,) = cl.Program(context, [device], [file.read()]).build().all_kernels()
+buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=each) for each in (x, y)]
+kernel(queue, (int(items),), (int(group),), bytes.fromhex(geometry), *buffers)
+cl.enqueue_copy(queue, y, buffers[1])
+elapsed = time.perf_counter() - start
+np.testing.assert_allclose(y, 1 / 128, rtol=1e-6)
+print(opened * 1e3, elapsed * 1e3)
 """
 
 
@@ -87,19 +115,41 @@ def report(title: str, times: Mapping[str, list[float]]) -> None:
         print(line)
 
 
-def first_calls() -> None:
+def bare_first_call(device: opkiln.Device, cache: Path) -> list[str]:
+    """The command that does what `FIRST_CALL` does, with the one binary that it has left in the cache."""
+    (launch,) = opkiln.ops.softmax.plan(np.ones((8, 128), np.float32), device=device).kernels
+    (entry,) = (cache / "opkiln/programs").iterdir()
+    with mock.patch.dict(os.environ, OPKILN_CACHE_DIR=str(cache / "opkiln")):
+        (cache / "binary").write_bytes(storage.load(f"programs/{entry.name}") or b"")
+    found = device.queue.device
+    grid = launch.groups * launch.group_size, launch.group_size
+    words = [found.platform.name, found.name, cache / "binary", launch.geometry.hex(), *grid]
+    return [sys.executable, "-c", BARE_FIRST_CALL, *map(str, words)]
+
+
+def first_calls(device: opkiln.Device) -> None:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"OPKILN_CACHE_DIR": f"{cache}/opkiln", "POCL_CACHE_DIR": f"{cache}/pocl"}
-        runs = [subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment).split() for _ in range(6)]
-    cold, *warm = (float(milliseconds) for milliseconds, _ in runs)
-    compiles = sum(int(count) for _, count in runs[1:])
-    met = statistics.median(warm) < FIRST_CALL_GOAL_MS and not compiles
+        # An installed package has its bytecode.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+
+        def run(command: list[str], **settings: str) -> list[float]:
+            return [float(word) for word in subprocess.check_output(command, env=environment | settings).split()]
+
+        ours = [sys.executable, "-c", FIRST_CALL]
+        cold, _ = run(ours)
+        bare, loader = bare_first_call(device, Path(cache)), drivers._settings()
+        rounds = [(*run(ours), *run(bare, **loader)) for _ in range(FIRST_CALL_ROUNDS)]
+    warm, compiles, opening, in_all = zip(*rounds, strict=True)
+    met = statistics.median(warm) < FIRST_CALL_GOAL_MS and not sum(compiles)
+
+    def line(name: str, times: Sequence[float]) -> str:
+        return f"  {name:24}{statistics.median(times):7.0f}  ({min(times):.0f} to {max(times):.0f})"
+
     print("\nFirst softmax in a new process, after import, opening the device included: milliseconds")
     print(f"  {'cold caches, with probe':24}{cold:7.0f}")
-    print(
-        f"  {'warm disk cache':24}{statistics.median(warm):7.0f}  ({min(warm):.0f} to {max(warm):.0f}), "
-        f"{compiles} compiles  goal {FIRST_CALL_GOAL_MS}: {verdict(met)}"
-    )
+    print(f"{line('warm disk cache', warm)}, {sum(compiles):.0f} compiles  goal {FIRST_CALL_GOAL_MS}: {verdict(met)}")
+    print(f"{line('bare pyopencl', in_all)}, on the same binary; opening the device: {statistics.median(opening):.0f}")
 
 
 def verdict(met: bool) -> str:
@@ -112,7 +162,7 @@ def main() -> None:
     calls = contenders(device)
     report("Launches back to back", measure(calls, device.queue.finish, each=False))
     report("A launch and a wait", measure(calls, device.queue.finish, each=True))
-    first_calls()
+    first_calls(device)
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ class Op(Caller):
         arguments = {**bound.arguments, **{name: _on_host(each) for name, each in bound.tensors.items()}}
         call = ReferenceCall(definition.name, definition.spec, self.files, bound.types, arguments, outputs)
         if not (answer := hooks.find("reference")):
-            raise Error(f"{definition.name}.reference evaluates the spec, which needs the compiler: pip install opkiln")
+            raise Error(f"{definition.name}.reference evaluates the spec, which needs the compiler: install opkiln")
         return results.pack(definition.outputs, answer(call))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Bound, Device | None]:

@@ -27,7 +27,7 @@ def check_format(found: int, what: str) -> None:
     if found > FORMAT:
         raise Error(
             f"{what} was generated in format {found}, but this opkiln_runtime reads formats up to {FORMAT}: "
-            "upgrade it with `pip install --upgrade opkiln`, or generate the package again with this version"
+            "upgrade opkiln, or generate the package again with this version"
         )
 
 

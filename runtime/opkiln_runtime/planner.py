@@ -50,7 +50,7 @@ class Planner:
             return op.definition, op.files
         raise DeviceError(
             f"{name}: cannot run on {traits.name}: it is for {own}; run `opkiln gen --target {language}`, "
-            "or install the compiler with `pip install opkiln`"
+            "or install opkiln, which has the compiler"
         )
 
     def kernel_text(self, traits: Traits) -> str:

@@ -160,7 +160,7 @@ def test_without_egl_the_error_says_what_to_install(breakage):
             print(error)
     """
     printed = run_python(script)
-    assert "opkiln[gles]" in printed
+    assert "pip install PyOpenGL" in printed
     assert "libegl-mesa0" in printed
 
 

@@ -21,7 +21,7 @@ def test_a_package_lists_its_ops(ops):
 
 def test_a_newer_format_is_refused_with_what_to_upgrade(ops):
     files = {"__init__.py": ops.add.files("__init__.py"), "manifest.json": json.dumps({"format": 2})}
-    with pytest.raises(opkiln.Error, match="format 2.*pip install --upgrade opkiln"):
+    with pytest.raises(opkiln.Error, match="format 2.*upgrade opkiln"):
         package.from_files(files)
 
 
@@ -46,7 +46,7 @@ def test_a_compiled_op_runs_in_another_process_without_the_compiler(ops, tmp_pat
     """
     result, complaint = run_python(script).splitlines()
     assert result == "30.0"
-    assert "pip install opkiln" in complaint
+    assert "install opkiln" in complaint
 
 
 def test_the_reference_takes_the_same_calls(ops, dev, backend_calls):

@@ -12,7 +12,7 @@ from typing import Any
 from opkiln_runtime.errors import DeviceError
 
 _ADVICE = (
-    "Install PyOpenGL with `pip install 'opkiln[gles]'`, and an EGL driver with OpenGL ES 3.1: the GPU maker's, or "
+    "Install PyOpenGL with `pip install PyOpenGL`, and an EGL driver with OpenGL ES 3.1: the GPU maker's, or "
     "Mesa's (on Debian and Ubuntu, the packages libegl1, libegl-mesa0, libgles2 and libgl1-mesa-dri)."
 )
 _PLATFORM_DEVICE, _PLATFORM_SURFACELESS = 0x313F, 0x31DD
