@@ -385,7 +385,7 @@ def plan(call: Call) -> None:
                     run_2 = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                     ragged = call.knob(f"generate_proposals_3_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_3_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                    layers = call.knob(f"generate_proposals_3_stencil_{form_name}", "LAYERS", 1)
+                    layers = call.knob(f"generate_proposals_3_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -427,7 +427,7 @@ def plan(call: Call) -> None:
                     run_2 = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                     ragged = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_at, 1, (), vec_2))) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                    layers = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "LAYERS", 1)
+                    layers = call.knob(f"generate_proposals_3_stencil_masked_{form_name}", "LAYERS", 4 if widest_2 == 16 else 1)
                     wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
@@ -1027,7 +1027,7 @@ def plan(call: Call) -> None:
                     run_2 = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                     ragged = call.knob(f"generate_proposals_7_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_7_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, top_k_keys_2_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_2_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    layers = call.knob(f"generate_proposals_7_stencil_{form_name}", "LAYERS", 1)
+                    layers = call.knob(f"generate_proposals_7_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -1069,7 +1069,7 @@ def plan(call: Call) -> None:
                     run_2 = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                     ragged = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, top_k_keys_2_at, 1, (), vec_2) and planning.aligned(axes_4, top_k_places_2_at, 1, (), vec_2))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                    layers = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "LAYERS", 1)
+                    layers = call.knob(f"generate_proposals_7_stencil_masked_{form_name}", "LAYERS", 4 if widest_2 == 16 else 1)
                     wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
@@ -1897,7 +1897,7 @@ def plan(call: Call) -> None:
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                     ragged = call.knob(f"generate_proposals_14_stencil_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_14_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, nms_kept_at, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, nms_kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"generate_proposals_14_stencil_{form_name}", "LAYERS", 1)
+                    layers = call.knob(f"generate_proposals_14_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -1943,7 +1943,7 @@ def plan(call: Call) -> None:
                     run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                     ragged = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "RAGGED", 0)
                     stream = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, nms_kept_at, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, nms_kept_corners_at_4, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "LAYERS", 1)
+                    layers = call.knob(f"generate_proposals_14_stencil_masked_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                     wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                     three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                     axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)

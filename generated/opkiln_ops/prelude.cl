@@ -892,8 +892,9 @@ INLINE f32 dequantize(i32 code, f32 scale, i32 zero_point) {
 INLINE i32 quantize_f32(f32 v, f32 scale, i32 zero_point, i32 low, i32 high) {
     const f32 least = low - zero_point, most = high - zero_point;
 #if GPU
-    // At a moderate scale, a product with the reciprocal, corrected by its remainder, rounds as the quotient does.
-    const f32 moderation = scale < 0x1p-60f ? 0x1p90f : scale > 0x1p60f ? 0x1p-90f : 1.0f;
+    // A product with the reciprocal, corrected by its remainder, rounds as the quotient does. A power of two first
+    // brings the scale near 1, so that neither leaves the range of an f32.
+    const f32 moderation = as_float((254 - clamp(as_int(scale) >> 23, 1, 253)) << 23);
     const f32 step = scale * moderation, reciprocal = 1 / step;
     const f32 clamped = min_f32(max_f32(v * moderation, least * step), most * step), guess = clamped * reciprocal;
     return nearest(fma(fma(guess, (f32)-step, clamped), (f32)reciprocal, guess)) + zero_point;
@@ -917,8 +918,9 @@ INLINE i32_v quantize_f32_v(f32_v v, f32 scale, i32 zero_point, i32 low, i32 hig
     }
 #endif
 #if GPU
-    // At a moderate scale, a product with the reciprocal, corrected by its remainder, rounds as the quotient does.
-    const f32 moderation = scale < 0x1p-60f ? 0x1p90f : scale > 0x1p60f ? 0x1p-90f : 1.0f;
+    // A product with the reciprocal, corrected by its remainder, rounds as the quotient does. A power of two first
+    // brings the scale near 1, so that neither leaves the range of an f32.
+    const f32 moderation = as_float((254 - clamp(as_int(scale) >> 23, 1, 253)) << 23);
     const f32 step = scale * moderation, reciprocal = 1 / step;
     const f32_v clamped = min_f32_v(max_f32_v(v * moderation, least * step), most * step), guess = clamped * reciprocal;
     return nearest_v(fma(fma(guess, (f32_v)-step, clamped), (f32_v)reciprocal, guess)) + zero_point;

@@ -1,14 +1,25 @@
 """What becomes of devices in a forked child.
 
-A driver's threads do not survive `fork`, so a child that called into it would wait for ever.
+A driver's threads do not survive `fork`, so a child that called into it would wait for ever. Nor may a child
+release what it inherited, as Python would when it exits: NVIDIA's driver then frees the parent's memory.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
+import weakref
+from typing import Protocol
 
 from opkiln_runtime.errors import DeviceError
 
+
+class Holder(Protocol):
+    def holdings(self) -> object:
+        """Something that refers to all of its objects in the driver."""
+
+
+holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 driver_started = False
 # True in a child whose parent had started a driver.
 stranded = False
@@ -31,6 +42,9 @@ def starting_driver() -> None:
 def _in_child() -> None:
     global stranded
     stranded = driver_started
+    for holder in holders:
+        # A reference that nothing owns outlives the interpreter.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder.holdings()))
 
 
 if hasattr(os, "register_at_fork"):

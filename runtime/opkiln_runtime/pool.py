@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from opkiln_runtime import forking
 from opkiln_runtime.backend import NO_MEMORY, Backend, Memory, OutOfMemoryError
 from opkiln_runtime.errors import DeviceError
 from opkiln_runtime.host import Array
@@ -49,6 +50,10 @@ class Pool:
         self._others: dict[int, tuple[int, weakref.ref[Memory]]] = {}
         # At least `held_bytes`, and cheaper to keep up.
         self._estimate = 0
+        forking.holders.add(self)
+
+    def holdings(self) -> object:
+        return self.backend, list(self._kept.values()), [memory() for _, memory in self._others.values()]
 
     @property
     def held_bytes(self) -> int:

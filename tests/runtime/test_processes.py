@@ -90,6 +90,22 @@ def test_a_fork_works_before_the_first_use_and_is_refused_after_it():
 
 
 @linux_only
+def test_a_forked_child_never_releases_its_parents_memory():
+    script = """
+        import gc, os, warnings, weakref, numpy as np, opkiln
+        warnings.simplefilter("ignore", DeprecationWarning)
+        tensor = opkiln.device().tensor(np.ones(5))
+        memory, child = weakref.ref(tensor._memory), os.fork()
+        if child:
+            os.wait()
+        del tensor
+        gc.collect()
+        print("freed" if memory() is None else "kept")
+    """
+    assert run_python(script).split() == ["kept", "freed"]
+
+
+@linux_only
 def test_ctrl_c_interrupts_and_later_calls_are_right():
     script = """
         import signal, numpy as np, opkiln

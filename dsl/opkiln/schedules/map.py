@@ -88,7 +88,10 @@ def _gpu_layers(stage: Stage, schedule: str, steady: Lanes | None) -> str:
     if not steady:
         # A broadcast read leaves a work-item few bytes to move.
         return "2 if step == 0 else 1"
-    return "4" if _shares_much(stage, steady) else "1" if schedule == "stencil" else "2"
+    if _shares_much(stage, steady):
+        return "4"
+    # A stencil's own taps keep enough bytes in flight, unless each is a single one.
+    return "4 if widest == 16 else 1" if schedule == "stencil" else "2"
 
 
 def _choose_lanes(stage: Stage, kernel: Kernel, strides: Strides, shares_much: bool) -> None:
