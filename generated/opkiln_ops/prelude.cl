@@ -1102,7 +1102,7 @@ INLINE Point locate(const Nest *nest, ix number) {
     Point p = {{0}};
     UNROLL for (int turn = 0; turn < RANK; turn++) {
         // Across, the lanes' axis 0 is an outer one, and comes third in the numbering.
-        const int d = ACROSS && turn < 3 ? (turn + 1) % 3 : turn;
+        const int d = ACROSS && RANK > 1 && turn < 3 ? (turn + 1) % 3 : turn;
         p.at[d] = turn < RANK - 1 ? peel(&number, nest->tiles[d]) : number;
     }
     p.at[0] *= nest->run;

@@ -92,6 +92,12 @@ def test_layers_meet_the_border(planes):
     np.testing.assert_array_equal(pinned(specs.neighbours, "map", LAYERS=4, ACROSS=0)(x), expected)
 
 
+def test_lanes_may_run_across_the_only_axis():
+    x = np.arange(9, dtype=np.float32)
+    codes = pinned(specs.coded, "map", ACROSS=1, VEC=2)(opkiln.device().tensor(x), out_scale=1.0, out_zero_point=0)
+    np.testing.assert_array_equal(codes.numpy(), x)
+
+
 @pytest.mark.parametrize("scale", [0.1, 3.0, 3e-37, 7e-20, 5e19, 1e36])
 def test_quantizing_rounds_as_a_division_does(scale):
     scale = np.float32(scale)
