@@ -12,6 +12,7 @@ import pytest
 from opkiln.checking import check_text
 from opkiln.cli import main
 from opkiln.emit import generate
+from opkiln_runtime import storage
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
@@ -56,6 +57,9 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     # So that an example of tuning leaves the user's settings alone.
+    (tmp_path / "cache").mkdir()
+    for shared in filter(Path.is_dir, (storage.folder() / name for name in ("devices", "grammar"))):
+        (tmp_path / "cache" / shared.name).symlink_to(shared)
     monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "cache"))
     yield tmp_path
     for name, module in list(sys.modules.items()):
