@@ -90,7 +90,7 @@ INLINE void avg_pool3d_stencil_at(
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         LADDER(T_derived1_t_v, total_so_far);
-        UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+        for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
             const ix sum = front + my_t * (ix)OPT_dilation_0;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->D);
             LADDER(T_derived1_t_v, sum_of_so_far);
@@ -119,7 +119,7 @@ INLINE void avg_pool3d_stencil_at(
             if ((IS(T_t, i64) || IS(T_t, u64))) {
                 const T_wide_t value_2 = CONVERT(T_wide_t, ix, count, 1.0f, 0);
                 LADDER(T_wide_t_v, shares_so_far);
-                UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+                for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
                     const ix sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
                     const truth test_4 = (interior || 0 <= sum_4) && (interior || sum_4 < g->D);
                     LADDER(T_wide_t_v, sum_of_3_so_far);
@@ -235,7 +235,7 @@ INLINE void avg_pool3d_stencil_masked_at(
     const ix_v count = product * MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_3 - left), SPLAT(ix_v, (ix)OPT_dilation_2)), SPLAT(ix_v, (ix)OPT_kernel_2)) - first_3, SPLAT(ix_v, 1));
     EACH_LAYER {
         LADDER(T_derived1_t_v, total_so_far);
-        UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+        for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
             const ix_v sum = front + my_t * (ix)OPT_dilation_0;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->D));
             LADDER(T_derived1_t_v, sum_of_so_far);
@@ -264,7 +264,7 @@ INLINE void avg_pool3d_stencil_masked_at(
             if ((IS(T_t, i64) || IS(T_t, u64))) {
                 const T_wide_t_v value_2 = CONVERT(T_wide_t_v, ix_v, count, 1.0f, 0);
                 LADDER(T_wide_t_v, shares_so_far);
-                UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+                for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
                     const ix_v sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
                     const truth_v test_4 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->D));
                     LADDER(T_wide_t_v, sum_of_3_so_far);
@@ -426,7 +426,7 @@ INLINE void avg_pool3d_general_at(
     const ix first_3 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_2), 0);
     const ix count = product * MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_3 - left), (ix)OPT_dilation_2), (ix)OPT_kernel_2) - first_3, 1);
     LADDER(T_derived1_t, total_so_far);
-    UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+    for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
         const ix sum = front + my_t * (ix)OPT_dilation_0;
         const truth test = 0 <= sum && sum < g->D;
         LADDER(T_derived1_t, sum_of_so_far);
@@ -460,7 +460,7 @@ INLINE void avg_pool3d_general_at(
         if ((IS(T_t, i64) || IS(T_t, u64))) {
             const T_wide_t value_2 = CONVERT(T_wide_t, ix, count, 1.0f, 0);
             LADDER(T_wide_t, shares_so_far);
-            UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+            for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
                 const ix sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
                 const truth test_4 = 0 <= sum_4 && sum_4 < g->D;
                 LADDER(T_wide_t, sum_of_3_so_far);

@@ -55,7 +55,7 @@ INLINE void lrn_stencil_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
         LADDER(T_wide_t_v, squares_so_far);
-        UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
+        for (ix my_t = 0; my_t < window; my_t++) {
             const ix difference = my_p + my_t - floordiv_of;
             const truth test = (interior || 0 <= difference) && (interior || difference < g->P);
             LADDER(T_wide_t_v, sum_of_so_far);
@@ -149,7 +149,7 @@ INLINE void lrn_stencil_masked_at(
     EACH_LAYER {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
         LADDER(T_wide_t_v, squares_so_far);
-        UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
+        for (ix my_t = 0; my_t < window; my_t++) {
             const ix_v difference = my_p + my_t - floordiv_of;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference < g->P));
             LADDER(T_wide_t_v, sum_of_so_far);
@@ -259,7 +259,7 @@ INLINE void lrn_general_at(
     const ix r = AT(g->r_at);
     const ix floordiv_of_3 = FLOORDIV(ix, window_3 - 1, 2);
     LADDER(T_wide_t, squares_so_far);
-    UNROLL_SOME for (ix my_t = 0; my_t < window; my_t++) {
+    for (ix my_t = 0; my_t < window; my_t++) {
         const ix difference = my_p + my_t - floordiv_of;
         const truth test = 0 <= difference && difference < g->P;
         LADDER(T_wide_t, sum_of_so_far);

@@ -76,7 +76,7 @@ INLINE void max_pool3d_stencil_at(
         T_t_v chosen_5;
         if (IS_QUANTIZED(T_t)) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
-            UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+            for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
                 const ix sum = front + my_t * (ix)OPT_dilation_0;
                 const truth test = (interior || 0 <= sum) && (interior || sum < g->D);
                 i32_v max_of = SPLAT(i32_v, LOWEST(i32));
@@ -112,7 +112,7 @@ INLINE void max_pool3d_stencil_at(
                 chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
             }
             T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-            UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+            for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
                 const ix sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
                 const truth test_4 = (interior || 0 <= sum_4) && (interior || sum_4 < g->D);
                 T_wide_t_v max_of_4 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
@@ -201,7 +201,7 @@ INLINE void max_pool3d_stencil_masked_at(
         T_t_v chosen_5;
         if (IS_QUANTIZED(T_t)) {
             i32_v max_code = SPLAT(i32_v, LOWEST(i32));
-            UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+            for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
                 const ix_v sum = front + my_t * (ix)OPT_dilation_0;
                 const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->D));
                 i32_v max_of = SPLAT(i32_v, LOWEST(i32));
@@ -237,7 +237,7 @@ INLINE void max_pool3d_stencil_masked_at(
                 chosen_4 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
             }
             T_wide_t_v max_of_3 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-            UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+            for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
                 const ix_v sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
                 const truth_v test_4 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->D));
                 T_wide_t_v max_of_4 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
@@ -362,7 +362,7 @@ INLINE void max_pool3d_general_at(
     T_t chosen_8;
     if (IS_QUANTIZED(T_t)) {
         i32 max_code = LOWEST(i32);
-        UNROLL_SOME for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
+        for (ix my_t = 0; my_t < (ix)OPT_kernel_0; my_t++) {
             const ix sum = front + my_t * (ix)OPT_dilation_0;
             const truth test = 0 <= sum && sum < g->D;
             i32 max_of = LOWEST(i32);
@@ -408,7 +408,7 @@ INLINE void max_pool3d_general_at(
             chosen_6 = CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)-INFINITY, 1.0f, 0);
         }
         T_wide_t max_of_3 = LOWEST(T_wide_t);
-        UNROLL_SOME for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
+        for (ix my_t_2 = 0; my_t_2 < (ix)OPT_kernel_0; my_t_2++) {
             const ix sum_4 = front + my_t_2 * (ix)OPT_dilation_0;
             const truth test_4 = 0 <= sum_4 && sum_4 < g->D;
             T_wide_t max_of_4 = LOWEST(T_wide_t);

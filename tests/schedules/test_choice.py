@@ -129,3 +129,9 @@ def test_new_sizes_need_no_new_build_on_a_cpu():
 
 def test_nothing_is_launched_for_an_empty_result():
     assert not ops.softmax.plan(dense(4, 0, 3)).kernels
+
+
+def test_a_window_of_three_axes_is_unrolled_along_two():
+    general = ops.max_pool3d.files("_max_pool3d.cl").split("max_pool3d_general_at")[1]
+    loops = [line.split()[0] for line in general.splitlines() if "OPT_kernel_" in line and "for (" in line]
+    assert loops[:3] == ["for", "UNROLL_SOME", "UNROLL_SOME"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opkiln.ir import build
@@ -291,7 +292,9 @@ class _Builder:
         counter = self._enter(index, inner)
         body = self._statements(inner)
         body += state.take(self._value(node.term, inner), self._value(node.condition, inner), counter)
-        loop = Loop(counter, self._value(index.extent, scope), tuple(body), unrolled=index.extent in self._statics)
+        # Each level multiplies the copies, and a third would make a build take half a minute.
+        unrolled = index.extent in self._statics and _unrolled_levels(body) < 2
+        loop = Loop(counter, self._value(index.extent, scope), tuple(body), unrolled=unrolled)
         return [*state.start(), loop, *state.finish()], state.result
 
     def _fold(self, node: Fold | Watch, scope: Scope, inner: Scope) -> tuple[list[Statement], Expr]:
@@ -362,6 +365,16 @@ def _runs(phase: int) -> Expr:
 
 def _is_leaf(node: Expr) -> bool:
     return isinstance(node, Const | Option | TypeTest | Field | Index | Accumulator | Given | Interior)
+
+
+def _unrolled_levels(body: Sequence[Statement]) -> int:
+    levels = [0]
+    for each in body:
+        if isinstance(each, Loop):
+            levels.append(each.unrolled + _unrolled_levels(each.body))
+        elif isinstance(each, Branch):
+            levels.append(_unrolled_levels((*each.then, *each.otherwise)))
+    return max(levels)
 
 
 def _is_brief(node: Expr, statics: Statics) -> bool:

@@ -71,7 +71,11 @@ def _decided(condition: Expr) -> list[Expr]:
 
 def exclusive(*conditions: Expr) -> bool:
     """Whether no two of the host conditions can hold at once."""
-    return all(impossible(all_of(pair)) for pair in itertools.combinations(conditions, 2))
+    parts = {each: set(conjuncts(each)) for each in conditions}
+    opposites = {each: set(map(negate, parts[each])) for each in conditions}
+    # The arms of an `if` chain contradict each other as written, which spares the search.
+    pairs = itertools.combinations(conditions, 2)
+    return all(not parts[a].isdisjoint(opposites[b]) or impossible(all_of((a, b))) for a, b in pairs)
 
 
 def implies(premise: Expr, conclusion: Expr) -> bool:
