@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from functools import cache, lru_cache
+from typing import Any
 
 import pyopencl as cl
 
@@ -24,13 +25,12 @@ def own_options(where: str | None) -> tuple[str, ...]:
     return tuple(programs.Programs(queue.context, queue.device)._options)
 
 
-def _built(where: str | None, source: str, options: tuple[str, ...]) -> cl.Program:
+def _built(where: str | None, source: str, options: tuple[str, ...]) -> Any:
     flags = " ".join([*own_options(where), *(_NO_COLUMNS if where == oclgrind.NAME else ()), *options])
     queue = device(where).queue
     # Programs that share one of Oclgrind's contexts get their types numbered apart.
     context = cl.Context([queue.device]) if where == oclgrind.NAME else queue.context
-    program: cl.Program = programs.from_source(context, queue.device, source, flags)
-    return program
+    return programs.from_source(context, queue.device, source, flags)
 
 
 @cache
@@ -38,7 +38,7 @@ def predefined(where: str | None, macros: tuple[str, ...]) -> tuple[str, ...]:
     """Those of some macros that the compiler defines by itself."""
     kernels = [f"#ifdef {name}\n__kernel void has{name}(__global int *y) {{}}\n#endif\n" for name in macros]
     program = _built(where, "".join([*kernels, "__kernel void always(__global int *y) {}\n"]), ())
-    names = str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
+    names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
     return tuple(name for name in macros if f"has{name}" in names)
 
 
