@@ -11,6 +11,7 @@ from opkiln.testing import campaign, oclgrind
 from opkiln.testing.repro import origin_of
 from opkiln.testing.settings import PROFILES
 from opkiln.testing.subject import kernels_of
+from opkiln.testing.variants import Chooser
 from opkiln_runtime import DeviceError
 from tests.testing.faults import DOUBLE, SOFTMAX, edited, impostor
 
@@ -86,3 +87,15 @@ def test_a_process_that_cannot_read_the_reports_is_refused(monkeypatch):
     monkeypatch.setattr(oclgrind, "device", lambda name: "opened before")
     with pytest.raises(DeviceError, match="has used Oclgrind before"):
         oclgrind.start.__wrapped__()
+
+
+def test_builds_are_chosen_whose_calls_launch_few_work_items():
+    # Only planning is needed, so any device will do.
+    job = campaign.Job(ops.softmax, origin_of(ops.softmax, None), replace(SETTINGS, device=None))
+    chooser = Chooser(job.subject, None, 0, SETTINGS.limits, SETTINGS.types)
+    split = [each for each in job.kernels if each.name == "softmax_split_row_gpu"]
+    variants = list(chooser.variants(split, 4, every_kernel=True))
+    assert len(variants) > 1
+    for variant in variants:
+        launches = campaign.Batch(job, variant, 0, 0).rig().plan(variant.witness).kernels
+        assert sum(each.groups * each.group_size for each in launches) <= SETTINGS.limits.items

@@ -16,6 +16,7 @@ from opkiln.testing.drafts import Draft
 from opkiln.testing.placement import Placement
 from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.solving import Limits
+from opkiln.testing.subject import Subject
 from opkiln.testing.unknowns import Statics
 from opkiln_runtime.abi import Launch
 from opkiln_runtime.errors import UnsupportedError
@@ -123,15 +124,15 @@ class Stream:
                     break
                 except Exception:  # Running the case reports it.
                     return draft, case
-                if not self._affordable(launches):
+                if not affordable(self._rig.subject, launches, self._limits):
                     break
                 if variant.accepts(launches) and (launches or size == "empty"):
                     self._kept += [case] * bool(launches)
-                    self._items += self._items_of(launches)
+                    self._items += _items(rig.subject, launches)
                     return draft, self._disturbed(case) if refused else case
         # Only the witness may launch more than the limits allow.
         case = rng.choice(self._kept[1:] if self._limits.items and len(self._kept) > 1 else self._kept)
-        self._items += self._items_of(rig.plan(case).kernels) if self._limits.items else 0
+        self._items += _items(rig.subject, rig.plan(case).kernels) if self._limits.items else 0
         return self._draft(case, rng), self._disturbed(case)
 
     def _disturbed(self, case: Case) -> Case:
@@ -145,13 +146,15 @@ class Stream:
                 continue
             except Exception:  # Running the case reports it.
                 return other
-            if self._variant.accepts(launches) and self._affordable(launches):
+            if self._variant.accepts(launches) and affordable(self._rig.subject, launches, self._limits):
                 case = other
         return case
 
-    def _affordable(self, launches: tuple[Launch, ...]) -> bool:
-        return self._limits.items is None or self._items_of(launches) <= self._limits.items
 
-    def _items_of(self, launches: tuple[Launch, ...]) -> int:
-        weights = {each.name: _ITEM_WEIGHTS.get(each.schedule, 1) for each in self._rig.subject.kernels}
-        return sum(each.groups * each.group_size * weights.get(each.name, 1) for each in launches)
+def affordable(subject: Subject, launches: tuple[Launch, ...], limits: Limits) -> bool:
+    return limits.items is None or _items(subject, launches) <= limits.items
+
+
+def _items(subject: Subject, launches: tuple[Launch, ...]) -> int:
+    weights = {each.name: _ITEM_WEIGHTS.get(each.schedule, 1) for each in subject.kernels}
+    return sum(each.groups * each.group_size * weights.get(each.name, 1) for each in launches)

@@ -14,7 +14,7 @@ from opkiln.testing import cases, chance, solving
 from opkiln.testing.drafts import Draft
 from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.solving import Limits
-from opkiln.testing.streams import SEARCH_SIZES, Variant, candidates
+from opkiln.testing.streams import SEARCH_SIZES, Variant, affordable, candidates
 from opkiln.testing.subject import Kernel, Subject
 from opkiln.testing.unknowns import Choices, Statics
 from opkiln_runtime.errors import UnsupportedError
@@ -158,7 +158,7 @@ class Chooser:
                 trying.note(statics)
             else:
                 return None
-            if variant := self._witnessed(kernel, statics, steering):
+            if variant := self._witnessed(kernel, statics, steering, at_any_cost=attempt >= _ATTEMPTS):
                 self._note(variant)
                 return variant
         return None
@@ -176,20 +176,25 @@ class Chooser:
         knobs = {key: value for key, value in base.knobs.items() if key[0] not in stage}
         return Steering(base.gpu, names, knobs | {key: value for key, value in own.knobs.items() if key[0] in stage})
 
-    def _witnessed(self, kernel: Kernel | None, statics: Statics, steering: Steering) -> Variant | None:
+    def _witnessed(
+        self, kernel: Kernel | None, statics: Statics, steering: Steering, *, at_any_cost: bool
+    ) -> Variant | None:
         """The variant, if some call makes it launch a new build of the kernel."""
         rig = Rig(self._subject, steer(self._subject.op, steering), self._where)
         stage = {each.name for each in self._subject.kernels if kernel is None or each.stage == kernel.stage}
         for size in (*SEARCH_SIZES, "longest", "longest"):
             for _, case in candidates(rig, statics, self._coverage.rng, self._limits, size, "plain", None):
                 try:
-                    builds = builds_of(rig.plan(case).kernels)
+                    launches = rig.plan(case).kernels
                 except UnsupportedError as error:
                     self.refusal = self.refusal or str(error)
                     break
                 except Exception:  # Any error in planning a valid call is a finding.
                     self.unplannable = self.unplannable or Variant(statics, steering, None, frozenset(), case)
                     break
+                if not (at_any_cost or affordable(self._subject, launches, self._limits)):
+                    break
+                builds = builds_of(launches)
                 if any(kernel is None or name == kernel.name for name, _ in builds - self.builds):
                     return Variant(statics, steering, kernel.name if kernel else None, builds, case)
                 # Whether a stage runs does not depend on layouts.
