@@ -193,7 +193,7 @@ ENTRY(log_lookup)(const Geometry geometry, __global const T_t *restrict x, __glo
     // A work-item has one vector, and one entry to fill while that arrives.
     __local T_t table[GROUP];
     const int code = get_local_id(0), live = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    const BY_LANE(i32) codes = {bytes_in(0, AS(u8_v, READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at))), false)};
+    const BY_LANE(i32) codes = {bytes_in(0, AS(u8_v, READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), tile < g->nest.count)), false)};
     table[code] = log_lookup_at(g, x, y, p, (T_t)code);
     barrier(CLK_LOCAL_MEM_FENCE);
     BY_LANE(T_t) values;

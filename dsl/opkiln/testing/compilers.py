@@ -22,7 +22,7 @@ def own_options(where: str | None) -> tuple[str, ...]:
     if where == oclgrind.NAME:
         oclgrind.start()
     queue = device(where).queue
-    return tuple(programs.Programs(queue.context, queue.device)._options)
+    return tuple(programs.Programs(queue.context, queue.device).options)
 
 
 def _built(where: str | None, source: str, options: tuple[str, ...]) -> Any:

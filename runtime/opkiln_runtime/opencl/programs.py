@@ -58,21 +58,21 @@ class Programs:
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
         self._fingerprint = drivers.fingerprint(device)
-        self._options = ["-cl-std=CL1.2"]
+        self.options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+            self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         if "cl_nv_device_attribute_query" in device.extensions:
-            self._options.append(f"-DNVIDIA={device.compute_capability_major_nv}{device.compute_capability_minor_nv}")
+            self.options.append(f"-DNVIDIA={device.compute_capability_major_nv}{device.compute_capability_minor_nv}")
             # This holds only for kernels that name no group size, and lets any size run.
-            self._options.append("-cl-nv-maxrregcount=64")
+            self.options.append("-cl-nv-maxrregcount=64")
         self._preamble = ""
         if drivers.kind(device) == "simulator":
             # Oclgrind ignores -w, and cannot run what LLVM makes of an inlined function with `restrict`.
             self._preamble = '_Pragma("clang diagnostic ignored \\"-Weverything\\"") '
-            self._options.append("-Drestrict=")
+            self.options.append("-Drestrict=")
         else:
             # Drivers count their warnings on our standard error.
-            self._options.append("-w")
+            self.options.append("-w")
         self._kernels: Bounded[tuple[str, str, tuple[str, ...]], Kernel] = Bounded(_IN_MEMORY)
         self._unsaved: list[tuple[str, Any]] = []
         self._lock = threading.Lock()
@@ -86,7 +86,7 @@ class Programs:
             return self._kernels.get(key) or self._kernels.remember(key, self._build(source, name, options))
 
     def _build(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
-        flags = " ".join([*self._options, *options])
+        flags = " ".join([*self.options, *options])
         entry = f"programs/{storage.digest(self._fingerprint, flags, source)}"
         if binary := storage.load(entry):
             with contextlib.suppress(cl.Error):
