@@ -59,46 +59,46 @@ def plan(call: Call) -> None:
     U = O_ if planar else OH
     V = OH if planar else OW
     Z = OW if planar else O_
-    FH = planning.reduce("min", "int", (planning.compute("shl", "int", planning.compute("pow", "int", 3, a) * planning.compute("pow", "int", 5, b) * planning.compute("pow", "int", 7, c), sum(1 for e in range(40) if H + max(planning.at(pad, 0), planning.at(pad, 2)) > planning.compute("shl", "int", planning.compute("pow", "int", 3, a) * planning.compute("pow", "int", 5, b) * planning.compute("pow", "int", 7, c), e))) for a in range(4) for b in range(3) for c in range(2)))
-    FW = planning.reduce("min", "int", (planning.compute("shl", "int", planning.compute("pow", "int", 3, a_) * planning.compute("pow", "int", 5, b_) * planning.compute("pow", "int", 7, c_), sum(1 for e_ in range(40) if W + max(planning.at(pad, 1), planning.at(pad, 3)) > planning.compute("shl", "int", planning.compute("pow", "int", 3, a_) * planning.compute("pow", "int", 5, b_) * planning.compute("pow", "int", 7, c_), e_))) for a_ in range(4) for b_ in range(3) for c_ in range(2)))
+    FH = planning.reduce("min", "int", (planning.compute("shl", "int", planning.compute("pow", "int", 3, a) * planning.compute("pow", "int", 5, b) * planning.compute("pow", "int", 7, c), planning.convert(planning.compute("ceil", "f64", planning.compute("log2", "f64", planning.compute("max", "f64", planning.compute("div", "f64", planning.convert(H + max(planning.at(pad, 0), planning.at(pad, 2)), "f64"), planning.convert(planning.compute("pow", "int", 3, a) * planning.compute("pow", "int", 5, b) * planning.compute("pow", "int", 7, c), "f64")), 1.0))), "int")) for a in range(4) for b in range(3) for c in range(2)))
+    FW = planning.reduce("min", "int", (planning.compute("shl", "int", planning.compute("pow", "int", 3, a_) * planning.compute("pow", "int", 5, b_) * planning.compute("pow", "int", 7, c_), planning.convert(planning.compute("ceil", "f64", planning.compute("log2", "f64", planning.compute("max", "f64", planning.compute("div", "f64", planning.convert(W + max(planning.at(pad, 1), planning.at(pad, 3)), "f64"), planning.convert(planning.compute("pow", "int", 3, a_) * planning.compute("pow", "int", 5, b_) * planning.compute("pow", "int", 7, c_), "f64")), 1.0))), "int")) for a_ in range(4) for b_ in range(3) for c_ in range(2)))
     Half = FW // 2 + 1
     if FW <= 0:
         call.refuse("fft: the axis is empty")
-    twos = sum(1 for e__ in range(40) if planning.mod(FW, planning.compute("pow", "int", 2, 1 + e__)) == 0)
+    twos = sum(1 for e in range(40) if planning.mod(FW, planning.compute("pow", "int", 2, 1 + e)) == 0)
     fft_Passes = twos // 2
     fft_Passes_2 = twos % 2
-    fft_Passes_3 = sum(1 for e___ in range(22) if planning.mod(FW, planning.compute("pow", "int", 3, 1 + e___)) == 0)
-    fft_Passes_4 = sum(1 for e____ in range(22) if planning.mod(FW, planning.compute("pow", "int", 5, 1 + e____)) == 0)
-    fft_Passes_5 = sum(1 for e_____ in range(22) if planning.mod(FW, planning.compute("pow", "int", 7, 1 + e_____)) == 0)
+    fft_Passes_3 = sum(1 for e_ in range(22) if planning.mod(FW, planning.compute("pow", "int", 3, 1 + e_)) == 0)
+    fft_Passes_4 = sum(1 for e__ in range(22) if planning.mod(FW, planning.compute("pow", "int", 5, 1 + e__)) == 0)
+    fft_Passes_5 = sum(1 for e___ in range(22) if planning.mod(FW, planning.compute("pow", "int", 7, 1 + e___)) == 0)
     fft_Rounds = fft_Passes + fft_Passes_2 + fft_Passes_3 + fft_Passes_4 + fft_Passes_5
     if planning.reduce("prod", "int", (4 if t < fft_Passes else 2 if t < fft_Passes + fft_Passes_2 else 3 if t < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if t < fft_Passes + fft_Passes_2 + fft_Passes_3 + fft_Passes_4 else 7 for t in range(fft_Rounds))) != FW:
         call.refuse("fft: the length may have no prime factors but 2, 3, 5 and 7")
     if FH <= 0:
         call.refuse("fft: the axis is empty")
-    twos_2 = sum(1 for e______ in range(40) if planning.mod(FH, planning.compute("pow", "int", 2, 1 + e______)) == 0)
+    twos_2 = sum(1 for e____ in range(40) if planning.mod(FH, planning.compute("pow", "int", 2, 1 + e____)) == 0)
     fft_Passes_6 = twos_2 // 2
     fft_Passes_7 = twos_2 % 2
-    fft_Passes_8 = sum(1 for e_______ in range(22) if planning.mod(FH, planning.compute("pow", "int", 3, 1 + e_______)) == 0)
-    fft_Passes_9 = sum(1 for e________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 5, 1 + e________)) == 0)
-    fft_Passes_10 = sum(1 for e_________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 7, 1 + e_________)) == 0)
+    fft_Passes_8 = sum(1 for e_____ in range(22) if planning.mod(FH, planning.compute("pow", "int", 3, 1 + e_____)) == 0)
+    fft_Passes_9 = sum(1 for e______ in range(22) if planning.mod(FH, planning.compute("pow", "int", 5, 1 + e______)) == 0)
+    fft_Passes_10 = sum(1 for e_______ in range(22) if planning.mod(FH, planning.compute("pow", "int", 7, 1 + e_______)) == 0)
     fft_Rounds_2 = fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9 + fft_Passes_10
     if planning.reduce("prod", "int", (4 if t_ < fft_Passes_6 else 2 if t_ < fft_Passes_6 + fft_Passes_7 else 3 if t_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if t_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9 else 7 for t_ in range(fft_Rounds_2))) != FH:
         call.refuse("fft: the length may have no prime factors but 2, 3, 5 and 7")
-    twos_3 = sum(1 for e__________ in range(40) if planning.mod(FH, planning.compute("pow", "int", 2, 1 + e__________)) == 0)
+    twos_3 = sum(1 for e________ in range(40) if planning.mod(FH, planning.compute("pow", "int", 2, 1 + e________)) == 0)
     fft_Passes_11 = twos_3 // 2
     fft_Passes_12 = twos_3 % 2
-    fft_Passes_13 = sum(1 for e___________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 3, 1 + e___________)) == 0)
-    fft_Passes_14 = sum(1 for e____________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 5, 1 + e____________)) == 0)
-    fft_Passes_15 = sum(1 for e_____________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 7, 1 + e_____________)) == 0)
+    fft_Passes_13 = sum(1 for e_________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 3, 1 + e_________)) == 0)
+    fft_Passes_14 = sum(1 for e__________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 5, 1 + e__________)) == 0)
+    fft_Passes_15 = sum(1 for e___________ in range(22) if planning.mod(FH, planning.compute("pow", "int", 7, 1 + e___________)) == 0)
     fft_Rounds_3 = fft_Passes_11 + fft_Passes_12 + fft_Passes_13 + fft_Passes_14 + fft_Passes_15
     if planning.reduce("prod", "int", (4 if t__ < fft_Passes_11 else 2 if t__ < fft_Passes_11 + fft_Passes_12 else 3 if t__ < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if t__ < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 + fft_Passes_14 else 7 for t__ in range(fft_Rounds_3))) != FH:
         call.refuse("fft: the length may have no prime factors but 2, 3, 5 and 7")
-    twos_4 = sum(1 for e______________ in range(40) if planning.mod(FW, planning.compute("pow", "int", 2, 1 + e______________)) == 0)
+    twos_4 = sum(1 for e____________ in range(40) if planning.mod(FW, planning.compute("pow", "int", 2, 1 + e____________)) == 0)
     fft_Passes_16 = twos_4 // 2
     fft_Passes_17 = twos_4 % 2
-    fft_Passes_18 = sum(1 for e_______________ in range(22) if planning.mod(FW, planning.compute("pow", "int", 3, 1 + e_______________)) == 0)
-    fft_Passes_19 = sum(1 for e________________ in range(22) if planning.mod(FW, planning.compute("pow", "int", 5, 1 + e________________)) == 0)
-    fft_Passes_20 = sum(1 for e_________________ in range(22) if planning.mod(FW, planning.compute("pow", "int", 7, 1 + e_________________)) == 0)
+    fft_Passes_18 = sum(1 for e_____________ in range(22) if planning.mod(FW, planning.compute("pow", "int", 3, 1 + e_____________)) == 0)
+    fft_Passes_19 = sum(1 for e______________ in range(22) if planning.mod(FW, planning.compute("pow", "int", 5, 1 + e______________)) == 0)
+    fft_Passes_20 = sum(1 for e_______________ in range(22) if planning.mod(FW, planning.compute("pow", "int", 7, 1 + e_______________)) == 0)
     fft_Rounds_4 = fft_Passes_16 + fft_Passes_17 + fft_Passes_18 + fft_Passes_19 + fft_Passes_20
     if planning.reduce("prod", "int", (4 if t___ < fft_Passes_16 else 2 if t___ < fft_Passes_16 + fft_Passes_17 else 3 if t___ < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if t___ < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 + fft_Passes_19 else 7 for t___ in range(fft_Rounds_4))) != FW:
         call.refuse("fft: the length may have no prime factors but 2, 3, 5 and 7")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, lru_cache
 from random import Random
 from typing import Any, NamedTuple
 
-from opkiln.ir.expressions import Apply, Expr, Named, Symbol
+from opkiln.ir.expressions import Apply, Expr, Named, Reduce, Symbol, walk
 from opkiln.ir.program import Axes, Range, TensorParameter, ValueParameter
 from opkiln.reference import Shaped, host_value
 from opkiln.testing import chance
@@ -72,9 +72,20 @@ class Draft:
         if value is None:
             if isinstance(expr, Symbol) and expr.name not in self.unknowns.definitions:
                 return self.value(expr.name)
-            value = estimate(expr, self.unknowns.definitions, self.evaluate)
-            value = self._evaluated[expr] = self._host_value(expr) if value is None else value
+            value = self._evaluated[expr] = self._loop_value(expr) if isinstance(expr, Reduce) else self._value_of(expr)
         return value
+
+    def _value_of(self, expr: Expr) -> Any:
+        value = estimate(expr, self.unknowns.definitions, self.evaluate)
+        return self._host_value(expr) if value is None else value
+
+    def _loop_value(self, loop: Reduce) -> Any:
+        """A loop is slow to evaluate, and few drafts give it new operands."""
+        key = (loop, *map(self.evaluate, _operands(loop)), *self.statics.types.values())
+        memory = self.unknowns.memory
+        if key not in memory:
+            memory[key] = self._value_of(loop)
+        return memory[key]
 
     def _host_value(self, expr: Expr) -> Any:
         needs = self.unknowns.needs(expr)
@@ -262,3 +273,10 @@ class Draft:
             self.choices[f"{tensor}.zero_point"] = None if left_out else chance.zero_point(self._rng, type_)
         chosen: float | int = self.choices[name]
         return default[attribute != "scale"] if chosen is None else chosen
+
+
+@lru_cache(maxsize=256)
+def _operands(loop: Reduce) -> tuple[Expr, ...]:
+    """The values that a loop takes from outside."""
+    inner = [node for node in walk(loop) if node.free or node is loop]
+    return tuple(dict.fromkeys(child for node in inner for child in node.children if not child.free))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from random import Random
 from typing import Any, TypeVar
 
@@ -23,6 +24,9 @@ from opkiln_runtime.steering import Steering, steer
 Option = TypeVar("Option", bound=Hashable)
 
 _ATTEMPTS = 10
+# An op with more kernels is slow to plan, and has many that no call reaches. The search for each is cut short.
+_MANY_KERNELS = 80
+_FEW_PLACEMENTS = 3
 
 
 class Coverage:
@@ -112,6 +116,7 @@ class Chooser:
         self._among = [scalar for scalar in among if str(scalar) not in rig.lacking]
         # A CPU form keeps so much for each work-item that it would exhaust a GPU.
         self._gpu_forms_only = rig.device.kind == "gpu"
+        self._is_large = len(subject.kernels) > _MANY_KERNELS
         self._found: list[Variant] = []
         self.builds: set[Build] = set()
         self.unreached: list[Kernel] = []
@@ -133,7 +138,9 @@ class Chooser:
                 elif first_round and reached and kernel is not None:
                     continue
                 elif variant := self._find(
-                    kernel, _ATTEMPTS if reached else 3 * _ATTEMPTS, len(self.builds) >= budget // 2 and not reached
+                    kernel,
+                    _ATTEMPTS if reached or self._is_large else 3 * _ATTEMPTS,
+                    len(self.builds) >= budget // 2 and not reached,
                 ):
                     yield variant
                 else:
@@ -158,7 +165,9 @@ class Chooser:
                 trying.note(statics)
             else:
                 return None
-            if variant := self._witnessed(kernel, statics, steering, at_any_cost=attempt >= _ATTEMPTS):
+            if variant := self._witnessed(
+                kernel, statics, steering, at_any_cost=attempt >= _ATTEMPTS - 3 * self._is_large
+            ):
                 self._note(variant)
                 return variant
         return None
@@ -183,7 +192,8 @@ class Chooser:
         rig = Rig(self._subject, steer(self._subject.op, steering), self._where)
         stage = {each.name for each in self._subject.kernels if kernel is None or each.stage == kernel.stage}
         for size in (*SEARCH_SIZES, "longest", "longest"):
-            for _, case in candidates(rig, statics, self._coverage.rng, self._limits, size, "plain", None):
+            found = candidates(rig, statics, self._coverage.rng, self._limits, size, "plain", None)
+            for _, case in islice(found, _FEW_PLACEMENTS if self._is_large else None):
                 try:
                     launches = rig.plan(case).kernels
                 except UnsupportedError as error:
