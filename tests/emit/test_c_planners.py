@@ -134,6 +134,7 @@ ARITHMETIC = {
     "loops": (
         "(x: f32[*S], v: int[*], n: int",
         "sum(v[k] for k in n if v[k] > 0); argmax(v[k] for k in n); argmin(f32(v[k]) for k in n);"
+        "sum(f32(v[k // 99]) / 7 for k in 99 * n);"
         "fold(acc * 2 + v[k] for k in n with acc = 1); [v[k] * k for k in n]; v // 2; v % 3; -v; sum(s[0] for *s in S);"
         "max(v[k] for k in n) if n > 1 and any(v[k] == 3 for k in n) else prod(v[k] for k in n)",
     ),

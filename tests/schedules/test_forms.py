@@ -34,6 +34,10 @@ op arched_sum(x: f32[N], count: int in 0..) -> (y: f32[1]) {
     for m in 1 { y[m] = sum(x[k * (count - 1 - k)] for k in count) }
 }
 
+op repeated(x: f32[N], p: f32) -> (y: f32[1]) {
+    for m in 1 { y[m] = sum(p for k in N) }
+}
+
 op chase(next: i32[N], steps: int in 0..9) -> (y: i32[N]) {
     for n in N { y[n] = fold(next[at] for k in steps with at = i32(n)) }
 }
@@ -97,3 +101,7 @@ def test_a_read_fails_at_either_end_of_a_loop_or_in_its_middle():
             specs.strided_sum(x, *run)
     with pytest.raises(IndexError):
         specs.arched_sum(x, 8)
+
+
+def test_a_sum_that_the_planner_works_out_is_as_accurate_as_a_kernels():
+    assert specs.repeated(np.zeros(4096, np.float32), 0.001) == [4096 * np.float32(0.001)]

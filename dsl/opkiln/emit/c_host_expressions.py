@@ -309,11 +309,21 @@ class Printer:
             start = unboxed(node.type, self._call("extreme", self.type(node.type), str(node.kind == "min").lower()))
         else:
             start = self(Const(node.type, int(node.kind in ("prod", "all"))))
+        if node.kind == "sum" and node.type.ever("float"):
+            return self._float_sum(node, start)
         total = Symbol(node.type, self._temporary("running total"))
         result = self.declare(node, self(total), start)
         with self._terms(node.indices, node.condition):
             self._assign(result, Apply(node.type, operation, (total, node.term)))
         return result
+
+    def _float_sum(self, node: Reduce, zero: str) -> str:
+        pairs = self._temporary("pairs")
+        self.lines.append(f"ok_pairs {pairs} = {{0}};")
+        with self._terms(node.indices, node.condition):
+            term = self.number(node.term)
+            self.lines.append(f"ok_add_in_pairs(c, &{pairs}, {term});")
+        return self.declare(node, self._temporary("total"), f"ok_sum_of_pairs(c, &{pairs}, {zero})")
 
     def _search(self, node: Reduce) -> str:
         found, best, term = self.declare(node, self._temporary("found"), "-1"), *map(self._temporary, ("best", "term"))
