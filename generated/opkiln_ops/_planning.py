@@ -186,7 +186,18 @@ def compute(operation: str, type_: str, *operands: Any) -> Any:
     return bool(result) if operation.startswith("is") else convert(float(result), type_)
 
 
+def _in_pairs(type_: str, terms: Iterable[Any]) -> list[Any]:
+    """Sums of runs of the terms, added as balanced trees, which bounds a float sum's rounding error."""
+    runs: list[Any] = []
+    for count, term in enumerate(terms, start=1):
+        for _ in range((count & -count).bit_length() - 1):
+            term = compute("add", type_, runs.pop(), term)
+        runs.append(term)
+    return runs
+
+
 def reduce(kind: str, type_: str, terms: Iterable[Any]) -> Any:
+    terms = _in_pairs(type_, terms) if kind == "sum" else terms
     low, high = _LIMITS.get(type_, (-math.inf, math.inf))
     operation, start = {"sum": ("add", 0), "prod": ("mul", 1), "max": ("max", low), "min": ("min", high)}[kind]
     return functools.reduce(lambda a, b: compute(operation, type_, a, b), terms, start)
