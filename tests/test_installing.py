@@ -122,7 +122,7 @@ def test_gen_check_and_run_work_on_a_users_spec(installed, request, tmp_path):
     (tmp_path / "mine.op").write_text(SPEC)
     run(binaries / "opkiln", "gen", "mine.op", "-o", "my_ops", cwd=tmp_path)
     assert list(json.loads((tmp_path / "my_ops/manifest.json").read_text())["ops"]) == ["twice"]
-    assert "twice" in run(binaries / "opkiln", "check", "mine.op", "--examples", "5", "--seed", "0", cwd=tmp_path)
+    assert "twice: ok" in run(binaries / "opkiln", "check", "mine.op", "--profile", "quick", cwd=tmp_path)
     run(binaries / "opkiln", "run", "mine.op", "twice", "a=[1.0,2.0]", "b=[3.0,4.0]", "-o", "y.npz", cwd=tmp_path)
     assert np.load(tmp_path / "y.npz")["y"].tolist() == [8, 12]
 

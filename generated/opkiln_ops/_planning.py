@@ -200,6 +200,7 @@ def reduce(kind: str, type_: str, terms: Iterable[Any]) -> Any:
     terms = _in_pairs(type_, terms) if kind == "sum" else terms
     low, high = _LIMITS.get(type_, (-math.inf, math.inf))
     operation, start = {"sum": ("add", 0), "prod": ("mul", 1), "max": ("max", low), "min": ("min", high)}[kind]
+    start = convert(start, type_)
     return functools.reduce(lambda a, b: compute(operation, type_, a, b), terms, start)
 
 
