@@ -254,10 +254,7 @@ class _Builder:
         condition = self._value(node.operands[0], scope)
         first, second = self._statements(taken), self._statements(untaken)
         a, b = self._value(node.operands[1], taken), self._value(node.operands[2], untaken)
-        sides = _inside(taken) + _inside(untaken)
-        # Lanes that disagree need both sides, so only a costly side is worth a test.
-        is_cheap = not any(map(self._is_costly, sides)) if varies(condition) else self._only_waits(node, sides)
-        if is_cheap or not (first or second):
+        if not (first or second) or self._takes_both(node, condition, taken, untaken):
             return [*first, *second], Apply(node.type, "select", (condition, a, b))
         result = self._variable(node)
         a, b = splat(a, result.varying), splat(b, result.varying)
@@ -279,10 +276,15 @@ class _Builder:
         gathers = isinstance(node, Access) and self._lanes.vary(node) and not is_strided(node, self._lanes)
         return gathers or isinstance(node, Reduce | Fold | Watch)
 
-    def _only_waits(self, select: Apply, sides: list[Expr]) -> bool:
-        """Whether a branch would save a few reads at most, and keep them from being in flight with the others."""
+    def _takes_both(self, select: Apply, condition: Expr, taken: Scope, untaken: Scope) -> bool:
+        """Whether a choice had better compute both its sides than branch."""
+        if varies(condition):
+            # Lanes that disagree need both sides, so only a costly side is worth a test.
+            return not any(map(self._is_costly, _inside(taken) + _inside(untaken)))
         if self._lanes.along == "none" or any(part in self._statics for part in conjuncts(select.operands[0])):
             return False
+        # A branch that saves a few reads at most keeps them from being in flight with the others.
+        sides = _inside(taken) + _inside(untaken)
         reads = sum(isinstance(node, Access) for node in sides)
         return 0 < reads <= _EARLY_READS and not any(self._is_costly(node) or is_slow(node) for node in sides)
 

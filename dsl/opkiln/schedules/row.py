@@ -6,7 +6,6 @@ from opkiln.host.statements import Guard
 from opkiln.ir import build
 from opkiln.ir.expressions import FALSE, Expr
 from opkiln.kernel.lanes import along_shared_loops
-from opkiln.kernel.memory import leading_access
 from opkiln.schedules import caches, short_rows, teams
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, Strides
@@ -75,7 +74,7 @@ def _choose_width(stage: Stage, kernel: Kernel, strides: Strides, holds: bool) -
         "unit": strides.every(accesses, "step == 1"),
         "fills": _is_whole(stage, strides, "widest"),
         "fills_half": FALSE if holds else _is_whole(stage, strides, "8"),
-        "alike": _are_alike(stage, kernel, strides, "widest"),
+        "alike": _are_alike(strides, "widest"),
     }
     stage.knob(kernel.name, "VEC", f"({on_gpu}) if gpu else 16 if length > 8 else 8", **facts)
     host.let("whole", _is_whole(stage, strides, "vec"))
@@ -105,9 +104,8 @@ def _choose_teams(stage: Stage, kernel: Kernel, holds: bool) -> list[Guard]:
 def _choose_ends(stage: Stage, kernel: Kernel, strides: Strides) -> list[Guard]:
     """Names `step`, and `ragged`: whether a GPU treats the ends of its rows apart, so that the rest is aligned."""
     host = stage.host
-    can_align = leading_access(stage.fast.lowered, kernel.routine.lanes) is not None
-    host.let("ragged", f"gpu and {can_align} and not whole and held == 0")
-    aligned = host("whole or (ragged and alike)", alike=_are_alike(stage, kernel, strides, "vec"))
+    host.let("ragged", f"gpu and {strides.leader is not None} and not whole and held == 0")
+    aligned = host("whole or (ragged and alike)", alike=_are_alike(strides, "vec"))
     divides = _divides(stage, "vec")
     return [
         strides.step_knob(kernel.name, aligned=aligned),
@@ -123,7 +121,7 @@ def _is_whole(stage: Stage, strides: Strides, width: str) -> Expr:
     return build.all_of([_divides(stage, width), strides.aligned([*strides.reads, *strides.writes], width)])
 
 
-def _are_alike(stage: Stage, kernel: Kernel, strides: Strides, width: str) -> Expr:
+def _are_alike(strides: Strides, width: str) -> Expr:
     """Whether the rows of all tensors start equally far past an aligned address."""
-    leader = leading_access(stage.fast.lowered, kernel.routine.lanes)
+    leader = strides.leader
     return strides.aligned([*strides.reads, *strides.writes], width, like=leader) if leader else FALSE

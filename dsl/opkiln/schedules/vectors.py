@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import cached_property, reduce
 
 from opkiln.host.intrinsics import item_size
 from opkiln.host.statements import Guard
 from opkiln.ir import build
 from opkiln.ir.expressions import Expr, Index, integer
 from opkiln.kernel.lanes import Lanes
-from opkiln.kernel.memory import is_strided, lane_factor
+from opkiln.kernel.memory import is_strided, lane_factor, leading_access
 from opkiln.lowering.nodes import Access, Position
 from opkiln.lowering.static import needs, to_host
 from opkiln.schedules.stage import Stage
@@ -33,6 +33,10 @@ class Strides:
         self._stage, self._lanes = stage, lanes
         self.reads = [access for access in stage.fast.reads if is_strided(access, lanes)]
         self.writes = [access for access in stage.fast.writes if is_strided(access, lanes)]
+
+    @cached_property
+    def leader(self) -> Access | None:
+        return leading_access(self._stage.fast.lowered, self._lanes)
 
     def step(self, access: Access) -> Expr:
         """How far the address moves from one lane to the next."""

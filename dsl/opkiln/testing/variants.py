@@ -155,6 +155,8 @@ class Chooser:
         trying = Coverage(self._coverage.rng)
         trying.uses = self._coverage.uses.copy()
         bases = self._bases(kernel) if kernel and thrifty else []
+        # A large op's search is short, so its last few attempts already take a call of any cost.
+        affordable_attempts = _ATTEMPTS - 3 if self._is_large else _ATTEMPTS
         for attempt in range(attempts):
             if kernel and bases and attempt < _ATTEMPTS:
                 base = bases[attempt % len(bases)]
@@ -165,9 +167,7 @@ class Chooser:
                 trying.note(statics)
             else:
                 return None
-            if variant := self._witnessed(
-                kernel, statics, steering, at_any_cost=attempt >= _ATTEMPTS - 3 * self._is_large
-            ):
+            if variant := self._witnessed(kernel, statics, steering, at_any_cost=attempt >= affordable_attempts):
                 self._note(variant)
                 return variant
         return None
