@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from random import Random
 from typing import Any, NamedTuple
 
-from opkiln.ir.expressions import Apply, Expr, Named, Reduce, Symbol, walk
+from opkiln.ir.expressions import Apply, Attribute, Expr, Fold, Named, Reduce, Symbol, walk
 from opkiln.ir.program import Axes, Range, TensorParameter, ValueParameter
 from opkiln.reference import Shaped, host_value
 from opkiln.testing import chance
-from opkiln.testing.estimates import estimate
 from opkiln.testing.unknowns import Choices, Statics, Unknowns
 
 # What one turn of a sequential loop costs the reference, in elements.
@@ -33,20 +33,32 @@ class Draft:
     In a `busy` draft, an empty output counts as a problem.
     """
 
-    def __init__(self, unknowns: Unknowns, statics: Statics, given: Choices, rng: Random, busy: bool = False) -> None:
+    def __init__(
+        self,
+        unknowns: Unknowns,
+        statics: Statics,
+        given: Choices,
+        rng: Random,
+        busy: bool = False,
+        known: Mapping[Expr | str, Any] | None = None,
+    ) -> None:
         self.unknowns, self.statics, self.busy = unknowns, statics, busy
         self.choices: dict[str, Any] = {**given, **statics.choices}
         self._rng = rng
-        self._values: dict[str, Any] = {}
-        self._evaluated: dict[Expr, Any] = {}
+        # By name or by expression.
+        self._values: dict[Expr | str, Any] = dict(known or {})
         self._unfit: list[Problem] = []
-        for name in (*unknowns.parameters, *(f"{tensor}.shape" for tensor in unknowns.tensors)):
-            self.value(name)
+        for name in unknowns.outline:
+            if name not in self._values:
+                self.value(name)
         for tensor in (*unknowns.tensors, *unknowns.outputs):
             self.quantization(tensor)
 
     def changed(self, changes: Choices, rng: Random) -> Draft:
-        return Draft(self.unknowns, self.statics, {**self.choices, **changes}, rng, self.busy)
+        """What the changes cannot affect is not worked out again."""
+        causes = self.unknowns.causes
+        known = {} if self._unfit else {key: each for key, each in self._values.items() if causes[key].isdisjoint(changes)}
+        return Draft(self.unknowns, self.statics, {**self.choices, **changes}, rng, self.busy, known)
 
     def value(self, name: str) -> Any:
         """A choice's value, after defaults; or a tensor's shape."""
@@ -68,18 +80,21 @@ class Draft:
         return self.value(f"{tensor}.scale"), self.value(f"{tensor}.zero_point")
 
     def evaluate(self, expr: Expr) -> Any:
-        value = self._evaluated.get(expr)
+        value = self._values.get(expr)
         if value is None:
             if isinstance(expr, Symbol) and expr.name not in self.unknowns.definitions:
                 return self.value(expr.name)
-            value = self._evaluated[expr] = self._loop_value(expr) if isinstance(expr, Reduce) else self._value_of(expr)
+            if isinstance(expr, Attribute) and expr.name == "shape":
+                return self.value(f"{expr.tensor}.shape")
+            is_loop = isinstance(expr, Reduce | Fold)
+            value = self._values[expr] = self._loop_value(expr) if is_loop else self._value_of(expr)
         return value
 
     def _value_of(self, expr: Expr) -> Any:
-        value = estimate(expr, self.unknowns.definitions, self.evaluate)
-        return self._host_value(expr) if value is None else value
+        formula = self.unknowns.formulas.of(expr)
+        return formula(self.evaluate) if formula else self._host_value(expr)
 
-    def _loop_value(self, loop: Reduce) -> Any:
+    def _loop_value(self, loop: Expr) -> Any:
         """A loop is slow to evaluate, and few drafts give it new operands."""
         key = (loop, *map(self.evaluate, _operands(loop)), *self.statics.types.values())
         memory = self.unknowns.memory
@@ -276,7 +291,7 @@ class Draft:
 
 
 @lru_cache(maxsize=256)
-def _operands(loop: Reduce) -> tuple[Expr, ...]:
+def _operands(loop: Expr) -> tuple[Expr, ...]:
     """The values that a loop takes from outside."""
     inner = [node for node in walk(loop) if node.free or node is loop]
     return tuple(dict.fromkeys(child for node in inner for child in node.children if not child.free))

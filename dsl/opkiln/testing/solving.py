@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from random import Random
 from typing import Any
 
@@ -250,7 +251,7 @@ def _moved(draft: Draft, name: str, problem: Problem, rng: Random) -> Any:
 
 def _hints(draft: Draft, problem: Problem, rng: Random) -> list[Any]:
     """The values that appear in a problem, and the gap between the two sides of each comparison in it."""
-    nodes: list[Expr] = [node for node in walk(*problem.culprits) if not node.free]
+    nodes = _plain_parts(problem.culprits)
     hints: list[Any] = []
     for node in nodes if len(nodes) <= _HINTS else rng.sample(nodes, _HINTS):
         hints.append(draft.evaluate(node))
@@ -258,8 +259,12 @@ def _hints(draft: Draft, problem: Problem, rng: Random) -> list[Any]:
             a, b = map(draft.evaluate, node.operands)
             hints += [a - b] * 2 if type(a) is type(b) is int else []
     hints += [draft.value(name) for name in draft.unknowns.sources(*problem.culprits)]
-    flat = [(hint, hint if isinstance(hint, tuple) else (hint,)) for hint in hints]
-    return [hint for hint, values in flat if not any(isinstance(value, bool | str) for value in values)]
+    return [hint for hint in hints if type(hint[0] if type(hint) is tuple and hint else hint) not in (bool, str)]
+
+
+@lru_cache(maxsize=1024)
+def _plain_parts(exprs: tuple[Expr, ...]) -> list[Expr]:
+    return [node for node in walk(*exprs) if not node.free]
 
 
 def _moved_integer(value: int, hints: list[int], rng: Random) -> int:

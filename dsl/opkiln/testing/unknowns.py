@@ -5,7 +5,7 @@ A choice goes by the name of a parameter, dimension or group, or by `tensor.attr
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,6 +28,7 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.program import Declare, Default, Define, Op, Repeat, Require, Statement, TensorParameter, ValueParameter
 from opkiln.ir.types import Scalar
+from opkiln.testing.estimates import Formulas
 
 Choices = Mapping[str, Any]
 
@@ -56,6 +57,16 @@ class Loop:
 _UNKNOWN_LENGTH = integer(16)
 
 
+class _Filled(dict[Any, Any]):
+    """Works a missing value out from its key, once."""
+
+    def __init__(self, work_out: Callable[[Any], Any]) -> None:
+        self._work_out = work_out
+
+    def __missing__(self, key: Any) -> Any:
+        return self.setdefault(key, self._work_out(key))
+
+
 class Unknowns:
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -76,8 +87,13 @@ class Unknowns:
         self.memory: dict[tuple[object, ...], Any] = {}
         defines = [step for step in op.steps if isinstance(step, Define)]
         self.definitions = {step.symbol.name: step.value for step in defines if step.symbol.name not in self.sizes}
+        self.formulas = Formulas(self.definitions)
         self._sources: dict[tuple[Expr, ...], list[str]] = {}
         self._needs: dict[Expr, tuple[str, ...]] = {}
+        # What a draft settles at once.
+        self.outline = (*self.parameters, *(f"{tensor}.shape" for tensor in self.tensors))
+        # For a name or an expression, the names on which a draft's value for it may depend.
+        self.causes: Mapping[Expr | str, frozenset[str]] = _Filled(self._causes)
 
     def tensor(self, name: str) -> Tensor:
         return self.tensors[name].tensor if name in self.tensors else self.outputs[name].tensor
@@ -138,6 +154,29 @@ class Unknowns:
         if attribute == "shape" and tensor in self.outputs:
             return [self.outputs[tensor].tensor.shape]
         return [self.defaults[name]] if name in self.defaults else []
+
+    def _causes(self, key: Expr | str) -> frozenset[str]:
+        found, waiting = set[str](), [key] if isinstance(key, str) else list(self.needs(key))
+        while waiting:
+            name = waiting.pop()
+            if name not in found:
+                found.add(name)
+                waiting += self._fitted_to(name)
+        return frozenset(found)
+
+    def _fitted_to(self, name: str) -> list[str]:
+        """The names that settling this one looks at."""
+        tensor, _, attribute = name.rpartition(".")
+        exprs, names = self._behind(name), [f"{tensor}.present"] if tensor else []
+        if name in self.parameters and (length := self.parameters[name].length) is not None:
+            exprs = [*exprs, length]
+        elif name in self.sizes:
+            owner, position = self.sizes[name]
+            pinned = owner.axes[position].size.vector and any(axes.pin is not None for axes in owner.axes)
+            names = [f"{owner.name}.{'shape' if pinned else 'present'}"]
+        elif attribute in ("scale", "zero_point") and tensor in self.outputs:
+            exprs = list(self.outputs[tensor].quantization)
+        return [*names, *(need for expr in exprs for need in self.needs(expr))]
 
     @cached_property
     def shaping(self) -> list[str]:
