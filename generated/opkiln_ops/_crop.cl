@@ -120,7 +120,7 @@ ENTRY(crop_transpose)(const Geometry geometry, __global const T_t *restrict x, _
                 TRANSPOSE(f32_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? crop_map_at(g, x, y, p, live, false) : (f32_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? crop_map_at(g, x, y, p, live, false) : FILLER((f32_v)0);
                 TRANSPOSE(f32_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }

@@ -238,7 +238,7 @@ ENTRY(crop_resize_transpose)(const Geometry geometry, __global const f32 *restri
                 TRANSPOSE(f32_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true) : (f32_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true) : FILLER((f32_v)0);
                 TRANSPOSE(f32_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }

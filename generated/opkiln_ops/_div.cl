@@ -159,7 +159,7 @@ ENTRY(div_transpose)(const Geometry geometry, __global const T_t *restrict a, __
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? div_map_at(g, a, b, y, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? div_map_at(g, a, b, y, p, live, true) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }

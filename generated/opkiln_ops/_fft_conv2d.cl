@@ -3333,7 +3333,7 @@ ENTRY(fft_conv2d_11_transpose)(const Geometry geometry, __global const f32 *rest
                 TRANSPOSE(f32_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, spectra, at + column * STEP_OF(g->spectra_at), g->spectra_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? fft_conv2d_11_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true) : (f32_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? fft_conv2d_11_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true) : FILLER((f32_v)0);
                 TRANSPOSE(f32_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, spectra, at + column * STEP_OF(g->spectra_at), g->spectra_at.step[1], block[column]);
             }
@@ -5320,7 +5320,7 @@ ENTRY(fft_conv2d_17_transpose)(const Geometry geometry, __global const f32 *rest
                 TRANSPOSE(f32_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? fft_conv2d_17_transpose_at(g, fft_p_4_pair, bias, y, p, live, false) : (f32_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? fft_conv2d_17_transpose_at(g, fft_p_4_pair, bias, y, p, live, false) : FILLER((f32_v)0);
                 TRANSPOSE(f32_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }

@@ -1028,7 +1028,7 @@ ENTRY(generate_proposals_4_transpose)(const Geometry geometry, __global const i3
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, boxes, at + column * STEP_OF(g->boxes_at), g->boxes_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_4_transpose_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_4_transpose_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, boxes, at + column * STEP_OF(g->boxes_at), g->boxes_at.step[1], block[column]);
             }
@@ -1878,7 +1878,7 @@ ENTRY(generate_proposals_5_transpose)(const Geometry geometry, __global const i3
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, nms_top_k_x, at + column * STEP_OF(g->nms_top_k_x_at), g->nms_top_k_x_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_5_transpose_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_5_transpose_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, nms_top_k_x, at + column * STEP_OF(g->nms_top_k_x_at), g->nms_top_k_x_at.step[1], block[column]);
             }
@@ -3083,7 +3083,7 @@ ENTRY(generate_proposals_8_transpose)(const Geometry geometry, __global const T_
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, top_k_values_2, at + column * STEP_OF(g->top_k_values_2_at), g->top_k_values_2_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, top_k_values_2, at + column * STEP_OF(g->top_k_values_2_at), g->top_k_values_2_at.step[1], block[column]);
             }
@@ -3317,7 +3317,7 @@ ENTRY(generate_proposals_9_transpose)(const Geometry geometry, __global const i3
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, nms_corners, at + column * STEP_OF(g->nms_corners_at), g->nms_corners_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_9_transpose_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_9_transpose_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, nms_corners, at + column * STEP_OF(g->nms_corners_at), g->nms_corners_at.step[1], block[column]);
             }
@@ -4730,7 +4730,7 @@ ENTRY(generate_proposals_15_transpose)(const Geometry geometry, __global const i
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, proposals, at + column * STEP_OF(g->proposals_at), g->proposals_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_15_transpose_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_15_transpose_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, proposals, at + column * STEP_OF(g->proposals_at), g->proposals_at.step[1], block[column]);
             }
@@ -5097,7 +5097,7 @@ ENTRY(generate_proposals_16_transpose)(const Geometry geometry, __global const i
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, confidences, at + column * STEP_OF(g->confidences_at), g->confidences_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_16_transpose_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_16_transpose_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, confidences, at + column * STEP_OF(g->confidences_at), g->confidences_at.step[1], block[column]);
             }
@@ -5433,7 +5433,7 @@ ENTRY(generate_proposals_17_transpose)(const Geometry geometry, __global const i
                 TRANSPOSE(i64_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_17_map_at(g, nms_totals, count, p, live, false) : (i64_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_17_map_at(g, nms_totals, count, p, live, false) : FILLER((i64_v)0);
                 TRANSPOSE(i64_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
             }

@@ -111,7 +111,7 @@ ENTRY(greater_transpose)(const Geometry geometry, __global const T_t *restrict b
                 TRANSPOSE(b8_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(b8_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? greater_map_at(g, b, a, y, p, live, true) : (b8_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? greater_map_at(g, b, a, y, p, live, true) : FILLER((b8_v)0);
                 TRANSPOSE(b8_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(b8_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }

@@ -772,7 +772,7 @@ ENTRY(lstm_2_transpose)(const Geometry geometry, __global const T_t *restrict h0
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, state, at + column * STEP_OF(g->state_at), g->state_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_2_map_at(g, h0, state, p, live, true) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_2_map_at(g, h0, state, p, live, true) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, state, at + column * STEP_OF(g->state_at), g->state_at.step[1], block[column]);
             }
@@ -987,7 +987,7 @@ ENTRY(lstm_3_transpose)(const Geometry geometry, __global const T_t *restrict c0
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, cell, at + column * STEP_OF(g->cell_at), g->cell_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_3_map_at(g, c0, cell, p, live, true) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_3_map_at(g, c0, cell, p, live, true) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, cell, at + column * STEP_OF(g->cell_at), g->cell_at.step[1], block[column]);
             }
@@ -3870,7 +3870,7 @@ ENTRY(lstm_10_transpose)(const Geometry geometry, __global const T_wide_t *restr
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_10_map_at(g, state, h, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_10_map_at(g, state, h, p, live, true) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             }
@@ -4073,7 +4073,7 @@ ENTRY(lstm_11_transpose)(const Geometry geometry, __global const T_wide_t *restr
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, c, at + column * STEP_OF(g->c_at), g->c_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_11_map_at(g, cell, c, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? lstm_11_map_at(g, cell, c, p, live, true) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, c, at + column * STEP_OF(g->c_at), g->c_at.step[1], block[column]);
             }

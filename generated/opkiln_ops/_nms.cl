@@ -657,7 +657,7 @@ ENTRY(nms_3_transpose)(const Geometry geometry, __global const T_wide_t *restric
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, top_k_values, at + column * STEP_OF(g->top_k_values_at), g->top_k_values_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, top_k_values, at + column * STEP_OF(g->top_k_values_at), g->top_k_values_at.step[1], block[column]);
             }
@@ -895,7 +895,7 @@ ENTRY(nms_4_transpose)(const Geometry geometry, __global const i32 *restrict top
                 TRANSPOSE(T_wide_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, corners, at + column * STEP_OF(g->corners_at), g->corners_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_4_transpose_at(g, top_k_places, boxes, corners, status, token, p, live, false) : (T_wide_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_4_transpose_at(g, top_k_places, boxes, corners, status, token, p, live, false) : FILLER((T_wide_t_v)0);
                 TRANSPOSE(T_wide_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, corners, at + column * STEP_OF(g->corners_at), g->corners_at.step[1], block[column]);
             }
@@ -2292,7 +2292,7 @@ ENTRY(nms_10_transpose)(const Geometry geometry, __global const i32 *restrict ke
                 TRANSPOSE(i64_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(i64_v, indices, at + column * STEP_OF(g->indices_at), g->indices_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_10_transpose_at(g, kept, top_k_places, indices, status, token, p, live, false) : (i64_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_10_transpose_at(g, kept, top_k_places, indices, status, token, p, live, false) : FILLER((i64_v)0);
                 TRANSPOSE(i64_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(i64_v, indices, at + column * STEP_OF(g->indices_at), g->indices_at.step[1], block[column]);
             }
@@ -2601,7 +2601,7 @@ ENTRY(nms_11_transpose)(const Geometry geometry, __global const i32 *restrict to
                 TRANSPOSE(i64_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_11_map_at(g, totals, count, p, live, false) : (i64_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_11_map_at(g, totals, count, p, live, false) : FILLER((i64_v)0);
                 TRANSPOSE(i64_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
             }

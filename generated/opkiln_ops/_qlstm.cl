@@ -755,7 +755,7 @@ ENTRY(qlstm_2_transpose)(const Geometry geometry, __global const qi8 *restrict h
                 TRANSPOSE(qi8_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(qi8_v, states, at + column * STEP_OF(g->states_at), g->states_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_2_map_at(g, h0, states, p, live, true) : (qi8_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_2_map_at(g, h0, states, p, live, true) : FILLER((qi8_v)0);
                 TRANSPOSE(qi8_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(qi8_v, states, at + column * STEP_OF(g->states_at), g->states_at.step[1], block[column]);
             }
@@ -948,7 +948,7 @@ ENTRY(qlstm_3_transpose)(const Geometry geometry, __global const qi16 *restrict 
                 TRANSPOSE(qi16_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(qi16_v, cell, at + column * STEP_OF(g->cell_at), g->cell_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_3_map_at(g, c0, cell, p, live, true) : (qi16_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_3_map_at(g, c0, cell, p, live, true) : FILLER((qi16_v)0);
                 TRANSPOSE(qi16_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(qi16_v, cell, at + column * STEP_OF(g->cell_at), g->cell_at.step[1], block[column]);
             }
@@ -3670,7 +3670,7 @@ ENTRY(qlstm_8_transpose)(const Geometry geometry, __global const i8 *restrict hi
                 TRANSPOSE(qi8_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(qi8_v, states, at + column * STEP_OF(g->states_at), g->states_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_8_map_at(g, hidden, states, status, token, p, live, false) : (qi8_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_8_map_at(g, hidden, states, status, token, p, live, false) : FILLER((qi8_v)0);
                 TRANSPOSE(qi8_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(qi8_v, states, at + column * STEP_OF(g->states_at), g->states_at.step[1], block[column]);
             }
@@ -3870,7 +3870,7 @@ ENTRY(qlstm_9_transpose)(const Geometry geometry, __global const qi8 *restrict s
                 TRANSPOSE(qi8_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(qi8_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_9_map_at(g, states, y, p, live, true) : (qi8_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_9_map_at(g, states, y, p, live, true) : FILLER((qi8_v)0);
                 TRANSPOSE(qi8_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(qi8_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
@@ -4067,7 +4067,7 @@ ENTRY(qlstm_10_transpose)(const Geometry geometry, __global const qi8 *restrict 
                 TRANSPOSE(qi8_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(qi8_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_10_map_at(g, states, h, p, live, true) : (qi8_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_10_map_at(g, states, h, p, live, true) : FILLER((qi8_v)0);
                 TRANSPOSE(qi8_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(qi8_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             }
@@ -4264,7 +4264,7 @@ ENTRY(qlstm_11_transpose)(const Geometry geometry, __global const qi16 *restrict
                 TRANSPOSE(qi16_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(qi16_v, c, at + column * STEP_OF(g->c_at), g->c_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_11_map_at(g, cell, c, p, live, true) : (qi16_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? qlstm_11_map_at(g, cell, c, p, live, true) : FILLER((qi16_v)0);
                 TRANSPOSE(qi16_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(qi16_v, c, at + column * STEP_OF(g->c_at), g->c_at.step[1], block[column]);
             }

@@ -756,7 +756,7 @@ ENTRY(rnn_2_transpose)(const Geometry geometry, __global const T_t *restrict h0,
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, state_pair, at + column * STEP_OF(g->state_pair_at), g->state_pair_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? rnn_2_map_at(g, h0, state_pair, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? rnn_2_map_at(g, h0, state_pair, p, live, true) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, state_pair, at + column * STEP_OF(g->state_pair_at), g->state_pair_at.step[1], block[column]);
             }
@@ -1696,7 +1696,7 @@ ENTRY(rnn_4_transpose)(const Geometry geometry, __global const T_t *restrict sta
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? rnn_4_map_at(g, state_pair, h, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? rnn_4_map_at(g, state_pair, h, p, live, true) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             }

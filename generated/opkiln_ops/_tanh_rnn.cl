@@ -717,7 +717,7 @@ ENTRY(tanh_rnn_2_transpose)(const Geometry geometry, __global const T_t *restric
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, rnn_state_pair, at + column * STEP_OF(g->rnn_state_pair_at), g->rnn_state_pair_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? tanh_rnn_2_map_at(g, h0, rnn_state_pair, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? tanh_rnn_2_map_at(g, h0, rnn_state_pair, p, live, true) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, rnn_state_pair, at + column * STEP_OF(g->rnn_state_pair_at), g->rnn_state_pair_at.step[1], block[column]);
             }
@@ -1470,7 +1470,7 @@ ENTRY(tanh_rnn_4_transpose)(const Geometry geometry, __global const T_t *restric
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? tanh_rnn_4_map_at(g, rnn_state_pair, h, p, live, true) : (T_t_v)0;
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? tanh_rnn_4_map_at(g, rnn_state_pair, h, p, live, true) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, h, at + column * STEP_OF(g->h_at), g->h_at.step[1], block[column]);
             }

@@ -22,6 +22,7 @@
 // RANK   how many merged axes there are at most
 // INDEX  how many bits index arithmetic has
 // GROUP  how many work-items a group has
+// RUNG_SIZE how many values each rung of a sum's ladder takes. Only checks set it, to reach the top with short sums
 // NVIDIA an NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64
 #ifndef VEC
 #define VEC 1
@@ -74,6 +75,9 @@
 #ifndef GROUP
 #define GROUP 1
 #endif
+#ifndef RUNG_SIZE
+#define RUNG_SIZE 64
+#endif
 #ifndef NVIDIA
 #define NVIDIA 0
 #endif
@@ -112,6 +116,11 @@
 #define RARE static __attribute__((noinline))
 #define ENTRY(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_cpu
 #endif
+// These say why a value has no bearing on any result, and `opkiln check --mutate` gives that as its reason.
+// It chooses among ways that come to the same.
+#define FOR_SPEED(choice) (choice)
+// It stands in lanes or places that nothing uses.
+#define FILLER(value) (value)
 #define UNROLL _Pragma("unroll")
 // For a loop whose length is a build option, and so could be any.
 #define UNROLL_SOME _Pragma("unroll 8")
@@ -1113,14 +1122,7 @@ INLINE Point locate(const Nest *nest, ix number) {
 // The terms that change least come first, so that a compiler can lift them out of loops.
 INLINE ix form_at(const Form *form, const Point p) {
     ix value = form->base;
-    if (RANK > 7) value += p.at[7] * form->step[7];
-    if (RANK > 6) value += p.at[6] * form->step[6];
-    if (RANK > 5) value += p.at[5] * form->step[5];
-    if (RANK > 4) value += p.at[4] * form->step[4];
-    if (RANK > 3) value += p.at[3] * form->step[3];
-    if (RANK > 2) value += p.at[2] * form->step[2];
-    if (RANK > 1) value += p.at[1] * form->step[1];
-    if (RANK > 0) value += p.at[0] * form->step[0];
+    UNROLL for (int d = RANK - 1; d >= 0; d--) value += p.at[d] * form->step[d];
 #if INDEX == 32 && RANK > 1
     SEAL(value);
 #endif
@@ -1205,13 +1207,16 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 
 // While it computes on one row, a CPU fetches the next; or a later one, if rows are too short to hide the wait.
 #define FETCH_NEXT_ROW(buffer, form, k) \
-    if (STEP && STEP_OF(form) != 0) \
-        PREFETCH_PAST(buffer, sizeof(*buffer) * ((long)AT(form) + (STEP_OF(form) < 512 ? 4L : 1L) * STEP_OF(form) + (k)))
+    if (STEP && FOR_SPEED(STEP_OF(form) != 0)) \
+        PREFETCH_PAST(buffer, FOR_SPEED(sizeof(*buffer) * ((long)AT(form) + (STEP_OF(form) < 512 ? 4L : 1L) * STEP_OF(form) + (k))))
 
 // A failed read leaves its number for the host to raise.
 #define REPORT(fault) if (fault) atomic_cmpxchg(status, 0, token + (fault) - 1)
 #define REPORT_LANES(faults) \
     if (ANY((faults) != 0 && LIVE_LANES)) REPORT(ACROSS_LANES(i32_v, MAX, LIVE_LANES ? (faults) : (i32_v)0))
+
+// Whether a CPU may read a vector's unwanted lanes too, as far as the tensor's end goes.
+#define ENDS_WITHIN(at, step, reach) (!GPU && step >= 0 && FOR_SPEED(step <= 2) && at <= reach.high - (VEC - 1) * step)
 
 #if X86
 typedef struct __attribute__((packed, may_alias)) { uint8 all; } Window;
@@ -1272,7 +1277,7 @@ INLINE u8_v gather_8(__global const u8 *buffer, ix_v at, truth_v mask, const Rea
 INLINE u8_v read_whole_8(__global const u8 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
-        if (AHEAD && (AHEAD < 1024 || VEC * 8 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        if (AHEAD && FOR_SPEED(AHEAD < 1024 || VEC * 8 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
         return load_8(buffer + at);
     }
 #if STEP == 2 && VEC > 1
@@ -1285,17 +1290,22 @@ INLINE u8_v read_whole_8(__global const u8 *buffer, Offset at, ix step) {
 }
 
 INLINE u8_v read_if_8(__global const u8 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
-    if (VEC == 1) return FIRST(mask) ? (u8_v)buffer[at] : (u8_v)0;
+#if VEC == 1
+    return mask ? buffer[at] : (u8_v)0;
+#else
     if (!GPU && STEP) step = STEP;
-    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
-        return SELECT(u8_v, mask, read_whole_8(buffer, at, step), (u8_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u8_v, mask, read_whole_8(buffer, at, step), (u8_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_8(buffer, at, step);
     return pick_lanes_8(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
+#endif
 }
 
+// The first `live` lanes.
 INLINE u8_v read_8(__global const u8 *buffer, Offset at, ix step, int live, const Reach reach) {
-    return live == VEC ? read_whole_8(buffer, at, step) : read_if_8(buffer, at, step, LIVE_LANES, reach);
+    if (live == VEC) return read_whole_8(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
+    if (ENDS_WITHIN(at, step, reach)) return SELECT(u8_v, LIVE_LANES, read_whole_8(buffer, at, step), FILLER((u8_v)0));
+    return pick_lanes_8(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 
 INLINE u8_v read_when_8(__global const u8 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
@@ -1394,7 +1404,7 @@ INLINE u16_v gather_16(__global const u16 *buffer, ix_v at, truth_v mask, const 
 INLINE u16_v read_whole_16(__global const u16 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
-        if (AHEAD && (AHEAD < 1024 || VEC * 16 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        if (AHEAD && FOR_SPEED(AHEAD < 1024 || VEC * 16 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
         return load_16(buffer + at);
     }
 #if STEP == 2 && VEC > 1
@@ -1407,17 +1417,22 @@ INLINE u16_v read_whole_16(__global const u16 *buffer, Offset at, ix step) {
 }
 
 INLINE u16_v read_if_16(__global const u16 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
-    if (VEC == 1) return FIRST(mask) ? (u16_v)buffer[at] : (u16_v)0;
+#if VEC == 1
+    return mask ? buffer[at] : (u16_v)0;
+#else
     if (!GPU && STEP) step = STEP;
-    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
-        return SELECT(u16_v, mask, read_whole_16(buffer, at, step), (u16_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u16_v, mask, read_whole_16(buffer, at, step), (u16_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_16(buffer, at, step);
     return pick_lanes_16(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
+#endif
 }
 
+// The first `live` lanes.
 INLINE u16_v read_16(__global const u16 *buffer, Offset at, ix step, int live, const Reach reach) {
-    return live == VEC ? read_whole_16(buffer, at, step) : read_if_16(buffer, at, step, LIVE_LANES, reach);
+    if (live == VEC) return read_whole_16(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
+    if (ENDS_WITHIN(at, step, reach)) return SELECT(u16_v, LIVE_LANES, read_whole_16(buffer, at, step), FILLER((u16_v)0));
+    return pick_lanes_16(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 
 INLINE u16_v read_when_16(__global const u16 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
@@ -1506,7 +1521,7 @@ INLINE u32_v gather_32(__global const u32 *buffer, ix_v at, truth_v mask, const 
 INLINE u32_v read_whole_32(__global const u32 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
-        if (AHEAD && (AHEAD < 1024 || VEC * 32 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        if (AHEAD && FOR_SPEED(AHEAD < 1024 || VEC * 32 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
         return load_32(buffer + at);
     }
 #if STEP == 2 && VEC > 1
@@ -1519,17 +1534,22 @@ INLINE u32_v read_whole_32(__global const u32 *buffer, Offset at, ix step) {
 }
 
 INLINE u32_v read_if_32(__global const u32 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
-    if (VEC == 1) return FIRST(mask) ? (u32_v)buffer[at] : (u32_v)0;
+#if VEC == 1
+    return mask ? buffer[at] : (u32_v)0;
+#else
     if (!GPU && STEP) step = STEP;
-    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
-        return SELECT(u32_v, mask, read_whole_32(buffer, at, step), (u32_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u32_v, mask, read_whole_32(buffer, at, step), (u32_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_32(buffer, at, step);
     return pick_lanes_32(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
+#endif
 }
 
+// The first `live` lanes.
 INLINE u32_v read_32(__global const u32 *buffer, Offset at, ix step, int live, const Reach reach) {
-    return live == VEC ? read_whole_32(buffer, at, step) : read_if_32(buffer, at, step, LIVE_LANES, reach);
+    if (live == VEC) return read_whole_32(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
+    if (ENDS_WITHIN(at, step, reach)) return SELECT(u32_v, LIVE_LANES, read_whole_32(buffer, at, step), FILLER((u32_v)0));
+    return pick_lanes_32(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 
 INLINE u32_v read_when_32(__global const u32 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
@@ -1609,7 +1629,7 @@ INLINE u64_v gather_64(__global const u64 *buffer, ix_v at, truth_v mask, const 
 INLINE u64_v read_whole_64(__global const u64 *buffer, Offset at, ix step) {
     if (VEC == 1 || STEP == 1 || (!STEP && !ACROSS && step == 1 && (!GPU || at % VEC == 0))) {
         // Several short vectors share a cache line, and are slow enough for the core's own prefetcher.
-        if (AHEAD && (AHEAD < 1024 || VEC * 64 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
+        if (AHEAD && FOR_SPEED(AHEAD < 1024 || VEC * 64 >= 256)) PREFETCH_PAST(buffer + at, AHEAD);
         return load_64(buffer + at);
     }
 #if STEP == 2 && VEC > 1
@@ -1622,17 +1642,22 @@ INLINE u64_v read_whole_64(__global const u64 *buffer, Offset at, ix step) {
 }
 
 INLINE u64_v read_if_64(__global const u64 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
-    if (VEC == 1) return FIRST(mask) ? (u64_v)buffer[at] : (u64_v)0;
+#if VEC == 1
+    return mask ? buffer[at] : (u64_v)0;
+#else
     if (!GPU && STEP) step = STEP;
-    // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (!GPU && step >= 0 && step <= 2 && at >= reach.low && at <= reach.high - (VEC - 1) * step)
-        return SELECT(u64_v, mask, read_whole_64(buffer, at, step), (u64_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u64_v, mask, read_whole_64(buffer, at, step), (u64_v)0);
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_64(buffer, at, step);
     return pick_lanes_64(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
+#endif
 }
 
+// The first `live` lanes.
 INLINE u64_v read_64(__global const u64 *buffer, Offset at, ix step, int live, const Reach reach) {
-    return live == VEC ? read_whole_64(buffer, at, step) : read_if_64(buffer, at, step, LIVE_LANES, reach);
+    if (live == VEC) return read_whole_64(buffer, at, step);
+    if (!GPU && STEP) step = STEP;
+    if (ENDS_WITHIN(at, step, reach)) return SELECT(u64_v, LIVE_LANES, read_whole_64(buffer, at, step), FILLER((u64_v)0));
+    return pick_lanes_64(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 
 INLINE u64_v read_when_64(__global const u64 *buffer, Offset at, ix step, bool test, int live, const Reach reach) {
@@ -1676,8 +1701,10 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
 
 // ---- Reductions ----
 
-// A sum goes up a ladder: each rung takes 64 values and then empties into the next. That bounds how many
+// A sum goes up a ladder: each rung takes RUNG_SIZE values and then empties into the next. That bounds how many
 // additions, and so roundings, a term goes through.
+// Whether a rung is full, if it takes so many of the lowest one's fillings.
+#define IS_FULL(sum, fillings) (sum.count % (RUNG_SIZE * fillings) == 0)
 // It may stand in a loop that is a macro's argument, so it has no comma outside brackets.
 #if X86
 // The upper rungs stay out of the few registers, and a short sum never touches them.
@@ -1687,14 +1714,15 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
 #define CLIMB(t, sum, term) \
     do { \
         sum.low = ADD(t, sum.low, term); \
-        if (__builtin_expect(++sum.count % 64 != 0, 1)) break; \
-        if (sum.count == 64) sum.upper[0] = (t)0, sum.upper[1] = (t)0, sum.upper[2] = (t)0; \
+        sum.count++; \
+        if (__builtin_expect(!IS_FULL(sum, 1), 1)) break; \
+        if (sum.count == RUNG_SIZE) sum.upper[0] = (t)0, sum.upper[1] = (t)0, sum.upper[2] = (t)0; \
         sum.upper[0] = ADD(t, sum.upper[0], sum.low), sum.low = (t)0; \
-        if (sum.count % 4096 == 0) sum.upper[1] = ADD(t, sum.upper[1], sum.upper[0]), sum.upper[0] = (t)0; \
-        if (sum.count % 262144 == 0) sum.upper[2] = ADD(t, sum.upper[2], sum.upper[1]), sum.upper[1] = (t)0; \
+        if (IS_FULL(sum, RUNG_SIZE)) sum.upper[1] = ADD(t, sum.upper[1], sum.upper[0]), sum.upper[0] = (t)0; \
+        if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE)) sum.upper[2] = ADD(t, sum.upper[2], sum.upper[1]), sum.upper[1] = (t)0; \
     } while (0)
 #define CLIMB_SHARED CLIMB
-#define TOTAL(t, sum) (sum.count < 64 ? sum.low : ADD(t, ADD(t, ADD(t, sum.low, sum.upper[0]), sum.upper[1]), sum.upper[2]))
+#define TOTAL(t, sum) (sum.count < RUNG_SIZE ? sum.low : ADD(t, ADD(t, ADD(t, sum.low, sum.upper[0]), sum.upper[1]), sum.upper[2]))
 #else
 #define LADDER(t, sum) \
     struct { t rung[4]; uint count; } sum; \
@@ -1706,13 +1734,14 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
 #define CLIMB_BY(t, sum, term, terms) \
     do { \
         sum.rung[0] = ADD(t, sum.rung[0], term); \
-        if (terms == 0 || (sum.count += terms) % 64 != 0) break; \
+        sum.count += terms; \
+        if (terms == 0 || !IS_FULL(sum, 1)) break; \
         EMPTY_RUNG(t, sum, 0); \
-        if (sum.count % 4096 != 0) break; \
+        if (!IS_FULL(sum, RUNG_SIZE)) break; \
         EMPTY_RUNG(t, sum, 1); \
-        if (sum.count % 262144 == 0) EMPTY_RUNG(t, sum, 2); \
+        if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE)) EMPTY_RUNG(t, sum, 2); \
     } while (0)
-#define TOTAL(t, sum) (sum.count < 64 ? sum.rung[0] : ADD(t, ADD(t, ADD(t, sum.rung[0], sum.rung[1]), sum.rung[2]), sum.rung[3]))
+#define TOTAL(t, sum) (sum.count < RUNG_SIZE ? sum.rung[0] : ADD(t, ADD(t, ADD(t, sum.rung[0], sum.rung[1]), sum.rung[2]), sum.rung[3]))
 #endif
 
 // ACROSS_LANES(t, OP, v) reduces a vector's lanes, by halves, to one scalar.
@@ -1837,7 +1866,7 @@ INLINE Team split_team(Team team, const Nest *nest, const Point p, ix part, __gl
 
 // EACH_VECTOR and EACH_STEP(k, n, body) run the work-item's share of a long loop, with the lanes along it or not.
 // In the body, `slot` counts the rounds, and `due` is false in a round that is only there to keep the code straight.
-#define SLOTS (HELD ? HELD : VEC == 1 ? 8 : 4)
+#define SLOTS (HELD ? HELD : FOR_SPEED(VEC == 1) ? 8 : 4)
 #if GPU
 // SLOTS rounds go at a time, so that their reads are in flight together.
 #define ROUNDS(k, width, position, is_due, body) \

@@ -91,6 +91,8 @@ class Planner:
         definition, _ = self._generated_for(traits)
         try:
             planned = planning.plan_launches(definition, bound, window, target, self.steering.kernels, knobs)
+            if self.steering.options:
+                planned = planned._replace(launches=tuple(map(self.steering.applied, planned.launches)))
             for launch in planned.launches:
                 device._backend.vet(launch)
         except UnsupportedError as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
+    from opkiln_runtime.abi import Launch
     from opkiln_runtime.op import Op
 
 SomeOp = TypeVar("SomeOp", bound="Op")
@@ -22,6 +23,12 @@ class Steering:
     knobs: Mapping[tuple[str, str], int] = field(default_factory=dict)
     # Changes the op's kernel text, but not the prelude, before it is built.
     edit: Callable[[str], str] | None = None
+    # Build options that every launch gets, in place of any that it has of the same name.
+    options: Mapping[str, int] = field(default_factory=dict)
+
+    def applied(self, launch: Launch) -> Launch:
+        kept = [each for each in launch.options if each[2:].partition("=")[0] not in self.options]
+        return launch._replace(options=(*kept, *(f"-D{name}={value}" for name, value in self.options.items())))
 
 
 def steer(op: SomeOp, steering: Steering) -> SomeOp:

@@ -3,7 +3,7 @@ import pytest
 
 import opkiln
 from opkiln.reference import Shaped, Unbound, host_value, infer
-from tests.reference.specs import SOFTMAX, f32, op_of
+from tests.reference.specs import SOFTMAX, f32, op_of, output
 
 WINDOWS = """
 op windows(x: f32[*A, N], width: int in 1..N + 1, step: int in 1.. = width) -> (y: f32[*A, M]) {
@@ -51,3 +51,10 @@ def test_an_ops_reference_raises_for_a_read_outside():
     spec = "op pick(x: f32[N], at: i32[M]) -> (y: f32[M]) {\n for m in M {\n y[m] = x[at[m]]\n }\n}"
     with pytest.raises(IndexError, match=r"spec.op:3: x\[at\[m\]\] is outside x"):
         opkiln.compile(spec).pick.reference(f32([1]), np.array([1], np.int32))
+
+
+@pytest.mark.parametrize(("a", "shift"), [(0.1, 30), (0.1 / 2**23, 53), (0.1 / 2**30, 60)])
+def test_a_ratio_that_is_a_power_of_two_does_not_straddle_it(a, shift):
+    count = "count(a / b * f64(1 << n) < 1073741824.0 for n in 62)"
+    found = output(f"op f(a: f64, b: f64) -> (y: i64[]) {{\n y = {count}\n}}", a=a, b=0.1)
+    assert [found.compare(np.array(each)) is None for each in (shift - 1, shift, shift + 1)] == [False, True, False]

@@ -102,6 +102,26 @@ def test_a_spec_that_no_call_satisfies_fails():
     assert tally.unreached == []
 
 
+def test_a_kernel_that_no_call_reaches_is_named_with_its_guard():
+    tally = run(compiled("op f(x: f32[N]) -> (y: f32[N]) {\n y = x\n}\n"), kernels=("f_transpose_cpu",))
+    assert tally.failures == ["no call reaches the kernels that were asked for"]
+    assert "f_transpose_cpu, whose guard is: unless its reads and its write are contiguous" in tally.unreached[0]
+
+
+def test_a_fault_at_the_top_of_a_sums_ladder_is_caught_and_can_be_run_again():
+    spec = "op total(x: f32[N]) -> (y: f32[]) {\n y = sum(x[k] for k in N)\n}\n"
+    top = "if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE))"
+    op = edited(spec, {"prelude.cl": (top, f"{top} sum.count = 0; {top}")})
+    (failure,) = run(op, kernels=("total_row_cpu",), builds=4, examples=80).failures
+    assert "options={" in failure
+    assert_reproduces(op, failure)
+
+
+def test_fast_kernels_get_calls_whose_eight_axes_cannot_merge():
+    op = edited(DOUBLE, {"prelude.cl": ("int d = RANK - 1; d >= 0", "int d = min(RANK - 1, 6); d >= 0")})
+    assert run(op, kernels=("double_map_cpu",), builds=4, examples=80).failures[0].startswith("kernel double_map_cpu")
+
+
 def test_bounds_that_mean_nothing_fail_the_check():
     op = compiled("op noise(x: f32[N] in 1.0..2.0) -> (y: f32[N]) {\n y = sin(exp(x) * 1e9)\n}\n")
     assert "cases are inconclusive" in run(op).failures[0]

@@ -52,14 +52,9 @@ def test_an_op_agrees_with_its_spec(name):
     op, kernels = getattr(ops, name), tuple(kernel["name"] for kernel in KERNELS[name])
     settings = replace(PROFILES["quick"], kernels=kernels, builds=len(kernels))
     tally = campaign.run_here(campaign.Job(op, origin_of(op, None), settings))
-    if not tally.cases and all("no valid call" in each for each in tally.failures):
+    if not tally.cases and tally.unreached:
         # A manifest may list a kernel whose guard no call of this op can meet.
-        tally = campaign.run_here(
-            campaign.Job(op, origin_of(op, None), replace(settings, kernels=("general",), builds=1))
-        )
-    # With a build or two, the draw may fall on options whose bounds are wide. Then another one has to be conclusive.
-    for seed in (1, 2):
-        if tally.failures and "cases are inconclusive" in tally.failures[0]:
-            tally = campaign.run_here(campaign.Job(op, origin_of(op, None), replace(settings, seed=seed)))
+        settings = replace(settings, kernels=("general",), builds=1)
+        tally = campaign.run_here(campaign.Job(op, origin_of(op, None), settings))
     assert not tally.failures, tally.failures[0]
     assert tally.cases >= settings.examples

@@ -74,6 +74,12 @@ def test_only_a_turn_that_the_loop_skips_is_excused():
     assert excused == [(1, "<=")]
 
 
+def test_only_what_a_mark_encloses_is_excused():
+    text = "if (FOR_SPEED(f(a) < 2) && a < 3) y = b ? FILLER((t)0) : (t)0;"
+    excuses = [each.excuse(text) for each in mutants_of("k.cl", text)]
+    assert [excuse and excuse.split()[1] for excuse in excuses] == ["only", None, "fills", None]
+
+
 RISKY = """
 static f32 larger(f32 a, f32 b) { return a > b ? a : b; }
 static i32 least(i32 a, i32 b) { return a < b ? a : b; }

@@ -5,9 +5,13 @@ from random import Random
 
 import pytest
 
-from opkiln import reference
+from opkiln import ops, reference
 from opkiln.checking import check_text
+from opkiln.ir.types import STORABLE
 from opkiln.testing import solving
+from opkiln.testing.drafts import Draft
+from opkiln.testing.statics import Coverage, valid_statics
+from opkiln.testing.subject import subject_of
 from opkiln.testing.unknowns import Statics, Unknowns
 
 LIMITS = solving.Limits(20_000)
@@ -91,3 +95,20 @@ def test_a_fold_of_constant_length_does_not_limit_the_call():
 def test_some_calls_have_the_highest_rank_with_no_axis_of_one():
     calls = drawn("op both(a: f32[*A], b: f32[*B]) -> (y: f32[*broadcast(A, B)]) {\n y = a + b\n}\n")
     assert sum(call["A"] == (2,) * 8 for call in calls) == 3
+
+
+@pytest.mark.parametrize("name", ["conv2d", "softmax", "permute", "reshape", "add", "max_pool2d", "fft", "pad"])
+def test_a_changed_draft_is_as_one_made_afresh_and_as_the_reference_has_it(name):
+    subject, rng = subject_of(getattr(ops, name)), Random(0)
+    unknowns, coverage = subject.unknowns, Coverage(rng)
+    for _ in range(12):
+        draft = valid_statics(subject, coverage, STORABLE, LIMITS, {})
+        coverage.note(draft.statics)
+        other = solving.construct(unknowns, draft.statics, rng, LIMITS, "vector") or draft
+        for choice in draft.choices.keys() - draft.statics.choices.keys():
+            changes = {choice: other.choices.get(choice, draft.choices[choice])}
+            changed = draft.changed(changes, Random(0))
+            fresh = Draft(unknowns, draft.statics, draft.choices | changes, Random(0), draft.busy)
+            assert (changed.choices, changed.problems) == (fresh.choices, fresh.problems)
+            for condition in () if changed._unfit else unknowns.conditions:
+                assert changed.evaluate(condition) == fresh._host_value(condition)

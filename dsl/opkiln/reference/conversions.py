@@ -73,13 +73,18 @@ def _float_to_float(value: Floats, target: Scalar, rules: Rules) -> Floats:
     return Floats(nominal, low, high, value.nan, value.exact & (low == high))
 
 
+def _may_round(whole: Array) -> Array:
+    """Where a 64-bit integer may need more than the 53 bits of an f64."""
+    return (np.abs(whole.astype(np.float64)) >= 2.0**53) & (whole & 0x7FF != 0)
+
+
 def _integer_to_float(value: Integers, target: Scalar, rules: Rules) -> Floats:
     nominal = value.nominal.astype(np.float64)
     wide = Floats(nominal, value.low.astype(np.float64), value.high.astype(np.float64), np.False_, np.True_)
     if value.nominal.itemsize == 8 and np.any(np.maximum(-wide.low, wide.high) >= 2.0**53):
         # Rounding twice could be wrong, so these are rounded to odd first, and bounded on both sides.
-        low = np.where(np.abs(wide.low) >= 2.0**53, np.nextafter(wide.low, -np.inf), wide.low)
-        high = np.where(np.abs(wide.high) >= 2.0**53, np.nextafter(wide.high, np.inf), wide.high)
+        low = np.where(_may_round(value.low), np.nextafter(wide.low, -np.inf), wide.low)
+        high = np.where(_may_round(value.high), np.nextafter(wide.high, np.inf), wide.high)
         if target is not Scalar.F64:
             odd = value.nominal >> 12 << 12 | (value.nominal & 0xFFF != 0).astype(value.nominal.dtype) << 11
             nominal = np.where(np.abs(nominal) >= 2.0**53, odd.astype(np.float64), nominal)

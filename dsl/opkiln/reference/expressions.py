@@ -143,6 +143,8 @@ class Evaluator:
             return tuple(map(select, conditions, a, b))
         if node.vector:
             return tuple(map(partial(integers.apply, operation), *operands))
+        if operation == "div" and node.on_host and self.scalar_type(node) is Scalar.F64:
+            return floats.host_quotient(self.rules, *operands)
         if isinstance(operands[0], Floats):
             return floats.apply(operation, self.scalar_type(node.operands[0]), self.rules, *operands)
         return integers.apply(operation, *operands)

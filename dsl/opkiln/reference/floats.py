@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from fractions import Fraction
 from functools import reduce
 
 import numpy as np
@@ -51,6 +52,19 @@ def apply(operation: str, scalar: Scalar, rules: Rules, *operands: Floats) -> Nu
     bounds = _computed(operation.removesuffix("_sat"), scalar, rules.precision, operands)
     # `pow` alone makes numbers out of NaN, and so accounts for its operands' itself.
     return Floats(nominal, bounds.low, bounds.high, bounds.nan if operation == "pow" else bounds.nan | nan)
+
+
+def host_quotient(rules: Rules, a: Floats, b: Floats) -> Number:
+    """Of two f64 scalars. Wherever it is worked out it is rounded correctly, so an exact one has no error.
+
+    That keeps a ratio of scales from straddling the power of two that it equals.
+    """
+    quotient = a.nominal / b.nominal
+    if all(each.low == each.high and not each.nan and np.isfinite(each.low) for each in (a, b)) and b.low:
+        exact = np.isfinite(quotient) and Fraction(float(a.low)) / Fraction(float(b.low)) == float(quotient)
+        if exact and quotient:
+            return point(quotient)
+    return apply("div", Scalar.F64, rules, a, b)
 
 
 def _computed(operation: str, scalar: Scalar, precision: Precision, operands: tuple[Floats, ...]) -> Interval:

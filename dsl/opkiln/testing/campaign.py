@@ -120,10 +120,13 @@ class Survey:
         # An op of many stages takes long to survey, and no kernel runs meanwhile that could hang.
         send(Patience(SURVEY_SECONDS))
         chooser = job.chooser()
-        found = batches(job, chooser)
-        for batch in found:
+        found = list[Batch]()
+        for batch in batches(job, chooser):
             send(batch)
+            found.append(batch)
         tally = Tally(builds=len(chooser.builds))
+        if not found and chooser.found_calls and not chooser.unplannable:
+            tally.failures.append("no call reaches the kernels that were asked for")
         tally.unreached = [f"no case reached {each.name}, whose guard is: {each.guard}" for each in chooser.unreached]
         if chooser.refusal and found:
             tally.notes.append(f"calls that the device refuses are left out, such as {chooser.refusal}")
@@ -169,11 +172,17 @@ class Survey:
         return tally
 
 
-def batches(job: Job, chooser: Chooser) -> list[Batch]:
-    settings = job.settings
-    variants = list(chooser.variants(job.kernels, settings.builds, every_kernel=settings.thorough))
-    count = math.ceil(settings.examples / max(len(variants), 1))
-    return [Batch(job, variant, number, count) for number, variant in enumerate(variants)]
+def batches(job: Job, chooser: Chooser) -> Iterator[Batch]:
+    """They come as their variants are found, so others can run them meanwhile. Cases left over come last."""
+    settings, kernels = job.settings, job.kernels
+    expected = max(settings.builds, len(chooser.runnable(kernels)) * settings.thorough)
+    count, variants = math.ceil(settings.examples / expected), list[Variant]()
+    for variant in chooser.variants(kernels, settings.builds, every_kernel=settings.thorough):
+        yield Batch(job, variant, len(variants), count)
+        variants.append(variant)
+    if variants and (missing := settings.examples - count * len(variants)) > 0:
+        for number, variant in enumerate(variants, len(variants)):
+            yield Batch(job, variant, number, math.ceil(missing / len(variants)))
 
 
 def run_here(job: Job) -> Tally:

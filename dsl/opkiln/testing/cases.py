@@ -15,7 +15,7 @@ from opkiln.testing import chance, values
 from opkiln.testing.drafts import Draft
 from opkiln.testing.placement import Placement
 from opkiln.testing.subject import Subject
-from opkiln.testing.unknowns import Choices
+from opkiln.testing.unknowns import Choices, Statics
 from opkiln.testing.values import Array
 from opkiln_runtime import ArgumentError, layouts
 from opkiln_runtime.abi import Layout
@@ -51,6 +51,11 @@ class Case:
     @property
     def quantization(self) -> dict[str, tuple[float | None, int | None]]:
         return dict.fromkeys(self.outputs, (self.options.get("out_scale"), self.options.get("out_zero_point")))
+
+    def choices_for(self, statics: Statics) -> Choices:
+        """Scales and zero points suit only the types that they were drawn for."""
+        dropped = () if statics.types == self.types else (".scale", ".zero_point")
+        return {name: each for name, each in self.choices.items() if not name.endswith(dropped)}
 
     def keywords(self, subject: Subject, tensors: Mapping[str, Any], **options: Any) -> dict[str, Any]:
         """The op's keyword arguments, in its signature's order, with these tensors and further run options."""

@@ -21,6 +21,8 @@ ROUND_SIZES = (16, 16, 32, 48, 64, 96, 128, 256, 272, 1024, 1040, 4096, 4112)
 _REALS = (1.0, 0.5, 2.0, 0.0, -1.0, 0.25, 0.1, 0.75, 3.0, 6.0, -2.5, -0.5, 10.0, 1e-2, 1e-3, 1e-5, 1 / 255, 2**-7)
 _HUGE = (2**31 - 1, -(2**31), 2**31, 2**32 + 1, -(2**40))
 _SCALES = (1.0, 0.5, 0.25, 0.1, 1 / 16, 1 / 128, 1 / 255, 0.02, 0.037, 2.0, 2**-11, 2**-15)
+# With the last two, most codes stand for infinity.
+_EXTREME_SCALES = (1e-20, 1e20, 1e-36, 1e37, 3e38)
 
 
 def happens(rng: Random, percent: int) -> bool:
@@ -57,8 +59,8 @@ def scalar(rng: Random, type_: Scalar, low: float | None, high: float | None) ->
         first = type_.limits[0] if low is None else max(type_.limits[0], int(low))
         last = type_.limits[1] if high is None else min(type_.limits[1], int(high) - 1)
         return max(first, min(last, rng.choice((1, 0, 2, 3, -1, 7, -5, 100, first, last, first + 1))))
-    if low is None and high is None and happens(rng, 4):
-        return rng.choice((-0.0, math.inf, -math.inf, math.nan))
+    if high is None and happens(rng, 4):
+        return rng.choice((-0.0, math.inf, -math.inf, math.nan) if low is None else (math.inf, max(low, 1e30)))
     inside = [value for value in _REALS if (low is None or low <= value) and (high is None or value < high)]
     if inside and not happens(rng, 20):
         return rng.choice(inside)
@@ -68,7 +70,7 @@ def scalar(rng: Random, type_: Scalar, low: float | None, high: float | None) ->
 
 
 def scale(rng: Random) -> float:
-    return rng.choice(_SCALES)
+    return rng.choice(_EXTREME_SCALES if happens(rng, 4) else _SCALES)
 
 
 def zero_point(rng: Random, type_: Scalar) -> int:

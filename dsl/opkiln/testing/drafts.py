@@ -56,8 +56,8 @@ class Draft:
 
     def changed(self, changes: Choices, rng: Random) -> Draft:
         """What the changes cannot affect is not worked out again."""
-        causes = self.unknowns.causes
-        known = {} if self._unfit else {key: each for key, each in self._values.items() if causes[key].isdisjoint(changes)}
+        causes, values = self.unknowns.causes, {} if self._unfit else self._values
+        known = {key: value for key, value in values.items() if causes[key].isdisjoint(changes)}
         return Draft(self.unknowns, self.statics, {**self.choices, **changes}, rng, self.busy, known)
 
     def value(self, name: str) -> Any:

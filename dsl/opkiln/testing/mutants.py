@@ -24,6 +24,11 @@ RULES: tuple[tuple[str, str, str | Callable[[re.Match[str]], str]], ...] = (
     ("saturation removed", r"\b(ADD|SUB|MUL)_SAT(?=\()", r"\1"),
     ("saturation removed", r"\bCLAMP_TO(?=\()", "CONVERT_INTEGER"),
 )
+# The prelude's macros that mark a value as having no bearing on any result.
+_MARKS = {
+    "FOR_SPEED": "it only chooses among ways that come to the same result",
+    "FILLER": "it fills lanes or places that nothing uses",
+}
 # An array's length is no index.
 _DECLARATION = re.compile(r"(?:^|[;{]|\)(?= t ))\s*(?:__local |const )*(?!else |return )\w+(?:\(.*?\))? [\w, \[\]]*$")
 _DEFINE = re.compile(r"#define (\w+)(?:\([^)]*\))?")
@@ -47,10 +52,13 @@ class Mutant:
 
     def excuse(self, text: str) -> str | None:
         """Why this mutant cannot change what a kernel does, where its line alone shows that."""
-        rest = text.split("\n")[self.line - 1][self.stop :]
-        if self.replacement == "<=" and re.match(r" VEC; (\w+)\+\+\) if \(\1 < live\)", rest):
+        line = text.split("\n")[self.line - 1]
+        if self.replacement == "<=" and re.match(r" VEC; (\w+)\+\+\) if \(\1 < live\)", line[self.stop :]):
             return "the loop's extra turn does nothing, since `live` is at most VEC"
-        return None
+        enclosing = list[str]()
+        for name, bracket in re.findall(r"(\w*)([()])", line[: self.start]):
+            enclosing = [*enclosing, name] if bracket == "(" else enclosing[:-1]
+        return next((_MARKS[name] for name in enclosing if name in _MARKS), None)
 
     def describe(self, text: str) -> str:
         old = text.split("\n")[self.line - 1]

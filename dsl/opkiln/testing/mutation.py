@@ -30,10 +30,9 @@ from opkiln_runtime import DeviceError, device
 Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
 
 _SAME_CODE = "it compiles to the same code as the original, in every build that holds it"
-# These two are by whether the device is simulated.
-# A mutant that gets through this many builds is counted as a survivor, though a later one might catch it.
-_MOST_BUILDS = {True: 8, False: 4}
-# Processor seconds for one case, after which a mutant is taken to loop forever.
+# A mutant that has an excuse is still run, on this many builds for each device, in case the excuse is wrong.
+_EXCUSED_BUILDS = 2
+# Processor seconds for one case, after which a mutant is taken to loop forever; by whether the device is simulated.
 _SECONDS = {True: 10.0, False: 30.0}
 # Surveying an op costs as much as a few mutants, so a sample takes this many from each op that it draws.
 _SAMPLE_PER_OP = 6
@@ -136,11 +135,12 @@ class Trial:
 
     def _fate(self, send: Send) -> Fate:
         passed, sound = Counter[bool](), True
+        most = _EXCUSED_BUILDS if self.mutant.excuse(self.job.op.files(self.mutant.file)) else None
         for position, batch in enumerate(self.batches):
             simulated = batch.job is not self.job
             send(_Reached(position))
             try:
-                if passed[simulated] == _MOST_BUILDS[simulated] or not self._changes_code(batch):
+                if passed[simulated] == most or not self._changes_code(batch):
                     continue
             except DeviceError:
                 return "invalid"

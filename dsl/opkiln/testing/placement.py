@@ -19,6 +19,7 @@ Item = TypeVar("Item")
 GUARD = 128
 # As bytes of any float, the first is a huge number and the second is NaN. Maxima can lose the one, but not the other.
 POISONS = (0x7B, 0xFF)
+_REVERSE = tuple(range(chance.MAX_RANK, 0, -1))
 # Styles take turns in this order.
 STYLES = (
     *("plain", "offset", "turned", "padded", "mixed", "aligned", "stepped"),
@@ -83,7 +84,7 @@ class Placement:
 
 
 def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, View]:
-    """A view for each tensor, in one of the `STYLES`."""
+    """A view for each tensor, in one of the `STYLES`; or "reversed"; or "scattered", where no axes merge."""
     names = [*inputs, *outputs]
     match style:
         case "offset":
@@ -97,6 +98,11 @@ def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence
         case "crossed":
             turned = rng.choice((inputs, outputs, [rng.choice(names)]))
             return dict.fromkeys(turned, View(_depths(rng), pitch=rng.choice((1, 1, 16))))
+        case "scattered":
+            apart = (View(_REVERSE), View(gaps=(1,) * chance.MAX_RANK))
+            return dict.fromkeys(rng.choice((inputs, outputs)), rng.choice(apart))
+        case "reversed":
+            return dict.fromkeys(rng.choice((inputs, inputs, outputs)), View(_REVERSE))
         case "stepped":
             name = rng.choice(names)
             return {name: View(steps=_steps(rng, name in inputs))}
@@ -145,8 +151,7 @@ def _each_axis(rng: Random, pool: Sequence[int]) -> tuple[int, ...]:
 
 
 def _depths(rng: Random) -> tuple[int, ...]:
-    reverse = tuple(range(chance.MAX_RANK, 0, -1))
-    return rng.choice(((1, 0), (1, 0, 0), reverse, tuple(rng.sample(reverse, len(reverse)))))
+    return rng.choice(((1, 0), (1, 0, 0), _REVERSE, tuple(rng.sample(_REVERSE, len(_REVERSE)))))
 
 
 def _steps(rng: Random, may_repeat: bool) -> tuple[int, ...]:

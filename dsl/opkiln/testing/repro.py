@@ -65,7 +65,8 @@ def device_script(subject: Subject, origin: Origin, steering: Steering, case: Ca
     if steering != Steering():
         knobs = {key: value for key, value in steering.knobs.items() if key[0] in fault.kernels or not fault.kernels}
         lines.insert(1, "from opkiln_runtime.steering import Steering, steer")
-        lines.append(f"op = steer(op, Steering({steering.gpu}, frozenset({sorted(steering.kernels or ())}), {knobs}))")
+        rest = f"{knobs}, options={steering.options}" if steering.options else knobs
+        lines.append(f"op = steer(op, Steering({steering.gpu}, frozenset({sorted(steering.kernels or ())}), {rest}))")
     lines.append(_device(origin))
     memory = Memory(case)
     for name, place in memory.places.items():

@@ -8,6 +8,7 @@ from opkiln.ir.types import STORABLE, Scalar
 from opkiln.testing import oclgrind
 from opkiln.testing.solving import Limits
 
+_ITEMS_PER_ELEMENT = 4
 # Oclgrind interprets each instruction. This much work still holds a row that is longer than a work-group.
 _SIMULATED_WORK = 700
 _SIMULATED_ITEMS = 2048
@@ -32,7 +33,9 @@ class Settings:
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.work, items=_SIMULATED_ITEMS if self.device == oclgrind.NAME else None)
+        if self.device == oclgrind.NAME:
+            return Limits(self.work, items=_SIMULATED_ITEMS, all_items=3 * _SIMULATED_ITEMS)
+        return Limits(self.work, items=_ITEMS_PER_ELEMENT * self.work)
 
     def simulated(self) -> Settings:
         """These settings, for Oclgrind: more builds, and more but smaller cases."""

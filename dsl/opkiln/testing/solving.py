@@ -39,7 +39,7 @@ _GROWTH = {
 # Sizes take turns in this order, so that even a few cases differ in kind.
 SIZES = (
     *("tile", "vectors", "long", "tiles", "small", "group", "vector", "round"),
-    *("tiles", "long", "vectors", "group", "deep", "empty", "tile", "round"),
+    *("tiles", "longest", "vectors", "group", "deep", "empty", "tile", "round"),
 )
 
 
@@ -49,8 +49,9 @@ class Limits:
 
     work: int
     turns: int = 64
-    # The most work-items that it may launch, on a device where idle ones cost as much as busy ones.
-    items: int | None = None
+    # The most work-items that it may launch, and that all of a build's calls may. On a CPU, idle ones take time too.
+    items: float = math.inf
+    all_items: float = math.inf
 
     def admit(self, draft: Draft) -> bool:
         return draft.work <= self.work and draft.turns <= self.turns

@@ -17,9 +17,9 @@ from opkiln.testing import cases, placement, solving
 from opkiln.testing.cases import Case
 from opkiln.testing.memory import Memory
 from opkiln.testing.solving import Limits
+from opkiln.testing.statics import Coverage, valid_statics
 from opkiln.testing.subject import Subject
 from opkiln.testing.unknowns import Choices, Statics
-from opkiln.testing.variants import Coverage, valid_statics
 from opkiln_runtime.dtypes import CODES, type_name
 from opkiln_runtime.host import HostTensor
 

@@ -22,11 +22,13 @@ from opkiln_runtime.abi import Launch
 from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering
 
-_CALLS_PER_CASE = 6
+# A case is sought in so many calls, of which the first few are wholly new and the others like earlier ones.
+_CALLS_PER_CASE, _NEW_CALLS = 6, 2
+# Once this many launches have been planned for a case, each further call gets two placements.
+_MOST_PLANNED = 60
 _DISTURBANCES = 3
-_FEWEST_TURNS = 2
-# Where work-items are limited, a stream launches as many as this many of its largest cases would.
-_FULL_CASES = 3
+# Each turn of a sequential loop costs as much as a small case, so only long cases have many.
+_FEWEST_TURNS, _USUAL_TURNS = 2, 12
 # A work-item of these schedules computes a whole tile, however small the call is.
 _ITEM_WEIGHTS = {"contraction": 8}
 # A law may count on the tensors' ranges, so no case is both checked against the laws and sent astray.
@@ -55,7 +57,7 @@ def candidates(
 ) -> Iterator[tuple[Draft, Case]]:
     """One new call, in one placement after another: first in the given style, then in whatever may suit a kernel."""
     subject = rig.subject
-    draft = solving.construct(subject.unknowns, statics, rng, limits, size, like.choices if like else None)
+    draft = solving.construct(subject.unknowns, statics, rng, limits, size, like.choices_for(statics) if like else None)
     case = cases.outline(subject, draft) if draft else None
     if draft is None or case is None:
         return
@@ -85,19 +87,21 @@ class Stream:
         self._rig, self._variant, self._rng, self._limits = rig, variant, Random(seed), limits
         self._kept = [variant.witness]
         self._starts = [self._rng.randrange(len(turns)) for turns in (solving.SIZES, placement.STYLES, values.KINDS)]
-        self._items = 0
+        self._items = self._new_calls = self._new_taken = 0
 
     def cases(self, count: int) -> Iterator[Case]:
         """Fewer, if work-items are limited and each case takes many."""
         for number in range(count):
-            if self._limits.items and self._items > _FULL_CASES * self._limits.items:
+            if self._items > self._limits.all_items:
                 return
             size, style, kind = (
                 turns[(start + number) % len(turns)]
                 for turns, start in zip((solving.SIZES, placement.STYLES, values.KINDS), self._starts, strict=True)
             )
             # Planners merge the axes that all tensors lay out alike, which would leave few of many.
-            draft, case = self._accepted(size, "crossed" if size == "deep" else style)
+            draft, case = self._accepted(size, "scattered" if size == "deep" else style)
+            # The roundings of a long sum add up only if its terms are alike.
+            kind = "flat" if size == "longest" and chance.happens(self._rng, 50) else kind
             astray = number % _ASTRAY_EVERY == 1
             yield cases.filled(self._rig.subject, draft, case, self._rng, kind, astray=astray)
 
@@ -112,11 +116,16 @@ class Stream:
         return Draft(self._rig.subject.unknowns, self._variant.statics, case.choices, rng)
 
     def _accepted(self, size: str, style: str) -> tuple[Draft, Case]:
-        rig, variant, rng = self._rig, self._variant, self._rng
-        for attempt in range(_CALLS_PER_CASE):
-            like = rng.choice(self._kept) if attempt >= 2 else None
+        rig, variant, rng, limits, planned = self._rig, self._variant, self._rng, self._limits, 0
+        if not size.startswith("long"):
+            limits = replace(limits, turns=min(limits.turns, _USUAL_TURNS))
+        # Where wholly new calls have seldom been taken, few are tried.
+        skipped = 0 if rng.random() * (self._new_calls + 1) < 3 * (self._new_taken + 1) else _NEW_CALLS
+        for attempt in range(skipped, _CALLS_PER_CASE):
+            like = rng.choice(self._kept) if attempt >= _NEW_CALLS else None
+            self._new_calls += like is None
             wanted = size if attempt < _CALLS_PER_CASE - 2 else rng.choice(SEARCH_SIZES)
-            found = candidates(rig, variant.statics, rng, self._limits, wanted, style, like)
+            found = candidates(rig, variant.statics, rng, limits, wanted, style, like)
             for refused, (draft, case) in enumerate(found):
                 try:
                     launches = rig.plan(case).kernels
@@ -128,11 +137,15 @@ class Stream:
                     break
                 if variant.accepts(launches) and (launches or size == "empty"):
                     self._kept += [case] * bool(launches)
+                    self._new_taken += like is None
                     self._items += _items(rig.subject, launches)
                     return draft, self._disturbed(case) if refused else case
+                planned += len(launches)
+                if planned > _MOST_PLANNED and refused:
+                    break
         # Only the witness may launch more than the limits allow.
-        case = rng.choice(self._kept[1:] if self._limits.items and len(self._kept) > 1 else self._kept)
-        self._items += _items(rig.subject, rig.plan(case).kernels) if self._limits.items else 0
+        case = rng.choice(self._kept[1:] or self._kept)
+        self._items += _items(rig.subject, rig.plan(case).kernels)
         return self._draft(case, rng), self._disturbed(case)
 
     def _disturbed(self, case: Case) -> Case:
@@ -152,7 +165,7 @@ class Stream:
 
 
 def affordable(subject: Subject, launches: tuple[Launch, ...], limits: Limits) -> bool:
-    return limits.items is None or _items(subject, launches) <= limits.items
+    return _items(subject, launches) <= limits.items
 
 
 def _items(subject: Subject, launches: tuple[Launch, ...]) -> int:

@@ -38,6 +38,8 @@ def floats(rng: np.random.Generator, type_: Scalar, shape: tuple[int, ...], kind
             return np.asarray(normal / 16)
         case "equal":
             return np.full(shape, rng.choice((1.0, 0.1, -3.0, 0.0, 500.0, -500.0)))
+        case "flat":
+            return _spiked(rng, np.full(shape, rng.choice((0.1, 0.7, -1.3))), (0.9,))
         case "ramp":
             return np.asarray(np.linspace(-4, 4, normal.size).reshape(shape) * rng.choice((1, -1)))
         case "offset":
@@ -76,7 +78,7 @@ def integers(rng: np.random.Generator, type_: Scalar, shape: tuple[int, ...], ki
             return between(-100, -1) if low < 0 else between(high - 100, high)
         case "positive":
             return between(1, 100)
-        case "equal":
+        case "equal" | "flat":
             return np.full(shape, marks[rng.integers(len(marks))], held)
         case "ramp":
             return np.sort(between(-1000, 1000), axis=None)[:: rng.choice((1, -1))].reshape(shape)

@@ -2,108 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from random import Random
-from typing import Any, TypeVar
 
-from opkiln.ir.expressions import Const
-from opkiln.ir.types import BY_NAME, Scalar
-from opkiln.testing import cases, chance, solving
+from opkiln.ir.types import Scalar
+from opkiln.testing import cases, chance
+from opkiln.testing.cases import Case
 from opkiln.testing.drafts import Draft
 from opkiln.testing.rig import Build, Rig, builds_of
+from opkiln.testing.scouting import FEW_TURNS, Scout, Sighting
 from opkiln.testing.solving import Limits
+from opkiln.testing.statics import Coverage, valid_statics
 from opkiln.testing.streams import SEARCH_SIZES, Variant, affordable, candidates
 from opkiln.testing.subject import Kernel, Subject
-from opkiln.testing.unknowns import Choices, Statics
+from opkiln.testing.unknowns import Statics
 from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering, steer
 
-Option = TypeVar("Option", bound=Hashable)
-
+# Later attempts pin fewer knobs and keep closer to a call that is known to work. The last takes any cost.
 _ATTEMPTS = 10
-# An op with more kernels is slow to plan, and has many that no call reaches. The search for each is cut short.
-_MANY_KERNELS = 80
-_FEW_PLACEMENTS = 3
-
-
-class Coverage:
-    """Picks, of some options, one that has been used least."""
-
-    def __init__(self, rng: Random) -> None:
-        self.rng = rng
-        self.uses: Counter[Hashable] = Counter()
-
-    def pick(self, topics: Sequence[Hashable], options: Sequence[Option], *, freely: bool = False) -> Option:
-        uses = [sum(self.uses[topic, option] for topic in topics) for option in options]
-        return self.rng.choice(
-            [each for each, count in zip(options, uses, strict=True) if freely or count == min(uses)]
-        )
-
-    def note(self, statics: Statics) -> None:
-        self.uses.update([*statics.types.items(), *statics.choices.items()])
-
-
-def draw_statics(
-    subject: Subject, coverage: Coverage, among: Collection[Scalar], fixed: Choices, *, freely: bool = False
-) -> Statics | None:
-    """Types and compiled-in parameters, the least used unless drawn `freely`. `const` ones are still open."""
-    unknowns, choices = subject.unknowns, dict[str, Any]()
-    for name in unknowns.static:
-        parameter = unknowns.parameters.get(name)
-        if parameter is None or parameter.kind in ("bool", "choice"):
-            options: Sequence[Any] = parameter.choices if parameter and parameter.choices else (False, True)
-            default = unknowns.defaults.get(name)
-            # A default is the likeliest value to go with any types.
-            if freely and isinstance(default, Const) and chance.happens(coverage.rng, 40):
-                options = [default.value]
-            choices[name] = coverage.pick([name], options, freely=freely)
-    choices |= fixed
-    types = {}
-    for name, domain in subject.op.definition.type_variables.items():
-        allowed = [BY_NAME[each] for each in domain if BY_NAME[each] in among or len(domain) == 1]
-        if not allowed:
-            return None
-        types[name] = coverage.pick([name], allowed, freely=freely)
-    # One `dtype=` sets all the variables that no tensor has.
-    together = cases.open_variables(subject)
-    for name in together[1:]:
-        if str(types[together[0]]) in subject.op.definition.type_variables[name]:
-            types[name] = types[together[0]]
-    # One that only absent tensors have keeps its default.
-    definition = subject.op.definition
-    given = {each.type for each in definition.parameters if choices.get(f"{each.name}.present", True)}
-    for name, domain in definition.type_variables.items():
-        if name not in given and name not in together:
-            usual = dict(definition.type_defaults).get(name, "f32" if "f32" in domain else domain[0])
-            types[name] = types.get(usual) or BY_NAME[usual]
-    return Statics(types, choices)
-
-
-def valid_statics(
-    subject: Subject, coverage: Coverage, among: Collection[Scalar], limits: Limits, fixed: Choices
-) -> Draft | None:
-    """A small valid call with the `fixed` choices, and the least used statics that have one.
-
-    Its own statics leave nothing open.
-    """
-    for attempt in range(4 * _ATTEMPTS):
-        statics = draw_statics(subject, coverage, among, fixed, freely=attempt > 2)
-        if statics is None:
-            return None
-        if attempt % 2 and len(statics.types) > 1:
-            # Where types must go together, the usual rule is that they are the same.
-            first, domains = next(iter(statics.types.values())), subject.op.definition.type_variables
-            types = {name: first if str(first) in domains[name] else own for name, own in statics.types.items()}
-            statics = replace(statics, types=types)
-        draft = solving.construct(subject.unknowns, statics, coverage.rng, limits, "small", restarts=2)
-        if draft is not None and cases.outline(subject, draft):
-            # A default that depends on the shapes would make a new build for each of them.
-            settled = {name: draft.value(name) for name in subject.unknowns.static} | dict(fixed)
-            return Draft(subject.unknowns, Statics(statics.types, settled), draft.choices, coverage.rng)
-    return None
+_PLACEMENTS = 3
+# Each size of element has reads and writes of its own, so covering those counts as much as this many pairs of knobs.
+_SIZE_WEIGHT = 3
+# A sum's ladder has four rungs, and the error bound allows for this many additions on the way up.
+_MOST_ADDITIONS = 256
 
 
 class Chooser:
@@ -116,7 +40,10 @@ class Chooser:
         self._among = [scalar for scalar in among if str(scalar) not in rig.lacking]
         # A CPU form keeps so much for each work-item that it would exhaust a GPU.
         self._gpu_forms_only = rig.device.kind == "gpu"
-        self._is_large = len(subject.kernels) > _MANY_KERNELS
+        self._language = rig.device._traits.target.language
+        forms = (True,) if self._gpu_forms_only else (False, True)
+        self._scout = Scout(rig, where, forms, Random(f"{seed} {subject.name} scout"), limits, self._among)
+        self._first_turn = self._coverage.rng.randrange(12)
         self._found: list[Variant] = []
         self.builds: set[Build] = set()
         self.unreached: list[Kernel] = []
@@ -125,10 +52,16 @@ class Chooser:
         # Why the device first refused a valid call.
         self.refusal: str | None = None
 
+    @property
+    def found_calls(self) -> bool:
+        return bool(self._scout.seen)
+
+    def runnable(self, wanted: Sequence[Kernel]) -> list[Kernel]:
+        return [each for each in wanted if not (each.form == "cpu" and self._gpu_forms_only)]
+
     def variants(self, wanted: Sequence[Kernel], budget: int, *, every_kernel: bool) -> Iterator[Variant]:
         """Each wanted kernel in turn, until `budget` builds are spent and, if asked, every one has been tried."""
-        turns: list[Kernel | None] = [*wanted, *[None] * (len(wanted) == len(self._subject.kernels))]
-        turns = [each for each in turns if not (each and each.form == "cpu" and self._gpu_forms_only)]
+        turns: list[Kernel | None] = [*self.runnable(wanted), *[None] * (len(wanted) == len(self._subject.kernels))]
         first_round = True
         while turns:
             for kernel in list(turns):
@@ -137,45 +70,69 @@ class Chooser:
                     turns.remove(kernel)
                 elif first_round and reached and kernel is not None:
                     continue
-                elif variant := self._find(
-                    kernel,
-                    _ATTEMPTS if reached or self._is_large else 3 * _ATTEMPTS,
-                    len(self.builds) >= budget // 2 and not reached,
-                ):
+                elif variant := self._find(kernel, len(self.builds) >= budget // 2 and not reached):
+                    self._note(variant)
                     yield variant
                 else:
                     turns.remove(kernel)
                     self.unreached += [kernel] if kernel and not reached else []
             first_round = False
         self.unreached = [each for each in self.unreached if all(name != each.name for name, _ in self.builds)]
+        self.refusal = self.refusal or self._scout.refusal
+        if self._scout.unplannable and not self.unplannable:
+            steering, sighting = self._scout.unplannable
+            self.unplannable = Variant(sighting.statics, steering, None, frozenset(), sighting.case)
 
-    def _find(self, kernel: Kernel | None, attempts: int, thrifty: bool) -> Variant | None:
+    def _find(self, kernel: Kernel | None, thrifty: bool) -> Variant | None:
         """A `thrifty` search starts from earlier variants, so that an op's other stages need no new builds."""
+        rng = self._coverage.rng
+        gpu = self._gpu_forms_only or (
+            chance.happens(rng, 50) if not kernel or kernel.form == "any" else kernel.form == "gpu"
+        )
+        known = self._scout.sighting(kernel) if kernel else None
+        if kernel and not known:
+            return None
         # What has been tried in vain counts as used, but only for this search.
-        trying = Coverage(self._coverage.rng)
+        trying = Coverage(rng, gpu)
         trying.uses = self._coverage.uses.copy()
-        bases = self._bases(kernel) if kernel and thrifty else []
-        # A large op's search is short, so its last few attempts already take a call of any cost.
-        affordable_attempts = _ATTEMPTS - 3 if self._is_large else _ATTEMPTS
-        for attempt in range(attempts):
-            if kernel and bases and attempt < _ATTEMPTS:
-                base = bases[attempt % len(bases)]
-                statics = base.statics
-                steering = self._grafted(base.steering, self._steering(kernel, statics, attempt), kernel)
-            elif draft := valid_statics(self._subject, trying, self._among, self._limits, {}):
-                statics, steering = draft.statics, self._steering(kernel, draft.statics, attempt)
-                trying.note(statics)
-            else:
-                return None
-            if variant := self._witnessed(kernel, statics, steering, at_any_cost=attempt >= affordable_attempts):
-                self._note(variant)
+        bases = self._bases(kernel, gpu) if kernel and thrifty else []
+        for attempt in range(_ATTEMPTS):
+            base = bases[attempt % len(bases)] if bases and attempt < _ATTEMPTS // 2 else None
+            statics = base.statics if base else self._statics(trying, known, attempt)
+            if statics is None:
+                continue
+            steering = self._steering(kernel, statics, gpu, attempt) if kernel else Steering()
+            steering = self._grafted(base.steering, steering, kernel) if base and kernel else steering
+            found = self._witnessed(kernel, statics, steering, known, at_any_cost=attempt == _ATTEMPTS - 1)
+            if variant := self._cheapest(found) if base else next(found, None):
                 return variant
         return None
 
-    def _bases(self, kernel: Kernel) -> list[Variant]:
+    def _cheapest(self, variants: Iterator[Variant]) -> Variant | None:
+        """The one that takes the fewest new builds."""
+        found = []
+        for variant in variants:
+            found.append(variant)
+            if len(variant.builds - self.builds) == 1:
+                break
+        return min(found, key=lambda each: len(each.builds - self.builds), default=None)
+
+    def _statics(self, trying: Coverage, known: Sighting | None, attempt: int) -> Statics | None:
+        """The least used ones at first, and then more and more of those that are known to work."""
+        if known and attempt >= _ATTEMPTS - 2:
+            return known.statics
+        share = 100 * attempt // (_ATTEMPTS // 2)
+        choices = known.statics.choices.items() if known else ()
+        fixed = {name: value for name, value in choices if chance.happens(trying.rng, share)}
+        draft = valid_statics(self._subject, trying, self._among, self._limits, fixed)
+        if draft:
+            trying.note(draft.statics)
+        return draft.statics if draft else None
+
+    def _bases(self, kernel: Kernel, gpu: bool) -> list[Variant]:
         """The earlier variants that run a kernel's stage in its form, among others."""
         stage = {each.name for each in self._subject.kernels if each.stage == kernel.stage}
-        fitting = [each for each in self._found if each.kernel and kernel.form in ("any", _form(each.steering.gpu))]
+        fitting = [each for each in self._found if each.steering.gpu == gpu]
         return [each for each in fitting if len(each.builds) > 1 and any(name in stage for name, _ in each.builds)]
 
     def _grafted(self, base: Steering, own: Steering, kernel: Kernel) -> Steering:
@@ -183,17 +140,18 @@ class Chooser:
         stage = {each.name for each in self._subject.kernels if each.stage == kernel.stage}
         names = ((base.kernels or frozenset()) - stage) | ((own.kernels or frozenset()) & stage)
         knobs = {key: value for key, value in base.knobs.items() if key[0] not in stage}
-        return Steering(base.gpu, names, knobs | {key: value for key, value in own.knobs.items() if key[0] in stage})
+        knobs |= {key: value for key, value in own.knobs.items() if key[0] in stage}
+        return replace(base, kernels=names, knobs=knobs)
 
     def _witnessed(
-        self, kernel: Kernel | None, statics: Statics, steering: Steering, *, at_any_cost: bool
-    ) -> Variant | None:
-        """The variant, if some call makes it launch a new build of the kernel."""
+        self, kernel: Kernel | None, statics: Statics, steering: Steering, known: Sighting | None, *, at_any_cost: bool
+    ) -> Iterator[Variant]:
+        """The variant, with each call that is found to make it launch a new build of the kernel."""
         rig = Rig(self._subject, steer(self._subject.op, steering), self._where)
         stage = {each.name for each in self._subject.kernels if kernel is None or each.stage == kernel.stage}
-        for size in (*SEARCH_SIZES, "longest", "longest"):
-            found = candidates(rig, statics, self._coverage.rng, self._limits, size, "plain", None)
-            for _, case in islice(found, _FEW_PLACEMENTS if self._is_large else None):
+        idle = 0
+        for placed in self._calls(rig, statics, known):
+            for case in placed:
                 try:
                     launches = rig.plan(case).kernels
                 except UnsupportedError as error:
@@ -206,51 +164,78 @@ class Chooser:
                     break
                 builds = builds_of(launches)
                 if any(kernel is None or name == kernel.name for name, _ in builds - self.builds):
-                    return Variant(statics, steering, kernel.name if kernel else None, builds, case)
+                    yield Variant(statics, steering, kernel.name if kernel else None, builds, case)
+                    break
                 # Whether a stage runs does not depend on layouts.
                 if stage.isdisjoint(name for name, _ in builds):
+                    idle += 1
                     break
-        return None
+            if known and idle > 1:
+                break
+
+    def _calls(self, rig: Rig, statics: Statics, known: Sighting | None) -> Iterator[Iterator[Case]]:
+        """Each call in a few placements: the known one if it is valid with these statics, and new ones like it."""
+        rng, like = self._coverage.rng, known.case if known else None
+        limits = replace(self._limits, turns=FEW_TURNS)
+        if like:
+            draft = Draft(self._subject.unknowns, statics, like.choices_for(statics), rng)
+            case = None if draft.problems or not self._limits.admit(draft) else cases.outline(self._subject, draft)
+            if case and case.inputs.keys() == like.inputs.keys():
+                shared = like.placement.shared if case.types == like.types else None
+                yield iter([replace(case, placement=replace(like.placement, shared=shared))])
+        for size in (*SEARCH_SIZES, "longest"):
+            found = candidates(rig, statics, rng, limits, size, "like" if like else "plain", like)
+            yield (case for _, case in islice(found, _PLACEMENTS))
 
     def _note(self, variant: Variant) -> None:
         statics, steering, builds = variant.statics, variant.steering, variant.builds
         self._found.append(variant)
         names = {name for name, _ in builds}
         self.builds |= builds
-        self._coverage.note(statics)
+        self._coverage.note(statics, steering.gpu)
         self._coverage.uses.update(
             (("kernel", each.stage), each.name) for each in self._subject.kernels if each.name in names
         )
-        for (name, knob), setting in steering.knobs.items():
-            if name in names:
-                self._coverage.uses.update((topic, setting) for topic in _topics(name, knob, statics, steering.gpu))
+        for name, options in builds:
+            pairs = (option.removeprefix("-D").split("=", 1) for option in options)
+            settings = {knob: int(setting) for knob, setting in pairs if setting.isdecimal()}
+            for knob, setting in settings.items():
+                topics = _topics(name, knob, settings, statics, steering.gpu)
+                self._coverage.uses.update((topic, setting) for topic in topics)
 
-    def _steering(self, kernel: Kernel | None, statics: Statics, attempt: int) -> Steering:
-        coverage, kernels = self._coverage, self._subject.kernels
-        if kernel is None:
-            return Steering()
-        gpu = kernel.form == "gpu" or (kernel.form == "any" and chance.happens(coverage.rng, 50))
-        gpu = gpu or self._gpu_forms_only
-        fitting = [each for each in kernels if each.form in ("any", _form(gpu))]
+    def _steering(self, kernel: Kernel, statics: Statics, gpu: bool, attempt: int) -> Steering:
+        coverage = self._coverage
+        fitting = [each for each in self._subject.kernels if each.form in ("any", _form(gpu))]
         names = {kernel.name}
         for stage in dict.fromkeys(each.stage for each in fitting if each.stage != kernel.stage):
             names.add(coverage.pick([("kernel", stage)], [each.name for each in fitting if each.stage == stage]))
-        if attempt % 2:
-            # A schedule's later kernels run only behind its first.
-            names |= {each.name for each in fitting if (each.stage, each.schedule) == (kernel.stage, kernel.schedule)}
-        knobs = {
-            (each.name, knob): coverage.pick(_topics(each.name, knob, statics, gpu), settings, freely=attempt > 1)
-            for each in fitting
-            for knob, settings in each.knobs.items()
-            # Some settings suit no small call, or no call of this type.
-            if attempt < _ATTEMPTS // 2 or chance.happens(coverage.rng, 40)
-        }
-        return Steering(gpu, frozenset(names), knobs)
+        # Some settings suit no small call, or no call of this type.
+        pinned = 100 if attempt < _ATTEMPTS // 2 else 40 if attempt < _ATTEMPTS - 1 else 0
+        knobs = dict[tuple[str, str], int]()
+        for each in (each for each in fitting if each.name in names or each.form == "any"):
+            settings = dict[str, int]()
+            for knob in coverage.rng.sample(list(each.knobs), len(each.knobs)):
+                if chance.happens(coverage.rng, pinned):
+                    topics = _topics(each.name, knob, settings, statics, gpu)
+                    settings[knob] = coverage.pick(topics, each.knobs[knob], freely=attempt > 1)
+            knobs |= {(each.name, knob): settings[knob] for knob in each.knobs if knob in settings}
+        return Steering(gpu, frozenset(names), knobs, options=self._options(kernel))
+
+    def _options(self, kernel: Kernel) -> dict[str, int]:
+        """By turns: room for any number of axes, and a ladder so short that these calls climb to its top."""
+        if self._language != "opencl":
+            return {}
+        earlier = sum(each.kernel == kernel.name for each in self._found)
+        turn = self._first_turn + self._subject.kernels.index(kernel) + earlier
+        short = [size for size in (2, 4, 8, 16, 32) if 3 * size + self._limits.work // size**3 <= _MOST_ADDITIONS]
+        return ({"RANK": 8} if turn % 3 == 0 else {}) | ({"RUNG_SIZE": short[0]} if short and turn % 4 < 2 else {})
 
 
-def _topics(kernel: str, knob: str, statics: Statics, gpu: bool | None) -> list[Hashable]:
-    """A knob's settings are spread over each kernel, and over the reads and writes that each form has for a size."""
-    return [(kernel, knob), *((gpu, bits, knob) for bits in {each.bits for each in statics.types.values()})]
+def _topics(kernel: str, knob: str, others: Mapping[str, int], statics: Statics, gpu: bool | None) -> list[Hashable]:
+    """A knob's settings are spread over a kernel, over its other knobs' settings, and over the sizes of elements."""
+    sizes = {each.bits for each in statics.types.values()}
+    beside = [(kernel, knob, other) for other in others.items() if other[0] != knob]
+    return [(kernel, knob), *beside, *((gpu, bits, knob) for bits in sizes for _ in range(_SIZE_WEIGHT))]
 
 
 def _form(gpu: bool | None) -> str:
