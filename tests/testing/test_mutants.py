@@ -1,6 +1,7 @@
 """Where faults are planted, and what becomes of them."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from opkiln.testing.mutants import mutants_of
 from opkiln.testing.repro import Origin
 from opkiln.testing.settings import PROFILES
 from opkiln.testing.sites import Sites
+from opkiln.testing.trials import Trial
 from tests.testing.faults import DOUBLE, compiled
 
 PROGRAM = """
@@ -30,6 +32,8 @@ __kernel __attribute__((reqd_work_group_size(1, 1, 1))) void entry(__global int 
 #endif
 }
 """
+SIGNS = {"positive": "x & 7", "signed": "x"}
+SIGN_OF_NEGATIVE = "sign_##t(t a) { return a < (t)0 ? ~(t)1"
 
 
 def changes(mutants):
@@ -74,6 +78,32 @@ def test_only_a_turn_that_the_loop_skips_is_excused():
     assert excused == [(1, "<=")]
 
 
+def test_a_turn_is_excused_only_if_the_loop_counts_its_lanes():
+    loop = "for (int at = 0; at < end; at += VEC) {\n const int live = %s;\n}"
+    for count, excused in (("min(end - at, VEC)", True), ("VEC", False), ("min(other - at, VEC)", False)):
+        (longer,) = (each for each in mutants_of("k.cl", loop % count) if each.replacement == "<=")
+        assert bool(longer.excuse(loop % count)) == excused
+
+
+def test_a_fault_in_the_prelude_that_one_op_cannot_show_is_caught_by_another():
+    specs = [f"op {name}(x: i32[N]) -> (y: i32[N]) {{\n y = sign({value})\n}}\n" for name, value in SIGNS.items()]
+    settings = replace(PROFILES["quick"], builds=1, kernels=("general",), device="cpu")
+    jobs = [campaign.Job(compiled(spec), Origin("op"), settings) for spec in specs]
+    prelude = jobs[0].op.files("prelude.cl")
+    # This one makes the sign of a negative number -2.
+    (mutant,) = (each for each in mutants_of("prelude.cl", prelude) if SIGN_OF_NEGATIVE in each.applied(prelude))
+    batches = [tuple(campaign.batches(job, job.chooser())) for job in jobs]
+
+    second, verdicts = [], []
+    Trial(jobs[0], mutant, batches[0])(second.append)
+    planted = {name: mutation.Planted(0, Counter(), {mutant: held}) for name, held in zip(SIGNS, batches, strict=True)}
+    mutation._widened(second[-1], planted)(verdicts.append)
+    assert (verdicts[-1].fate, verdicts[-1].elsewhere) == ("caught", True)
+    assert verdicts[-1].description.endswith("by signed")
+    second[-1](verdicts.append)
+    assert verdicts[-1].fate == "survived"
+
+
 def test_only_what_a_mark_encloses_is_excused():
     text = "if (FOR_SPEED(f(a) < 2) && a < 3) y = b ? FILLER((t)0) : (t)0;"
     excuses = [each.excuse(text) for each in mutants_of("k.cl", text)]
@@ -110,7 +140,7 @@ def test_a_gpu_without_oclgrind_gets_only_harmless_mutants(monkeypatch):
         sent = []
         mutation.Planting(job, None)(sent.append)
         (summary,) = (each for each in sent if isinstance(each, mutation.Planted))
-        return summary, [each.mutant for each in sent if isinstance(each, mutation.Trial)]
+        return summary, [each.mutant for each in sent if isinstance(each, Trial)]
 
     (on_cpu, _), (on_gpu, tried) = planted("cpu"), planted("gpu")
     assert not on_cpu.left_out

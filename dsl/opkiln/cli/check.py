@@ -24,6 +24,7 @@ from opkiln.testing.findings import Tally
 from opkiln.testing.repro import Origin, attribute
 from opkiln.testing.settings import PROFILES, Settings
 from opkiln.testing.subject import kernels_of
+from opkiln.testing.trials import Verdict
 from opkiln_runtime import device
 from opkiln_runtime.package import from_files
 
@@ -170,7 +171,7 @@ def _mutate(chosen: list[tuple[Path, Module]], settings: Settings, sample: int |
     by_name = {chosen[place][1].ops[0].name: share for place, share in shares.items()}
     jobs = _jobs([chosen[place] for place in shares], settings)
     plantings = (mutation.Planting(job, by_name[job.op.definition.name]) for job in jobs)
-    verdicts: list[mutation.Verdict] = []
+    verdicts: list[Verdict] = []
     left_out = Counter[str]()
     with _bar(sample or 1, "mutants") as bar:
         planted = 0
@@ -182,15 +183,15 @@ def _mutate(chosen: list[tuple[Path, Module]], settings: Settings, sample: int |
                 continue
             verdicts.append(event)
             bar.update()
-            if event.fate in _FATES:
-                _say(f"{_FATES[event.fate]}: {event.description}")
+            if event.fate in _FATES or event.elsewhere:
+                _say(f"{_FATES.get(event.fate, 'caught elsewhere')}: {event.description}")
     for reason, count in left_out.most_common():
         print(f"left out {count} of these ops' mutants, which could harm a GPU: {reason}")
     return _score(verdicts)
 
 
-def _score(verdicts: list[mutation.Verdict]) -> int:
-    def figure(among: list[mutation.Verdict], *fates: str) -> str:
+def _score(verdicts: list[Verdict]) -> int:
+    def figure(among: list[Verdict], *fates: str) -> str:
         caught, tried = (sum(each.fate in wanted for each in among) for wanted in (["caught"], ["caught", *fates]))
         return f"{caught} of {tried} ({caught / tried:.1%})" if tried else "0 of 0"
 
@@ -199,6 +200,8 @@ def _score(verdicts: list[mutation.Verdict]) -> int:
     counts = Counter(each.fate for each in verdicts)
     print(f"caught {figure(verdicts, 'survived', 'equivalent')} of all mutants")
     print(f"caught {figure(verdicts, 'survived')} with {counts['equivalent']} set aside as equivalent")
+    if elsewhere := sum(each.elsewhere for each in verdicts):
+        print(f"of those caught, {elsewhere} lay in the prelude and failed another op's check, not that of their own")
     if counts["invalid"]:
         print(f"{counts['invalid']} more did not compile, and are not counted")
     if counts["unjudged"]:

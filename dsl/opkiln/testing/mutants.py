@@ -51,10 +51,14 @@ class Mutant:
         return "\n".join(lines)
 
     def excuse(self, text: str) -> str | None:
-        """Why this mutant cannot change what a kernel does, where its line alone shows that."""
-        line = text.split("\n")[self.line - 1]
+        """Why this mutant cannot change what a kernel does, where the text around it shows that."""
+        line, *following = text.split("\n")[self.line - 1 : self.line + 2]
         if self.replacement == "<=" and re.match(r" VEC; (\w+)\+\+\) if \(\1 < live\)", line[self.stop :]):
             return "the loop's extra turn does nothing, since `live` is at most VEC"
+        if self.replacement == "<=" and (loop := re.match(r" (\w+); (\S+) \+= VEC\)", line[self.stop :])):
+            left = f"{loop[1]} - {loop[2]}"
+            if any(count in each for each in following for count in (f"min({left}, VEC)", f"VEC, {left})")):
+                return "the loop's extra turn has a vector of no lanes"
         enclosing = list[str]()
         for name, bracket in re.findall(r"(\w*)([()])", line[: self.start]):
             enclosing = [*enclosing, name] if bracket == "(" else enclosing[:-1]
