@@ -144,7 +144,7 @@ ENTRY(concat_map)(const Geometry geometry, __global const T_t *restrict a, __glo
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         T_t_v values[LAYERS];
@@ -161,7 +161,7 @@ ENTRY(concat_map)(const Geometry geometry, __global const T_t *restrict a, __glo
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), concat_map_at(g, a, b, y, p, live, true));

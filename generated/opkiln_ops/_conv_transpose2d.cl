@@ -1009,7 +1009,7 @@ INLINE void conv_transpose2d_2_row_at(
                 const ix difference_2 = i - s;
                 const truth test_10 = 0 <= difference_2 && difference_2 < g->H;
                 const truth_v test_11 = ((SPLAT(truth_v, test_3 && test_9) & test_5) & SPLAT(truth_v, test_10)) & test_6;
-                T_derived0_t_v chosen_2 = SPLAT(T_derived0_t_v, (T_derived0_t)0);
+                T_derived0_t_v chosen_2 = FILLER(SPLAT(T_derived0_t_v, (T_derived0_t)0));
                 if (ANY(test_11)) {
                     const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + LANES_FROM(my_t) * g->my_stamps_per_t0, ((SPLAT(truth_v, test_4 && (0 <= floordiv_of_2 && test_9)) & test_7) & SPLAT(truth_v, test_10)) & test_6);
                     chosen_2 = stamps_read;
@@ -1379,7 +1379,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
                 const ix_v difference_2 = i - s;
                 const truth_v test_10 = MASK(ix_v, 0 <= difference_2) & MASK(ix_v, difference_2 < g->H);
                 const truth_v test_11 = (((test_3 & test_9) & test_5) & test_10) & test_6;
-                T_derived0_t_v chosen_2 = SPLAT(T_derived0_t_v, (T_derived0_t)0);
+                T_derived0_t_v chosen_2 = FILLER(SPLAT(T_derived0_t_v, (T_derived0_t)0));
                 if (ANY(test_11)) {
                     const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT_LANES(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, (((test_4 & (MASK(ix_v, 0 <= floordiv_of_2) & test_9)) & test_7) & test_10) & test_6);
                     chosen_2 = stamps_read;

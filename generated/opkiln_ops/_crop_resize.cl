@@ -71,7 +71,7 @@ INLINE f32_v crop_resize_transpose_at(
     const ix_v n = CAST(ix_v, WIDEN(I_t_v, batch_read, 1.0f, 0));
     const truth_v test_2 = MASK(ix_v, 0 <= n) & MASK(ix_v, n < g->N);
     const truth_v test_21 = test;
-    f32_v chosen_8 = SPLAT(f32_v, 0.0f);
+    f32_v chosen_8 = FILLER(SPLAT(f32_v, 0.0f));
     if (ANY(test_21)) {
         const i32_v top = CONVERT(i32_v, f32_v, row, 1.0f, 0);
         const f32_v down = row - CAST(f32_v, top);
@@ -83,7 +83,7 @@ INLINE f32_v crop_resize_transpose_at(
             const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
             const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
             const truth_v test_4 = test_3;
-            T_wide_t_v my_nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
+            T_wide_t_v my_nearest = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
             if (ANY(test_4)) {
                 const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, test_3);
                 my_nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -98,7 +98,7 @@ INLINE f32_v crop_resize_transpose_at(
             const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->W);
             const truth_v test_8 = test_6 & test_7;
             const truth_v test_9 = test_8;
-            T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
+            T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
             if (ANY(test_9)) {
                 const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, test_8);
                 chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -109,12 +109,12 @@ INLINE f32_v crop_resize_transpose_at(
             const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
             const truth_v test_10 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->W);
             const truth_v test_13 = test_5;
-            f32_v upper = SPLAT(f32_v, 0.0f);
+            f32_v upper = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_13)) upper = value_5;
             if (ANY(!test_13)) {
                 const truth_v test_11 = test_6 & test_10;
                 const truth_v test_12 = test_11;
-                T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                 if (ANY(test_12)) {
                     const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, test_11);
                     chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -123,14 +123,14 @@ INLINE f32_v crop_resize_transpose_at(
                 upper = test_13 ? upper : value_5 * difference + CAST(f32_v, chosen_4) * across;
             }
             const truth_v test_20 = down == 0.0f;
-            f32_v chosen_7 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_7 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_20)) chosen_7 = upper;
             if (ANY(!test_20)) {
                 const ix_v value_7 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
                 const truth_v test_14 = test_2 & (MASK(ix_v, 0 <= value_7) & MASK(ix_v, value_7 < g->H));
                 const truth_v test_15 = test_14 & test_7;
                 const truth_v test_16 = test_15;
-                T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                 if (ANY(test_16)) {
                     const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, test_15);
                     chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -138,12 +138,12 @@ INLINE f32_v crop_resize_transpose_at(
                 if (ANY(!test_16)) chosen_5 = SELECT(T_wide_t_v, test_16, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0));
                 const f32_v value_8 = CAST(f32_v, chosen_5);
                 const truth_v test_19 = test_5;
-                f32_v lower = SPLAT(f32_v, 0.0f);
+                f32_v lower = FILLER(SPLAT(f32_v, 0.0f));
                 if (ANY(test_19)) lower = value_8;
                 if (ANY(!test_19)) {
                     const truth_v test_17 = test_14 & test_10;
                     const truth_v test_18 = test_17;
-                    T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                     if (ANY(test_18)) {
                         const T_t_v x_read_5 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, test_17);
                         chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -420,7 +420,7 @@ INLINE void crop_resize_map_masked_at(
     const truth_v test_2 = MASK(ix_v, 0 <= n) & MASK(ix_v, n < g->N);
     EACH_LAYER {
         const truth_v test_21 = test;
-        f32_v chosen_8 = SPLAT(f32_v, 0.0f);
+        f32_v chosen_8 = FILLER(SPLAT(f32_v, 0.0f));
         if (ANY(test_21)) {
             const i32_v top = CONVERT(i32_v, f32_v, row, 1.0f, 0);
             const f32_v down = row - CAST(f32_v, top);
@@ -432,7 +432,7 @@ INLINE void crop_resize_map_masked_at(
                 const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
                 const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
                 const truth_v test_4 = test_3;
-                T_wide_t_v my_nearest = SPLAT(T_wide_t_v, (T_wide_t)0);
+                T_wide_t_v my_nearest = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                 if (ANY(test_4)) {
                     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, test_3);
                     my_nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -447,7 +447,7 @@ INLINE void crop_resize_map_masked_at(
                 const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->W);
                 const truth_v test_8 = test_6 & test_7;
                 const truth_v test_9 = test_8;
-                T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                 if (ANY(test_9)) {
                     const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, test_8);
                     chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -458,12 +458,12 @@ INLINE void crop_resize_map_masked_at(
                 const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
                 const truth_v test_10 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->W);
                 const truth_v test_13 = test_5;
-                f32_v upper = SPLAT(f32_v, 0.0f);
+                f32_v upper = FILLER(SPLAT(f32_v, 0.0f));
                 if (ANY(test_13)) upper = value_5;
                 if (ANY(!test_13)) {
                     const truth_v test_11 = test_6 & test_10;
                     const truth_v test_12 = test_11;
-                    T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                     if (ANY(test_12)) {
                         const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, test_11);
                         chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -472,14 +472,14 @@ INLINE void crop_resize_map_masked_at(
                     upper = test_13 ? upper : value_5 * difference + CAST(f32_v, chosen_4) * across;
                 }
                 const truth_v test_20 = down == 0.0f;
-                f32_v chosen_7 = SPLAT(f32_v, 0.0f);
+                f32_v chosen_7 = FILLER(SPLAT(f32_v, 0.0f));
                 if (ANY(test_20)) chosen_7 = upper;
                 if (ANY(!test_20)) {
                     const ix_v value_7 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
                     const truth_v test_14 = test_2 & (MASK(ix_v, 0 <= value_7) & MASK(ix_v, value_7 < g->H));
                     const truth_v test_15 = test_14 & test_7;
                     const truth_v test_16 = test_15;
-                    T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                     if (ANY(test_16)) {
                         const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, test_15);
                         chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -487,12 +487,12 @@ INLINE void crop_resize_map_masked_at(
                     if (ANY(!test_16)) chosen_5 = SELECT(T_wide_t_v, test_16, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0));
                     const f32_v value_8 = CAST(f32_v, chosen_5);
                     const truth_v test_19 = test_5;
-                    f32_v lower = SPLAT(f32_v, 0.0f);
+                    f32_v lower = FILLER(SPLAT(f32_v, 0.0f));
                     if (ANY(test_19)) lower = value_8;
                     if (ANY(!test_19)) {
                         const truth_v test_17 = test_14 & test_10;
                         const truth_v test_18 = test_17;
-                        T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                        T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                         if (ANY(test_18)) {
                             const T_t_v x_read_5 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, test_17);
                             chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));

@@ -555,7 +555,7 @@ INLINE void fft_3_column_masked_at(
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->N);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
-            T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_3)) {
                 const T_wide_t_v p_pair_read = GATHER(T_wide_t_v, p_pair, AT_LANES(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j, test_2);
                 chosen_2 = p_pair_read;
@@ -570,7 +570,7 @@ INLINE void fft_3_column_masked_at(
             }
             const T_wide_t_v roots_read = GATHER(T_wide_t_v, roots, AT_LANES(g->roots_at) + chosen_3 * g->roots_per_step, SPLAT(truth_v, 1));
             const truth_v test_4 = test;
-            T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_4)) {
                 const T_wide_t_v q_pair_read = GATHER(T_wide_t_v, q_pair, AT_LANES(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j, test_2);
                 chosen_4 = q_pair_read;

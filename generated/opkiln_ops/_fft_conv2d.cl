@@ -331,7 +331,7 @@ ENTRY(fft_conv2d_2_map)(const Geometry geometry, __global const f32 *restrict x,
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         fft_conv2d_2_map_at(g, x, fft_p_pair, fft_q_pair, p, live, !ACROSS, 1);
     } else {
@@ -346,7 +346,7 @@ ENTRY(fft_conv2d_2_map)(const Geometry geometry, __global const f32 *restrict x,
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 fft_conv2d_2_map_at(g, x, fft_p_pair, fft_q_pair, p, live, true, whole / VEC);
@@ -403,7 +403,7 @@ ENTRY(fft_conv2d_2_map_masked)(const Geometry geometry, __global const f32 *rest
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         fft_conv2d_2_map_masked_at(g, x, fft_p_pair, fft_q_pair, p, live, !ACROSS);
     } else {
@@ -418,7 +418,7 @@ ENTRY(fft_conv2d_2_map_masked)(const Geometry geometry, __global const f32 *rest
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_2_map_masked_at(g, x, fft_p_pair, fft_q_pair, p, live, true);
@@ -677,7 +677,7 @@ INLINE void fft_conv2d_3_column_masked_at(
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
-            f32_v chosen_2 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_3)) {
                 const f32_v fft_p_pair_read = GATHER(f32_v, fft_p_pair, AT_LANES(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, test_2);
                 chosen_2 = fft_p_pair_read;
@@ -692,7 +692,7 @@ INLINE void fft_conv2d_3_column_masked_at(
             }
             const f32_v fft_roots_read = GATHER(f32_v, fft_roots, AT_LANES(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step, SPLAT(truth_v, 1));
             const truth_v test_4 = test;
-            f32_v chosen_4 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_4 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_4)) {
                 const f32_v fft_q_pair_read = GATHER(f32_v, fft_q_pair, AT_LANES(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, test_2);
                 chosen_4 = fft_q_pair_read;
@@ -1159,7 +1159,7 @@ ENTRY(fft_conv2d_5_map)(const Geometry geometry, __global const f32 *restrict ff
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         fft_conv2d_5_map_at(g, fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair, p, live, !ACROSS);
     } else {
@@ -1174,7 +1174,7 @@ ENTRY(fft_conv2d_5_map)(const Geometry geometry, __global const f32 *restrict ff
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_5_map_at(g, fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair, p, live, true);
@@ -1436,7 +1436,7 @@ INLINE void fft_conv2d_6_column_masked_at(
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
-            f32_v chosen_2 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_3)) {
                 const f32_v fft_p_2_pair_read = GATHER(f32_v, fft_p_2_pair, AT_LANES(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, test_2);
                 chosen_2 = fft_p_2_pair_read;
@@ -1451,7 +1451,7 @@ INLINE void fft_conv2d_6_column_masked_at(
             }
             const f32_v fft_roots_2_read = GATHER(f32_v, fft_roots_2, AT_LANES(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step, SPLAT(truth_v, 1));
             const truth_v test_4 = test;
-            f32_v chosen_4 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_4 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_4)) {
                 const f32_v fft_q_2_pair_read = GATHER(f32_v, fft_q_2_pair, AT_LANES(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, test_2);
                 chosen_4 = fft_q_2_pair_read;
@@ -4412,7 +4412,7 @@ INLINE void fft_conv2d_14_column_masked_at(
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FH);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
-            f32_v chosen_2 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_3)) {
                 const f32_v fft_p_3_pair_read = GATHER(f32_v, fft_p_3_pair, AT_LANES(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, test_2);
                 chosen_2 = fft_p_3_pair_read;
@@ -4427,7 +4427,7 @@ INLINE void fft_conv2d_14_column_masked_at(
             }
             const f32_v fft_roots_3_read = GATHER(f32_v, fft_roots_3, AT_LANES(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step, SPLAT(truth_v, 1));
             const truth_v test_4 = test;
-            f32_v chosen_4 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_4 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_4)) {
                 const f32_v fft_q_3_pair_read = GATHER(f32_v, fft_q_3_pair, AT_LANES(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, test_2);
                 chosen_4 = fft_q_3_pair_read;
@@ -4704,14 +4704,14 @@ INLINE void fft_conv2d_15_map_masked_at(
     const truth_v test_2 = (SPLAT(truth_v, g->host_2 != 0) & (MASK(ix_v, 0 <= row) & MASK(ix_v, row < g->FH_2))) & (MASK(ix_v, 0 <= column) & test);
     EACH_LAYER {
         const truth_v test_3 = test;
-        f32_v chosen = SPLAT(f32_v, 0.0f);
+        f32_v chosen = FILLER(SPLAT(f32_v, 0.0f));
         if (ANY(test_3)) {
             const f32_v fft_p_3_pair_read = GATHER(f32_v, fft_p_3_pair, AT_LANES(g->fft_p_3_pair_at) + row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column, test_2);
             chosen = fft_p_3_pair_read / SCALAR(f32, g->FH);
         }
         if (ANY(!test_3)) chosen = test_3 ? chosen : SPLAT(f32_v, 0.0f);
         const truth_v test_4 = test;
-        f32_v chosen_2 = SPLAT(f32_v, 0.0f);
+        f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
         if (ANY(test_4)) {
             const f32_v fft_q_3_pair_read = GATHER(f32_v, fft_q_3_pair, AT_LANES(g->fft_q_3_pair_at) + row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column, test_2);
             chosen_2 = fft_q_3_pair_read / SCALAR(f32, g->FH);
@@ -5024,7 +5024,7 @@ INLINE void fft_conv2d_16_column_masked_at(
             const truth_v test = MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < g->FW);
             const truth_v test_2 = SPLAT(truth_v, g->host_3 != 0) & test;
             const truth_v test_3 = test;
-            f32_v chosen_2 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_3)) {
                 const f32_v fft_p_4_pair_read = GATHER(f32_v, fft_p_4_pair, AT_LANES(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, test_2);
                 chosen_2 = fft_p_4_pair_read;
@@ -5039,7 +5039,7 @@ INLINE void fft_conv2d_16_column_masked_at(
             }
             const f32_v fft_roots_4_read = GATHER(f32_v, fft_roots_4, AT_LANES(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step, SPLAT(truth_v, 1));
             const truth_v test_4 = test;
-            f32_v chosen_4 = SPLAT(f32_v, 0.0f);
+            f32_v chosen_4 = FILLER(SPLAT(f32_v, 0.0f));
             if (ANY(test_4)) {
                 const f32_v fft_q_4_pair_read = GATHER(f32_v, fft_q_4_pair, AT_LANES(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, test_2);
                 chosen_4 = fft_q_4_pair_read;
@@ -5225,7 +5225,7 @@ INLINE f32_v fft_conv2d_17_transpose_at(
     const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->O);
     const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_2;
     const truth_v test_5 = test & test_2;
-    f32_v chosen_2 = SPLAT(f32_v, 0.0f);
+    f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
     if (ANY(test_5)) {
         ix_v chosen;
         if (g->host != 0) {
@@ -5391,7 +5391,7 @@ ENTRY(fft_conv2d_17_map)(const Geometry geometry, __global const f32 *restrict f
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         fft_conv2d_17_map_at(g, fft_p_4_pair, bias, y, p, live, !ACROSS, 1);
     } else {
@@ -5406,7 +5406,7 @@ ENTRY(fft_conv2d_17_map)(const Geometry geometry, __global const f32 *restrict f
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 fft_conv2d_17_map_at(g, fft_p_4_pair, bias, y, p, live, true, whole / VEC);
@@ -5438,7 +5438,7 @@ INLINE void fft_conv2d_17_map_masked_at(
     const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_2;
     EACH_LAYER {
         const truth_v test_5 = test & test_2;
-        f32_v chosen_2 = SPLAT(f32_v, 0.0f);
+        f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
         if (ANY(test_5)) {
             ix_v chosen;
             if (g->host != 0) {
@@ -5476,7 +5476,7 @@ ENTRY(fft_conv2d_17_map_masked)(const Geometry geometry, __global const f32 *res
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         fft_conv2d_17_map_masked_at(g, fft_p_4_pair, bias, y, p, live, !ACROSS);
     } else {
@@ -5491,7 +5491,7 @@ ENTRY(fft_conv2d_17_map_masked)(const Geometry geometry, __global const f32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_17_map_masked_at(g, fft_p_4_pair, bias, y, p, live, true);

@@ -558,7 +558,7 @@ INLINE void generate_proposals_3_stencil_masked_at(
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->my_P_times_Q_times_R);
         const truth_v test_2 = test;
-        T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v last = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_2)) {
             const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = WIDEN(T_t_v, top_k_keys_read, 1.0f, 0);
@@ -567,7 +567,7 @@ INLINE void generate_proposals_3_stencil_masked_at(
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
         const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->my_P_times_Q_times_R);
         const truth_v test_4 = test_3;
-        T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v rival = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_4)) {
             const T_t_v top_k_keys_read_2 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = WIDEN(T_t_v, top_k_keys_read_2, 1.0f, 0);
@@ -580,7 +580,7 @@ INLINE void generate_proposals_3_stencil_masked_at(
     const ix_v value_4 = CAST(ix_v, my_p);
     const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->my_P_times_Q_times_R);
     const truth_v test_6 = test_5;
-    T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_6)) {
         const T_t_v top_k_keys_read_3 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_5);
         chosen_2 = WIDEN(T_t_v, top_k_keys_read_3, 1.0f, 0);
@@ -590,7 +590,7 @@ INLINE void generate_proposals_3_stencil_masked_at(
     const ix_v value_5 = CAST(ix_v, q);
     const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->my_P_times_Q_times_R);
     const truth_v test_8 = test_7;
-    T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_8)) {
         const T_t_v top_k_keys_read_4 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_3 = WIDEN(T_t_v, top_k_keys_read_4, 1.0f, 0);
@@ -602,7 +602,7 @@ INLINE void generate_proposals_3_stencil_masked_at(
     const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->my_P_times_Q_times_R);
     const truth_v test_10 = SPLAT(truth_v, g->host_3 != 0) & test_9;
     const truth_v test_11 = test_9;
-    T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_4 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_11)) {
         const T_t_v top_k_keys_read_5 = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step, test_10);
         chosen_4 = top_k_keys_read_5;
@@ -610,7 +610,7 @@ INLINE void generate_proposals_3_stencil_masked_at(
     if (ANY(!test_11)) chosen_4 = SELECT(T_t_v, test_11, chosen_4, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
     EACH_LAYER {
         const truth_v test_12 = test_9;
-        i32_v chosen_5 = SPLAT(i32_v, 0);
+        i32_v chosen_5 = FILLER(SPLAT(i32_v, 0));
         if (ANY(test_12)) {
             const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, test_10);
             chosen_5 = top_k_places_read;
@@ -816,7 +816,7 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
-    T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_4)) {
         const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
         chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
@@ -840,14 +840,14 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_7);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
-    T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_12)) {
         const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_13 = test_2;
-    T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_13)) {
         const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
         chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
@@ -864,7 +864,7 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_7);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
-    T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_19)) {
         const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
@@ -889,14 +889,14 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
     const truth_v test_30 = test_28 & test_29;
     const truth_v test_31 = MASK(ix_v, my_p == 1);
     const truth_v test_36 = test;
-    T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_19 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_36)) {
         const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
         chosen_19 = y1;
     }
     if (ANY(!test_36)) {
         const truth_v test_32 = test_2;
-        T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_32)) {
             const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
             chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
@@ -905,14 +905,14 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
         const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
         const T_wide_t_v sum_5 = chosen_15 + across;
         const truth_v test_33 = test_25;
-        T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_16 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_33)) {
             const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_12) & test_24));
             chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
         }
         if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const truth_v test_34 = test_2;
-        T_wide_t_v chosen_17 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_17 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_34)) {
             const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
             chosen_17 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
@@ -921,7 +921,7 @@ INLINE T_wide_t_v generate_proposals_4_transpose_at(
         const T_wide_t_v length_2 = chosen_17 + across - sum_5 + (T_wide_t)1.0f;
         const T_wide_t_v centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
         const truth_v test_35 = test_30;
-        T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_35)) {
             const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_28 & (MASK(ix_v, 0 <= chosen_14) & test_29));
             chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
@@ -1057,7 +1057,7 @@ INLINE void generate_proposals_4_map_at(
         const truth_v test_4 = MASK(ix_v, a < g->host_4);
         const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
         const truth_v test_6 = test_4;
-        T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_6)) {
             const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_5);
             chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
@@ -1081,14 +1081,14 @@ INLINE void generate_proposals_4_map_at(
         const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_7);
         const truth_v test_13 = test_11 & test_12;
         const truth_v test_14 = test_13;
-        T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_14)) {
             const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 & (MASK(ix_v, 0 <= chosen_5) & test_12));
             chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
         }
         if (ANY(!test_14)) chosen_6 = SELECT(T_wide_t_v, test_14, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const truth_v test_15 = test_4;
-        T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_15)) {
             const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_5);
             chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
@@ -1105,7 +1105,7 @@ INLINE void generate_proposals_4_map_at(
         const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_7);
         const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
-        T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_21)) {
             const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
             chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
@@ -1133,7 +1133,7 @@ INLINE void generate_proposals_4_map_at(
             chosen_21 = y1;
         } else {
             const truth_v test_32 = test_4;
-            T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_32)) {
                 const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_5);
                 chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
@@ -1142,14 +1142,14 @@ INLINE void generate_proposals_4_map_at(
             const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
             const T_wide_t_v sum_5 = chosen_15 + across;
             const truth_v test_33 = test_26;
-            T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_16 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_33)) {
                 const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
                 chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
             }
             if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const truth_v test_34 = test_4;
-            T_wide_t_v chosen_17 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_17 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_34)) {
                 const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_5);
                 chosen_17 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
@@ -1158,7 +1158,7 @@ INLINE void generate_proposals_4_map_at(
             const T_wide_t_v length_2 = chosen_17 + across - sum_5 + (T_wide_t)1.0f;
             const T_wide_t_v centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
             const truth_v test_35 = test_31;
-            T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_35)) {
                 const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
                 chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
@@ -1218,7 +1218,7 @@ ENTRY(generate_proposals_4_map)(const Geometry geometry, __global const i32 *res
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS, 1);
     } else {
@@ -1233,7 +1233,7 @@ ENTRY(generate_proposals_4_map)(const Geometry geometry, __global const i32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true, whole / VEC);
@@ -1267,7 +1267,7 @@ INLINE void generate_proposals_4_map_masked_at(
         const truth_v test_4 = MASK(ix_v, a < g->host_4);
         const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
         const truth_v test_6 = test_4;
-        T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_6)) {
             const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_5);
             chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
@@ -1291,14 +1291,14 @@ INLINE void generate_proposals_4_map_masked_at(
         const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_7);
         const truth_v test_13 = test_11 & test_12;
         const truth_v test_14 = test_13;
-        T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_14)) {
             const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 & (MASK(ix_v, 0 <= chosen_5) & test_12));
             chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
         }
         if (ANY(!test_14)) chosen_6 = SELECT(T_wide_t_v, test_14, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const truth_v test_15 = test_4;
-        T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_15)) {
             const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_5);
             chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
@@ -1315,7 +1315,7 @@ INLINE void generate_proposals_4_map_masked_at(
         const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_7);
         const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
-        T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_21)) {
             const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
             chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
@@ -1338,14 +1338,14 @@ INLINE void generate_proposals_4_map_masked_at(
         const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_7);
         const truth_v test_31 = test_29 & test_30;
         const truth_v test_36 = test;
-        T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_19 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_36)) {
             const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
             chosen_19 = y1;
         }
         if (ANY(!test_36)) {
             const truth_v test_32 = test_4;
-            T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_32)) {
                 const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_5);
                 chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
@@ -1354,14 +1354,14 @@ INLINE void generate_proposals_4_map_masked_at(
             const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
             const T_wide_t_v sum_5 = chosen_15 + across;
             const truth_v test_33 = test_26;
-            T_wide_t_v chosen_16 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_16 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_33)) {
                 const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
                 chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
             }
             if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const truth_v test_34 = test_4;
-            T_wide_t_v chosen_17 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_17 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_34)) {
                 const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_5);
                 chosen_17 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
@@ -1370,7 +1370,7 @@ INLINE void generate_proposals_4_map_masked_at(
             const T_wide_t_v length_2 = chosen_17 + across - sum_5 + (T_wide_t)1.0f;
             const T_wide_t_v centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
             const truth_v test_35 = test_31;
-            T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_35)) {
                 const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
                 chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
@@ -1420,7 +1420,7 @@ ENTRY(generate_proposals_4_map_masked)(const Geometry geometry, __global const i
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS);
     } else {
@@ -1435,7 +1435,7 @@ ENTRY(generate_proposals_4_map_masked)(const Geometry geometry, __global const i
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true);
@@ -1673,7 +1673,7 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
-    T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_4)) {
         const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
         chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
@@ -1696,14 +1696,14 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
-    T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_12)) {
         const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_13 = test_2;
-    T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_13)) {
         const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
         chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
@@ -1720,7 +1720,7 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
-    T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_19)) {
         const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
@@ -1730,7 +1730,7 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const truth_v test_20 = test_2;
-    T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_11 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_20)) {
         const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
         chosen_11 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
@@ -1747,14 +1747,14 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
     const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
-    T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_14 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_26)) {
         const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
         chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_27 = test_2;
-    T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_27)) {
         const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
         chosen_15 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
@@ -1771,7 +1771,7 @@ INLINE T_wide_t_v generate_proposals_5_transpose_at(
     const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
-    T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_33)) {
         const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
@@ -1902,7 +1902,7 @@ INLINE void generate_proposals_5_map_at(
     const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
-    T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_4)) {
         const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
         chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
@@ -1925,14 +1925,14 @@ INLINE void generate_proposals_5_map_at(
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
-    T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_12)) {
         const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_13 = test_2;
-    T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_13)) {
         const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
         chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
@@ -1949,7 +1949,7 @@ INLINE void generate_proposals_5_map_at(
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
-    T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_19)) {
         const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
@@ -1959,7 +1959,7 @@ INLINE void generate_proposals_5_map_at(
     const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const truth_v test_20 = test_2;
-    T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_11 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_20)) {
         const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
         chosen_11 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
@@ -1976,14 +1976,14 @@ INLINE void generate_proposals_5_map_at(
     const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
     const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
-    T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_14 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_26)) {
         const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
         chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_27 = test_2;
-    T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_27)) {
         const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
         chosen_15 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
@@ -2000,7 +2000,7 @@ INLINE void generate_proposals_5_map_at(
     const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
-    T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_33)) {
         const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
@@ -2048,7 +2048,7 @@ ENTRY(generate_proposals_5_map)(const Geometry geometry, __global const i32 *res
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
@@ -2063,7 +2063,7 @@ ENTRY(generate_proposals_5_map)(const Geometry geometry, __global const i32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
@@ -2092,7 +2092,7 @@ INLINE void generate_proposals_5_map_masked_at(
     const truth_v test_2 = MASK(ix_v, a < g->host_4);
     const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
     const truth_v test_4 = test_2;
-    T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_4)) {
         const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
         chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
@@ -2115,14 +2115,14 @@ INLINE void generate_proposals_5_map_masked_at(
     const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
     const truth_v test_11 = test_9 & test_10;
     const truth_v test_12 = test_11;
-    T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_12)) {
         const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
         chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_13 = test_2;
-    T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_13)) {
         const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
         chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
@@ -2139,7 +2139,7 @@ INLINE void generate_proposals_5_map_masked_at(
     const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
-    T_wide_t_v chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_19)) {
         const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
@@ -2149,7 +2149,7 @@ INLINE void generate_proposals_5_map_masked_at(
     const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const truth_v test_20 = test_2;
-    T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_11 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_20)) {
         const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
         chosen_11 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
@@ -2166,14 +2166,14 @@ INLINE void generate_proposals_5_map_masked_at(
     const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
     const truth_v test_25 = test_23 & test_24;
     const truth_v test_26 = test_25;
-    T_wide_t_v chosen_14 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_14 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_26)) {
         const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
         chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_27 = test_2;
-    T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_27)) {
         const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
         chosen_15 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
@@ -2190,7 +2190,7 @@ INLINE void generate_proposals_5_map_masked_at(
     const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
-    T_wide_t_v chosen_18 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_33)) {
         const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
@@ -2238,7 +2238,7 @@ ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
@@ -2253,7 +2253,7 @@ ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
@@ -2759,7 +2759,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->K);
         const truth_v test_2 = test;
-        T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v last = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_2)) {
             const T_wide_t_v top_k_keys_2_read = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = top_k_keys_2_read;
@@ -2768,7 +2768,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
         const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->K);
         const truth_v test_4 = test_3;
-        T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v rival = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_4)) {
             const T_wide_t_v top_k_keys_2_read_2 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = top_k_keys_2_read_2;
@@ -2781,7 +2781,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
     const ix_v value_4 = CAST(ix_v, my_p);
     const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->K);
     const truth_v test_6 = test_5;
-    T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_6)) {
         const T_wide_t_v top_k_keys_2_read_3 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test_5);
         chosen_2 = top_k_keys_2_read_3;
@@ -2791,7 +2791,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
     const ix_v value_5 = CAST(ix_v, q);
     const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->K);
     const truth_v test_8 = test_7;
-    T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_8)) {
         const T_wide_t_v top_k_keys_2_read_4 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_3 = top_k_keys_2_read_4;
@@ -2803,7 +2803,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
     const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->K);
     const truth_v test_10 = SPLAT(truth_v, g->host_3 != 0) & test_9;
     const truth_v test_11 = test_9;
-    T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_11)) {
         const T_wide_t_v top_k_keys_2_read_5 = GATHER(T_wide_t_v, top_k_keys_2, AT_LANES(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step, test_10);
         chosen_4 = top_k_keys_2_read_5;
@@ -2811,7 +2811,7 @@ INLINE void generate_proposals_7_stencil_masked_at(
     if (ANY(!test_11)) chosen_4 = SELECT(T_wide_t_v, test_11, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     EACH_LAYER {
         const truth_v test_12 = test_9;
-        i32_v chosen_5 = SPLAT(i32_v, 0);
+        i32_v chosen_5 = FILLER(SPLAT(i32_v, 0));
         if (ANY(test_12)) {
             const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step, test_10);
             chosen_5 = top_k_places_2_read;
@@ -3111,7 +3111,7 @@ ENTRY(generate_proposals_8_map)(const Geometry geometry, __global const T_wide_t
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         T_wide_t_v values[LAYERS];
@@ -3130,7 +3130,7 @@ ENTRY(generate_proposals_8_map)(const Geometry geometry, __global const T_wide_t
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), STEP_OF(g->top_k_values_2_at), generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, true));
@@ -3216,14 +3216,14 @@ INLINE T_wide_t_v generate_proposals_9_transpose_at(
     const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
     const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
     const truth_v test_4 = test_3;
-    T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_4)) {
         const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
         my_p = boxes_read + CAST(T_wide_t_v, FLOORDIV(ix_v, mod_of, SPLAT(ix_v, 2)));
     }
     if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_5 = test_3;
-    T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_5)) {
         const ix_v sum = mod_of + 2;
         const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
@@ -3339,7 +3339,7 @@ INLINE void generate_proposals_9_map_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
         const truth_v test_2 = test;
-        i64_v chosen = SPLAT(i64_v, (i64)0);
+        i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
         if (ANY(test_2)) {
             const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, SPLAT(ix_v, AT(g->top_k_places_2_at)), (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
             chosen = CAST(i64_v, top_k_places_2_read);
@@ -3350,14 +3350,14 @@ INLINE void generate_proposals_9_map_at(
         const truth_v test_3 = MASK(ix_v, 0 <= value);
         const truth_v test_4 = test_3 & MASK(ix_v, value < g->K);
         const truth_v test_5 = test_4;
-        T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_5)) {
             const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_4 & SPLAT(truth_v, 0 <= mod_of && mod_of < 4));
             my_p = boxes_read + CAST(T_wide_t, FLOORDIV(ix, mod_of, 2));
         }
         if (ANY(!test_5)) my_p = SELECT(T_wide_t_v, test_5, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const truth_v test_6 = test_4;
-        T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_6)) {
             const ix sum = mod_of + 2;
             const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_4 & SPLAT(truth_v, 0 <= sum && sum < 4));
@@ -3394,7 +3394,7 @@ ENTRY(generate_proposals_9_map)(const Geometry geometry, __global const i32 *res
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_9_map_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, !ACROSS, 1);
     } else {
@@ -3409,7 +3409,7 @@ ENTRY(generate_proposals_9_map)(const Geometry geometry, __global const i32 *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_9_map_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, true, whole / VEC);
@@ -3441,14 +3441,14 @@ INLINE void generate_proposals_9_map_masked_at(
         const truth_v test_2 = MASK(ix_v, 0 <= value);
         const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
         const truth_v test_4 = test_3;
-        T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_4)) {
             const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
             my_p = boxes_read + CAST(T_wide_t_v, FLOORDIV(ix_v, mod_of, SPLAT(ix_v, 2)));
         }
         if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const truth_v test_5 = test_3;
-        T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_5)) {
             const ix_v sum = mod_of + 2;
             const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
@@ -3485,7 +3485,7 @@ ENTRY(generate_proposals_9_map_masked)(const Geometry geometry, __global const i
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_9_map_masked_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, !ACROSS);
     } else {
@@ -3500,7 +3500,7 @@ ENTRY(generate_proposals_9_map_masked)(const Geometry geometry, __global const i
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_9_map_masked_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, true);
@@ -4109,7 +4109,7 @@ ENTRY(generate_proposals_13_stencil)(const Geometry geometry, __global const b8 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, !ACROSS, 1);
     } else {
@@ -4122,7 +4122,7 @@ ENTRY(generate_proposals_13_stencil)(const Geometry geometry, __global const b8 
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, true, whole / VEC);
@@ -4180,7 +4180,7 @@ ENTRY(generate_proposals_13_stencil_masked)(const Geometry geometry, __global co
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_13_stencil_masked_at(g, nms_open, nms_rivals, nms_totals, p, live, !ACROSS);
     } else {
@@ -4193,7 +4193,7 @@ ENTRY(generate_proposals_13_stencil_masked)(const Geometry geometry, __global co
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_13_stencil_masked_at(g, nms_open, nms_rivals, nms_totals, p, live, true);
@@ -4380,10 +4380,10 @@ INLINE void generate_proposals_14_stencil_masked_at(
         const i32_v nms_totals_read_2 = READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at));
         const truth_v fills = (nms_kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
         const truth_v test_3 = fills;
-        T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_3)) {
             const truth_v test_2 = test;
-            T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_2)) {
                 const T_wide_t_v nms_corners_read = GATHER(T_wide_t_v, nms_corners, AT_LANES(g->nms_corners_at) + value * g->nms_corners_per_step, test);
                 chosen = nms_corners_read;
@@ -4396,10 +4396,10 @@ INLINE void generate_proposals_14_stencil_masked_at(
             chosen_2 = SELECT(T_wide_t_v, test_3, chosen_2, nms_kept_corners_read);
         }
         const truth_v test_5 = fills;
-        T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_5)) {
             const truth_v test_4 = test;
-            T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_4)) {
                 const T_wide_t_v nms_corners_read_2 = GATHER(T_wide_t_v, nms_corners, AT_LANES(g->nms_corners_at_2) + value * g->nms_corners_per_step, test);
                 chosen_3 = nms_corners_read_2;
@@ -4412,10 +4412,10 @@ INLINE void generate_proposals_14_stencil_masked_at(
             chosen_4 = SELECT(T_wide_t_v, test_5, chosen_4, nms_kept_corners_read_2);
         }
         const truth_v test_7 = fills;
-        T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_7)) {
             const truth_v test_6 = test;
-            T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_6)) {
                 const T_wide_t_v nms_corners_read_3 = GATHER(T_wide_t_v, nms_corners, AT_LANES(g->nms_corners_at_3) + value * g->nms_corners_per_step, test);
                 chosen_5 = nms_corners_read_3;
@@ -4428,10 +4428,10 @@ INLINE void generate_proposals_14_stencil_masked_at(
             chosen_6 = SELECT(T_wide_t_v, test_7, chosen_6, nms_kept_corners_read_3);
         }
         const truth_v test_9 = fills;
-        T_wide_t_v chosen_8 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_8 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_9)) {
             const truth_v test_8 = test;
-            T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_8)) {
                 const T_wide_t_v nms_corners_read_4 = GATHER(T_wide_t_v, nms_corners, AT_LANES(g->nms_corners_at_4) + value * g->nms_corners_per_step, test);
                 chosen_7 = nms_corners_read_4;
@@ -4627,7 +4627,7 @@ INLINE T_t_v generate_proposals_15_transpose_at(
     const ix_v value = CAST(ix_v, nms_kept_read);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
-    i64_v chosen = SPLAT(i64_v, (i64)0);
+    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
     if (ANY(test_2)) {
         const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
@@ -4637,7 +4637,7 @@ INLINE T_t_v generate_proposals_15_transpose_at(
     const truth_v test_3 = MASK(ix_v, 0 <= value_2);
     const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
     const truth_v test_5 = test_4;
-    T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_5)) {
         const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value_2 * g->boxes_per_step, test_4);
         chosen_2 = boxes_read;
@@ -4786,7 +4786,7 @@ ENTRY(generate_proposals_15_map)(const Geometry geometry, __global const i32 *re
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_15_map_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, !ACROSS, 1);
     } else {
@@ -4801,7 +4801,7 @@ ENTRY(generate_proposals_15_map)(const Geometry geometry, __global const i32 *re
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_15_map_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, true, whole / VEC);
@@ -4827,7 +4827,7 @@ INLINE void generate_proposals_15_map_masked_at(
     const ix_v value = CAST(ix_v, nms_kept_read);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
-    i64_v chosen = SPLAT(i64_v, (i64)0);
+    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
     if (ANY(test_2)) {
         const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
@@ -4845,7 +4845,7 @@ INLINE void generate_proposals_15_map_masked_at(
     }
     EACH_LAYER {
         const truth_v test_5 = test_4;
-        T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_5)) {
             const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value_2 * g->boxes_per_step, test_4);
             chosen_4 = boxes_read;
@@ -4874,7 +4874,7 @@ ENTRY(generate_proposals_15_map_masked)(const Geometry geometry, __global const 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_15_map_masked_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, !ACROSS);
     } else {
@@ -4889,7 +4889,7 @@ ENTRY(generate_proposals_15_map_masked)(const Geometry geometry, __global const 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_15_map_masked_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, true);
@@ -4994,7 +4994,7 @@ INLINE T_t_v generate_proposals_16_transpose_at(
     const ix_v value = CAST(ix_v, nms_kept_read);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
-    i64_v chosen = SPLAT(i64_v, (i64)0);
+    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
     if (ANY(test_2)) {
         const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
@@ -5004,7 +5004,7 @@ INLINE T_t_v generate_proposals_16_transpose_at(
     const truth_v test_3 = MASK(ix_v, 0 <= value_2);
     const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
     const truth_v test_5 = test_4;
-    T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_2 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_5)) {
         const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->my_P_times_Q_times_R))) & SPLAT(truth_v, g->host_2 != 0));
         chosen_2 = top_k_keys_read;
@@ -5153,7 +5153,7 @@ ENTRY(generate_proposals_16_map)(const Geometry geometry, __global const i32 *re
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_16_map_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, !ACROSS, 1);
     } else {
@@ -5168,7 +5168,7 @@ ENTRY(generate_proposals_16_map)(const Geometry geometry, __global const i32 *re
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 generate_proposals_16_map_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, true, whole / VEC);
@@ -5194,7 +5194,7 @@ INLINE void generate_proposals_16_map_masked_at(
     const ix_v value = CAST(ix_v, nms_kept_read);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
     const truth_v test_2 = test;
-    i64_v chosen = SPLAT(i64_v, (i64)0);
+    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
     if (ANY(test_2)) {
         const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_2_read);
@@ -5212,7 +5212,7 @@ INLINE void generate_proposals_16_map_masked_at(
     }
     EACH_LAYER {
         const truth_v test_5 = test_4;
-        T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_4 = FILLER(SPLAT(T_t_v, (T_t)0));
         if (ANY(test_5)) {
             const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->my_P_times_Q_times_R))) & SPLAT(truth_v, g->host_2 != 0));
             chosen_4 = top_k_keys_read;
@@ -5241,7 +5241,7 @@ ENTRY(generate_proposals_16_map_masked)(const Geometry geometry, __global const 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         generate_proposals_16_map_masked_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, !ACROSS);
     } else {
@@ -5256,7 +5256,7 @@ ENTRY(generate_proposals_16_map_masked)(const Geometry geometry, __global const 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_16_map_masked_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, true);
@@ -5461,7 +5461,7 @@ ENTRY(generate_proposals_17_map)(const Geometry geometry, __global const i32 *re
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         i64_v values[LAYERS];
@@ -5480,7 +5480,7 @@ ENTRY(generate_proposals_17_map)(const Geometry geometry, __global const i32 *re
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), generate_proposals_17_map_at(g, nms_totals, count, p, live, true));

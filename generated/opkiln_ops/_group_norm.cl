@@ -598,7 +598,7 @@ INLINE T_t_v group_norm_2_transpose_at(
     const ix_v product = my_g * g->M;
     const truth_v test = MASK(ix_v, product < g->C);
     const truth_v test_2 = test & SPLAT(truth_v, g->host != 0);
-    T_wide_t_v origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v origin = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_2)) {
         const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + my_g * g->x_per_g, (MASK(ix_v, 0 <= product) & test) & SPLAT(truth_v, g->host != 0));
         origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
@@ -768,7 +768,7 @@ ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x,
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS, 1);
     } else {
@@ -783,7 +783,7 @@ ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x,
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true, whole / VEC);
@@ -814,7 +814,7 @@ INLINE void group_norm_2_map_masked_at(
     EACH_LAYER {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
         const truth_v test_4 = test & SPLAT(truth_v, g->host != 0);
-        T_wide_t_v origin = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v origin = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_4)) {
             const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at_2) + my_g * g->x_per_g, (MASK(ix_v, 0 <= product) & test) & SPLAT(truth_v, g->host != 0));
             origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
@@ -859,7 +859,7 @@ ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *rest
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS);
     } else {
@@ -874,7 +874,7 @@ ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *rest
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true);

@@ -89,7 +89,7 @@ ENTRY(l2_pool2d_stencil)(const Geometry geometry, __global const T_t *restrict x
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         l2_pool2d_stencil_at(g, x, y, p, live, !ACROSS, 1);
     } else {
@@ -104,7 +104,7 @@ ENTRY(l2_pool2d_stencil)(const Geometry geometry, __global const T_t *restrict x
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 l2_pool2d_stencil_at(g, x, y, p, live, true, whole / VEC);
@@ -173,7 +173,7 @@ ENTRY(l2_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *res
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         l2_pool2d_stencil_masked_at(g, x, y, p, live, !ACROSS);
     } else {
@@ -188,7 +188,7 @@ ENTRY(l2_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *res
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) l2_pool2d_stencil_masked_at(g, x, y, p, live, true);

@@ -99,7 +99,7 @@ ENTRY(lrn_stencil)(const Geometry geometry, __global const T_t *restrict x, __gl
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         lrn_stencil_at(g, x, y, p, live, !ACROSS, 1);
     } else {
@@ -114,7 +114,7 @@ ENTRY(lrn_stencil)(const Geometry geometry, __global const T_t *restrict x, __gl
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 lrn_stencil_at(g, x, y, p, live, true, whole / VEC);
@@ -193,7 +193,7 @@ ENTRY(lrn_stencil_masked)(const Geometry geometry, __global const T_t *restrict 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         lrn_stencil_masked_at(g, x, y, p, live, !ACROSS);
     } else {
@@ -208,7 +208,7 @@ ENTRY(lrn_stencil_masked)(const Geometry geometry, __global const T_t *restrict 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lrn_stencil_masked_at(g, x, y, p, live, true);

@@ -1748,7 +1748,7 @@ ENTRY(lstm_5_map)(const Geometry geometry, __global const T_wide_t *restrict sum
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, !ACROSS);
     } else {
@@ -1761,7 +1761,7 @@ ENTRY(lstm_5_map)(const Geometry geometry, __global const T_wide_t *restrict sum
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, true);
@@ -3693,7 +3693,7 @@ ENTRY(lstm_9_map)(const Geometry geometry, __global const T_wide_t *restrict hid
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         lstm_9_map_at(g, hidden, state, y, status, token, p, live, !ACROSS);
     } else {
@@ -3708,7 +3708,7 @@ ENTRY(lstm_9_map)(const Geometry geometry, __global const T_wide_t *restrict hid
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lstm_9_map_at(g, hidden, state, y, status, token, p, live, true);

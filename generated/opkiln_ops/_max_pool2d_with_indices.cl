@@ -182,11 +182,11 @@ INLINE void max_pool2d_with_indices_stencil_masked_at(
     const ix_v across = SELECT(ix_v, test_2, SPLAT(ix_v, -1), MOD(ix_v, argmax_of, SPLAT(ix_v, (ix)OPT_kernel_1)));
     const ix_v column = left + across * (ix)OPT_dilation_1;
     const truth_v test_6 = test_3;
-    T_t_v chosen_6 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_6 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_6)) {
         const truth_v test_4 = (MASK(ix_v, 0 <= row) & MASK(ix_v, row < g->H)) & (MASK(ix_v, 0 <= column) & MASK(ix_v, column < g->W));
         const truth_v test_5 = test_4;
-        T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_2 = FILLER(SPLAT(T_t_v, (T_t)0));
         if (ANY(test_5)) {
             const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + down * g->x_per_step + across * g->x_per_step_2, test_4);
             const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;

@@ -194,14 +194,14 @@ INLINE T_t_v max_unpool2d_3_transpose_at(
     const ix_v source = SELECT(ix_v, found_read != (i32)(-2147483648L), CAST(ix_v, found_read), SPLAT(ix_v, (ix)(-9223372036854775807L - 1)));
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     const truth_v test_4 = MASK(ix_v, 0 <= source);
-    T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_4 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_4)) {
         const ix_v value_2 = QUOTIENT(ix_v, source, g->by_W);
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->H);
         const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : source - value_2 * g->W;
         const truth_v test_2 = MASK(ix_v, chosen < g->W);
         const truth_v test_3 = test & test_2;
-        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_3 = FILLER(SPLAT(T_t_v, (T_t)0));
         if (ANY(test_3)) {
             const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test & (MASK(ix_v, 0 <= chosen) & test_2));
             const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
@@ -380,14 +380,14 @@ INLINE void max_unpool2d_3_map_masked_at(
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     EACH_LAYER {
         const truth_v test_4 = MASK(ix_v, 0 <= source);
-        T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_4 = FILLER(SPLAT(T_t_v, (T_t)0));
         if (ANY(test_4)) {
             const ix_v value_2 = QUOTIENT(ix_v, source, g->by_W);
             const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->H);
             const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : source - value_2 * g->W;
             const truth_v test_2 = MASK(ix_v, chosen < g->W);
             const truth_v test_3 = test & test_2;
-            T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_3 = FILLER(SPLAT(T_t_v, (T_t)0));
             if (ANY(test_3)) {
                 const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2, test & (MASK(ix_v, 0 <= chosen) & test_2));
                 const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;

@@ -333,7 +333,7 @@ INLINE void nms_2_stencil_masked_at(
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->N);
         const truth_v test_2 = test;
-        T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v last = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_2)) {
             const T_wide_t_v top_k_keys_read = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = top_k_keys_read;
@@ -342,7 +342,7 @@ INLINE void nms_2_stencil_masked_at(
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
         const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->N);
         const truth_v test_4 = test_3;
-        T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v rival = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_4)) {
             const T_wide_t_v top_k_keys_read_2 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = top_k_keys_read_2;
@@ -355,7 +355,7 @@ INLINE void nms_2_stencil_masked_at(
     const ix_v value_4 = CAST(ix_v, my_p);
     const truth_v test_5 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->N);
     const truth_v test_6 = test_5;
-    T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_6)) {
         const T_wide_t_v top_k_keys_read_3 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_5);
         chosen_2 = top_k_keys_read_3;
@@ -365,7 +365,7 @@ INLINE void nms_2_stencil_masked_at(
     const ix_v value_5 = CAST(ix_v, q);
     const truth_v test_7 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->N);
     const truth_v test_8 = test_7;
-    T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_8)) {
         const T_wide_t_v top_k_keys_read_4 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_3 = top_k_keys_read_4;
@@ -377,7 +377,7 @@ INLINE void nms_2_stencil_masked_at(
     const truth_v test_9 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->N);
     const truth_v test_10 = SPLAT(truth_v, g->host_3 != 0) & test_9;
     const truth_v test_11 = test_9;
-    T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_11)) {
         const T_wide_t_v top_k_keys_read_5 = GATHER(T_wide_t_v, top_k_keys, AT_LANES(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step, test_10);
         chosen_4 = top_k_keys_read_5;
@@ -385,7 +385,7 @@ INLINE void nms_2_stencil_masked_at(
     if (ANY(!test_11)) chosen_4 = SELECT(T_wide_t_v, test_11, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     EACH_LAYER {
         const truth_v test_12 = test_9;
-        i32_v chosen_5 = SPLAT(i32_v, 0);
+        i32_v chosen_5 = FILLER(SPLAT(i32_v, 0));
         if (ANY(test_12)) {
             const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, test_10);
             chosen_5 = top_k_places_read;
@@ -685,7 +685,7 @@ ENTRY(nms_3_map)(const Geometry geometry, __global const T_wide_t *restrict top_
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         T_wide_t_v values[LAYERS];
@@ -704,7 +704,7 @@ ENTRY(nms_3_map)(const Geometry geometry, __global const T_wide_t *restrict top_
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), STEP_OF(g->top_k_values_at), nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, true));
@@ -794,14 +794,14 @@ INLINE T_wide_t_v nms_4_transpose_at(
     const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
     const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
     const truth_v test_4 = test_3;
-    T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_4)) {
         const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
         my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
     }
     if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const truth_v test_5 = test_3;
-    T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_5)) {
         const ix_v sum = mod_of + 2;
         const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
@@ -929,14 +929,14 @@ INLINE void nms_4_map_at(
         const truth_v test_2 = MASK(ix_v, 0 <= value);
         const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
         const truth_v test_4 = test_3;
-        T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_4)) {
             const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & SPLAT(truth_v, 0 <= mod_of && mod_of < 4));
             my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
         }
         if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const truth_v test_5 = test_3;
-        T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_5)) {
             const ix sum = mod_of + 2;
             const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & SPLAT(truth_v, 0 <= sum && sum < 4));
@@ -973,7 +973,7 @@ ENTRY(nms_4_map)(const Geometry geometry, __global const i32 *restrict top_k_pla
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, !ACROSS, 1);
     } else {
@@ -988,7 +988,7 @@ ENTRY(nms_4_map)(const Geometry geometry, __global const i32 *restrict top_k_pla
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, true, whole / VEC);
@@ -1021,14 +1021,14 @@ INLINE void nms_4_map_masked_at(
         const truth_v test_2 = MASK(ix_v, 0 <= value);
         const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
         const truth_v test_4 = test_3;
-        T_wide_t_v my_p = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_4)) {
             const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
             my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
         }
         if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         const truth_v test_5 = test_3;
-        T_wide_t_v q = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_5)) {
             const ix_v sum = mod_of + 2;
             const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
@@ -1065,7 +1065,7 @@ ENTRY(nms_4_map_masked)(const Geometry geometry, __global const i32 *restrict to
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         nms_4_map_masked_at(g, top_k_places, boxes, corners, status, token, p, live, !ACROSS);
     } else {
@@ -1080,7 +1080,7 @@ ENTRY(nms_4_map_masked)(const Geometry geometry, __global const i32 *restrict to
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_4_map_masked_at(g, top_k_places, boxes, corners, status, token, p, live, true);
@@ -1691,7 +1691,7 @@ ENTRY(nms_8_stencil)(const Geometry geometry, __global const b8 *restrict open, 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         nms_8_stencil_at(g, open, rivals, totals, p, live, !ACROSS, 1);
     } else {
@@ -1704,7 +1704,7 @@ ENTRY(nms_8_stencil)(const Geometry geometry, __global const b8 *restrict open, 
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 nms_8_stencil_at(g, open, rivals, totals, p, live, true, whole / VEC);
@@ -1762,7 +1762,7 @@ ENTRY(nms_8_stencil_masked)(const Geometry geometry, __global const b8 *restrict
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         nms_8_stencil_masked_at(g, open, rivals, totals, p, live, !ACROSS);
     } else {
@@ -1775,7 +1775,7 @@ ENTRY(nms_8_stencil_masked)(const Geometry geometry, __global const b8 *restrict
     const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
     for (ix row = 0; row < rows; row++, p.at[1]++) {
         for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_8_stencil_masked_at(g, open, rivals, totals, p, live, true);
@@ -1962,10 +1962,10 @@ INLINE void nms_9_stencil_masked_at(
         const i32_v totals_read_2 = READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at));
         const truth_v fills = (kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
         const truth_v test_3 = fills;
-        T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_3)) {
             const truth_v test_2 = test;
-            T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_2)) {
                 const T_wide_t_v corners_read = GATHER(T_wide_t_v, corners, AT_LANES(g->corners_at) + value * g->corners_per_step, test);
                 chosen = corners_read;
@@ -1978,10 +1978,10 @@ INLINE void nms_9_stencil_masked_at(
             chosen_2 = SELECT(T_wide_t_v, test_3, chosen_2, kept_corners_read);
         }
         const truth_v test_5 = fills;
-        T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_5)) {
             const truth_v test_4 = test;
-            T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_4)) {
                 const T_wide_t_v corners_read_2 = GATHER(T_wide_t_v, corners, AT_LANES(g->corners_at_2) + value * g->corners_per_step, test);
                 chosen_3 = corners_read_2;
@@ -1994,10 +1994,10 @@ INLINE void nms_9_stencil_masked_at(
             chosen_4 = SELECT(T_wide_t_v, test_5, chosen_4, kept_corners_read_2);
         }
         const truth_v test_7 = fills;
-        T_wide_t_v chosen_6 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_7)) {
             const truth_v test_6 = test;
-            T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_6)) {
                 const T_wide_t_v corners_read_3 = GATHER(T_wide_t_v, corners, AT_LANES(g->corners_at_3) + value * g->corners_per_step, test);
                 chosen_5 = corners_read_3;
@@ -2010,10 +2010,10 @@ INLINE void nms_9_stencil_masked_at(
             chosen_6 = SELECT(T_wide_t_v, test_7, chosen_6, kept_corners_read_3);
         }
         const truth_v test_9 = fills;
-        T_wide_t_v chosen_8 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_8 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_9)) {
             const truth_v test_8 = test;
-            T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_8)) {
                 const T_wide_t_v corners_read_4 = GATHER(T_wide_t_v, corners, AT_LANES(g->corners_at_4) + value * g->corners_per_step, test);
                 chosen_7 = corners_read_4;
@@ -2206,7 +2206,7 @@ INLINE i64_v nms_10_transpose_at(
     const truth_v test_2 = MASK(ix_v, 0 <= value);
     const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
     const truth_v test_4 = test_3;
-    i64_v chosen = SPLAT(i64_v, (i64)0);
+    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
     if (ANY(test_4)) {
         const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, (SPLAT(truth_v, g->host != 0) & (test_2 & MASK(ix_v, value < g->N))) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_read);
@@ -2310,7 +2310,7 @@ INLINE void nms_10_map_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const truth_v test_2 = test;
-    i32_v chosen = SPLAT(i32_v, 0);
+    i32_v chosen = FILLER(SPLAT(i32_v, 0));
     if (ANY(test_2)) {
         const i32_v kept_read = GATHER(i32_v, kept, SPLAT(ix_v, AT(g->kept_at)), test);
         chosen = kept_read;
@@ -2320,7 +2320,7 @@ INLINE void nms_10_map_at(
     const truth_v test_3 = MASK(ix_v, 0 <= value);
     const truth_v test_4 = test_3 & MASK(ix_v, value < g->K);
     const truth_v test_5 = test_4;
-    i64_v chosen_2 = SPLAT(i64_v, (i64)0);
+    i64_v chosen_2 = FILLER(SPLAT(i64_v, (i64)0));
     if (ANY(test_5)) {
         const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, (SPLAT(truth_v, g->host != 0) & (test_3 & MASK(ix_v, value < g->N))) & SPLAT(truth_v, g->host_2 != 0));
         chosen_2 = CAST(i64_v, top_k_places_read);
@@ -2347,7 +2347,7 @@ ENTRY(nms_10_map)(const Geometry geometry, __global const i32 *restrict kept, __
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         nms_10_map_at(g, kept, top_k_places, indices, status, token, p, live, !ACROSS);
     } else {
@@ -2362,7 +2362,7 @@ ENTRY(nms_10_map)(const Geometry geometry, __global const i32 *restrict kept, __
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_10_map_at(g, kept, top_k_places, indices, status, token, p, live, true);
@@ -2389,7 +2389,7 @@ INLINE void nms_10_map_masked_at(
     const truth_v test_2 = MASK(ix_v, 0 <= value);
     const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
     const truth_v test_4 = test_3;
-    i64_v chosen = SPLAT(i64_v, (i64)0);
+    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
     if (ANY(test_4)) {
         const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, (SPLAT(truth_v, g->host != 0) & (test_2 & MASK(ix_v, value < g->N))) & SPLAT(truth_v, g->host_2 != 0));
         chosen = CAST(i64_v, top_k_places_read);
@@ -2416,7 +2416,7 @@ ENTRY(nms_10_map_masked)(const Geometry geometry, __global const i32 *restrict k
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         nms_10_map_masked_at(g, kept, top_k_places, indices, status, token, p, live, !ACROSS);
     } else {
@@ -2431,7 +2431,7 @@ ENTRY(nms_10_map_masked)(const Geometry geometry, __global const i32 *restrict k
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) nms_10_map_masked_at(g, kept, top_k_places, indices, status, token, p, live, true);
@@ -2629,7 +2629,7 @@ ENTRY(nms_11_map)(const Geometry geometry, __global const i32 *restrict totals, 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         i64_v values[LAYERS];
@@ -2648,7 +2648,7 @@ ENTRY(nms_11_map)(const Geometry geometry, __global const i32 *restrict totals, 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(i64_v, count, AT(g->count_at), STEP_OF(g->count_at), nms_11_map_at(g, totals, count, p, live, true));

@@ -171,7 +171,7 @@ INLINE T_t_v pad_transpose_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_4 = test;
-    T_t_v chosen_7 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_7 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_4)) {
         const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
         const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
@@ -200,7 +200,7 @@ INLINE T_t_v pad_transpose_at(
             }
             const truth_v test_2 = 0 < min_of;
             const truth_v test_3 = test_2;
-            T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_5 = FILLER(SPLAT(T_t_v, (T_t)0));
             if (ANY(test_3)) {
                 ix_v sum_of = SPLAT(ix_v, 0);
                 for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
@@ -328,7 +328,7 @@ INLINE void pad_map_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_3 = test;
-    T_t_v chosen_7 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_7 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_3)) {
         const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
         const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
@@ -406,7 +406,7 @@ ENTRY(pad_map)(const Geometry geometry, __global const T_t *restrict x, __global
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         pad_map_at(g, x, y, p, live, !ACROSS);
     } else {
@@ -421,7 +421,7 @@ ENTRY(pad_map)(const Geometry geometry, __global const T_t *restrict x, __global
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) pad_map_at(g, x, y, p, live, true);
@@ -444,7 +444,7 @@ INLINE void pad_map_masked_at(
 ) {
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->my_interior);
     const truth_v test_4 = test;
-    T_t_v chosen_7 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_7 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_4)) {
         const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), test);
         const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
@@ -473,7 +473,7 @@ INLINE void pad_map_masked_at(
             }
             const truth_v test_2 = 0 < min_of;
             const truth_v test_3 = test_2;
-            T_t_v chosen_5 = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_5 = FILLER(SPLAT(T_t_v, (T_t)0));
             if (ANY(test_3)) {
                 ix_v sum_of = SPLAT(ix_v, 0);
                 for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
@@ -524,7 +524,7 @@ ENTRY(pad_map_masked)(const Geometry geometry, __global const T_t *restrict x, _
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         pad_map_masked_at(g, x, y, p, live, !ACROSS);
     } else {
@@ -539,7 +539,7 @@ ENTRY(pad_map_masked)(const Geometry geometry, __global const T_t *restrict x, _
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) pad_map_masked_at(g, x, y, p, live, true);

@@ -3698,7 +3698,7 @@ ENTRY(qlstm_8_map)(const Geometry geometry, __global const i8 *restrict hidden, 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         // All reads go first, so that they are in flight together.
         qi8_v values[LAYERS];
@@ -3717,7 +3717,7 @@ ENTRY(qlstm_8_map)(const Geometry geometry, __global const i8 *restrict hidden, 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), qlstm_8_map_at(g, hidden, states, status, token, p, live, true));

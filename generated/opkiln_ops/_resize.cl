@@ -80,7 +80,7 @@ ENTRY(resize_1_map)(const Geometry geometry, __global const T_t *restrict x, __g
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         resize_1_map_at(g, x, y, status, token, p, live, !ACROSS, 1);
     } else {
@@ -95,7 +95,7 @@ ENTRY(resize_1_map)(const Geometry geometry, __global const T_t *restrict x, __g
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 resize_1_map_at(g, x, y, status, token, p, live, true, whole / VEC);
@@ -156,7 +156,7 @@ ENTRY(resize_1_map_masked)(const Geometry geometry, __global const T_t *restrict
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         resize_1_map_masked_at(g, x, y, status, token, p, live, !ACROSS);
     } else {
@@ -171,7 +171,7 @@ ENTRY(resize_1_map_masked)(const Geometry geometry, __global const T_t *restrict
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) resize_1_map_masked_at(g, x, y, status, token, p, live, true);
@@ -354,7 +354,7 @@ ENTRY(resize_2_map)(const Geometry geometry, __global const T_t *restrict x, __g
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         resize_2_map_at(g, x, y, status, token, p, live, !ACROSS, 1);
     } else {
@@ -369,7 +369,7 @@ ENTRY(resize_2_map)(const Geometry geometry, __global const T_t *restrict x, __g
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 resize_2_map_at(g, x, y, status, token, p, live, true, whole / VEC);
@@ -431,7 +431,7 @@ INLINE void resize_2_map_masked_at(
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t_v chosen_5 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
         const truth_v test_10 = test_2;
-        T_derived1_t_v upper = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
+        T_derived1_t_v upper = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
         if (ANY(test_10)) upper = chosen_5;
         if (ANY(!test_10)) {
             const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 & test_8);
@@ -439,7 +439,7 @@ INLINE void resize_2_map_masked_at(
             upper = SELECT(T_derived1_t_v, test_10, upper, chosen_5 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across);
         }
         const truth_v test_13 = test;
-        T_derived1_t_v chosen_7 = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
+        T_derived1_t_v chosen_7 = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
         if (ANY(test_13)) chosen_7 = upper;
         if (ANY(!test_13)) {
             const truth_v test_11 = test_9 & MASK(ix_v, bottom < g->H);
@@ -447,7 +447,7 @@ INLINE void resize_2_map_masked_at(
             const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
             const truth_v test_12 = test_2;
-            T_derived1_t_v lower = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
+            T_derived1_t_v lower = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
             if (ANY(test_12)) lower = chosen_6;
             if (ANY(!test_12)) {
                 const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_11 & test_8);
@@ -479,7 +479,7 @@ ENTRY(resize_2_map_masked)(const Geometry geometry, __global const T_t *restrict
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         resize_2_map_masked_at(g, x, y, status, token, p, live, !ACROSS);
     } else {
@@ -494,7 +494,7 @@ ENTRY(resize_2_map_masked)(const Geometry geometry, __global const T_t *restrict
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) resize_2_map_masked_at(g, x, y, status, token, p, live, true);

@@ -127,7 +127,7 @@ INLINE void space_to_batch_map_masked_at(
     const truth_v test_3 = MASK(ix_v, 0 <= column) & MASK(ix_v, column < g->W);
     EACH_LAYER {
         const truth_v test_4 = (test & test_2) & test_3;
-        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_3 = FILLER(SPLAT(T_t_v, (T_t)0));
         if (ANY(test_4)) {
             const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3, ((MASK(ix_v, 0 <= chosen) & test) & test_2) & test_3);
             const T_t_v chosen_2 = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;

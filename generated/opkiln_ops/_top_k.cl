@@ -60,7 +60,7 @@ ENTRY(top_k_1_map)(const Geometry geometry, __global const T_t *restrict x, __gl
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         top_k_1_map_at(g, x, keys, places, status, token, p, live, !ACROSS, 1);
     } else {
@@ -75,7 +75,7 @@ ENTRY(top_k_1_map)(const Geometry geometry, __global const T_t *restrict x, __gl
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 top_k_1_map_at(g, x, keys, places, status, token, p, live, true, whole / VEC);
@@ -124,7 +124,7 @@ ENTRY(top_k_1_map_masked)(const Geometry geometry, __global const T_t *restrict 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         top_k_1_map_masked_at(g, x, keys, places, status, token, p, live, !ACROSS);
     } else {
@@ -139,7 +139,7 @@ ENTRY(top_k_1_map_masked)(const Geometry geometry, __global const T_t *restrict 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) top_k_1_map_masked_at(g, x, keys, places, status, token, p, live, true);
@@ -436,7 +436,7 @@ INLINE void top_k_2_stencil_masked_at(
         const ix_v value_2 = CAST(ix_v, SUB(i32_v, ADD(i32_v, left, more), SPLAT(i32_v, 1)));
         const truth_v test = MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->N);
         const truth_v test_2 = test;
-        T_wide_t_v last = SPLAT(T_wide_t_v, (T_wide_t)0);
+        T_wide_t_v last = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
         if (ANY(test_2)) {
             const T_t_v keys_read = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_2 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test);
             last = WIDEN(T_t_v, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -445,7 +445,7 @@ INLINE void top_k_2_stencil_masked_at(
         const ix_v value_3 = CAST(ix_v, SUB(i32_v, sum, more));
         const truth_v test_3 = MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->N);
         const truth_v test_4 = test_3;
-        T_wide_t_v rival = SPLAT(T_wide_t_v, (T_wide_t)0);
+        T_wide_t_v rival = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
         if (ANY(test_4)) {
             const T_t_v keys_read_2 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_3 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_3);
             rival = WIDEN(T_t_v, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -467,7 +467,7 @@ INLINE void top_k_2_stencil_masked_at(
     const ix_v value_4 = CAST(ix_v, my_p);
     const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->N);
     const truth_v test_8 = test_7;
-    T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
+    T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
     if (ANY(test_8)) {
         const T_t_v keys_read_3 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_4 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_7);
         chosen_2 = WIDEN(T_t_v, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -477,7 +477,7 @@ INLINE void top_k_2_stencil_masked_at(
     const ix_v value_5 = CAST(ix_v, q);
     const truth_v test_9 = MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->N);
     const truth_v test_10 = test_9;
-    T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0);
+    T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
     if (ANY(test_10)) {
         const T_t_v keys_read_4 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_5 * g->keys_per_step, SPLAT(truth_v, g->host_3 != 0) & test_9);
         chosen_3 = WIDEN(T_t_v, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -498,7 +498,7 @@ INLINE void top_k_2_stencil_masked_at(
     const truth_v test_13 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->N);
     const truth_v test_14 = SPLAT(truth_v, g->host_3 != 0) & test_13;
     const truth_v test_15 = test_13;
-    T_t_v chosen_4 = SPLAT(T_t_v, (T_t)0);
+    T_t_v chosen_4 = FILLER(SPLAT(T_t_v, (T_t)0));
     if (ANY(test_15)) {
         const T_t_v keys_read_5 = GATHER(T_t_v, keys, AT_LANES(g->keys_at_2) + value_6 * g->keys_per_step, test_14);
         chosen_4 = keys_read_5;
@@ -506,7 +506,7 @@ INLINE void top_k_2_stencil_masked_at(
     if (ANY(!test_15)) chosen_4 = SELECT(T_t_v, test_15, chosen_4, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point))));
     EACH_LAYER {
         const truth_v test_16 = test_13;
-        i32_v chosen_5 = SPLAT(i32_v, 0);
+        i32_v chosen_5 = FILLER(SPLAT(i32_v, 0));
         if (ANY(test_16)) {
             const i32_v places_read = GATHER(i32_v, places, AT_LANES(g->places_at_2) + value_6 * g->places_per_step, test_14);
             chosen_5 = places_read;
@@ -823,7 +823,7 @@ ENTRY(top_k_3_map)(const Geometry geometry, __global const T_t *restrict keys, _
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         top_k_3_map_at(g, keys, places, my_values, indices, status, token, p, live, !ACROSS, 1);
     } else {
@@ -838,7 +838,7 @@ ENTRY(top_k_3_map)(const Geometry geometry, __global const T_t *restrict keys, _
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 top_k_3_map_at(g, keys, places, my_values, indices, status, token, p, live, true, whole / VEC);
@@ -911,7 +911,7 @@ ENTRY(top_k_3_map_masked)(const Geometry geometry, __global const T_t *restrict 
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]))) {
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
         top_k_3_map_masked_at(g, keys, places, my_values, indices, status, token, p, live, !ACROSS);
     } else {
@@ -926,7 +926,7 @@ ENTRY(top_k_3_map_masked)(const Geometry geometry, __global const T_t *restrict 
         for (p.at[0] = start; p.at[0] < stop;) {
             // The last vector steps back to be a whole one, and writes some elements again.
             if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = (RUN_IN(g->my_interior, VEC) && p.at[3] + LAYER_COUNT <= g->my_interior.high[3]) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
                 for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) top_k_3_map_masked_at(g, keys, places, my_values, indices, status, token, p, live, true);

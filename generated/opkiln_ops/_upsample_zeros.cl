@@ -121,13 +121,13 @@ INLINE void upsample_zeros_map_masked_at(
     const T_t value = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     EACH_LAYER {
         const truth_v test_3 = hit;
-        T_t_v chosen_3 = SPLAT(T_t_v, (T_t)0);
+        T_t_v chosen_3 = FILLER(SPLAT(T_t_v, (T_t)0));
         if (ANY(test_3)) {
             const ix_v floordiv_of = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
             const ix_v floordiv_of_2 = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
             const truth_v test = (MASK(ix_v, 0 <= floordiv_of) & MASK(ix_v, floordiv_of < g->H)) & (MASK(ix_v, 0 <= floordiv_of_2) & MASK(ix_v, floordiv_of_2 < g->W));
             const truth_v test_2 = test;
-            T_t_v chosen_2 = SPLAT(T_t_v, (T_t)0);
+            T_t_v chosen_2 = FILLER(SPLAT(T_t_v, (T_t)0));
             if (ANY(test_2)) {
                 const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2, test);
                 const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;

@@ -1120,9 +1120,11 @@ INLINE Point locate(const Nest *nest, ix number) {
 }
 
 // The terms that change least come first, so that a compiler can lift them out of loops.
+// PoCL would unroll a loop over the axes too late for that.
+#define ADD_AXIS(d) if (RANK > d) value += p.at[d] * form->step[d];
 INLINE ix form_at(const Form *form, const Point p) {
     ix value = form->base;
-    UNROLL for (int d = RANK - 1; d >= 0; d--) value += p.at[d] * form->step[d];
+    ADD_AXIS(7) ADD_AXIS(6) ADD_AXIS(5) ADD_AXIS(4) ADD_AXIS(3) ADD_AXIS(2) ADD_AXIS(1) ADD_AXIS(0)
 #if INDEX == 32 && RANK > 1
     SEAL(value);
 #endif
@@ -1151,6 +1153,8 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 #define AT_LANES(form) (AT(form) + CAST(ix_v, LANE) * STEP_OF(form))
 // Whether `count` points along axis 0 are all in a box.
 #define RUN_IN(box, count) (outer_axes_in(&(box), p) && p.at[0] >= (box).low[0] && p.at[0] + (count) <= (box).high[0])
+// Whether a whole vector is, in each layer.
+#define LAYERS_IN(box) (RUN_IN(box, VEC) && p.at[3] + LAYER_COUNT <= (box).high[3])
 #define IN_BOX(box) RUN_IN(box, 1)
 #define LANES_IN(box) \
     (SPLAT(truth_v, outer_axes_in(&(box), p)) & \
@@ -1300,11 +1304,11 @@ INLINE u8_v read_if_8(__global const u8 *buffer, Offset at, ix step, truth_v mas
 #endif
 }
 
-// The first `live` lanes.
+// The first `live` lanes. The others may hold anything.
 INLINE u8_v read_8(__global const u8 *buffer, Offset at, ix step, int live, const Reach reach) {
     if (live == VEC) return read_whole_8(buffer, at, step);
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach)) return SELECT(u8_v, LIVE_LANES, read_whole_8(buffer, at, step), FILLER((u8_v)0));
+    if (ENDS_WITHIN(at, step, reach)) return read_whole_8(buffer, at, step);
     return pick_lanes_8(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 
@@ -1427,11 +1431,11 @@ INLINE u16_v read_if_16(__global const u16 *buffer, Offset at, ix step, truth_v 
 #endif
 }
 
-// The first `live` lanes.
+// The first `live` lanes. The others may hold anything.
 INLINE u16_v read_16(__global const u16 *buffer, Offset at, ix step, int live, const Reach reach) {
     if (live == VEC) return read_whole_16(buffer, at, step);
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach)) return SELECT(u16_v, LIVE_LANES, read_whole_16(buffer, at, step), FILLER((u16_v)0));
+    if (ENDS_WITHIN(at, step, reach)) return read_whole_16(buffer, at, step);
     return pick_lanes_16(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 
@@ -1544,11 +1548,11 @@ INLINE u32_v read_if_32(__global const u32 *buffer, Offset at, ix step, truth_v 
 #endif
 }
 
-// The first `live` lanes.
+// The first `live` lanes. The others may hold anything.
 INLINE u32_v read_32(__global const u32 *buffer, Offset at, ix step, int live, const Reach reach) {
     if (live == VEC) return read_whole_32(buffer, at, step);
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach)) return SELECT(u32_v, LIVE_LANES, read_whole_32(buffer, at, step), FILLER((u32_v)0));
+    if (ENDS_WITHIN(at, step, reach)) return read_whole_32(buffer, at, step);
     return pick_lanes_32(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 
@@ -1652,11 +1656,11 @@ INLINE u64_v read_if_64(__global const u64 *buffer, Offset at, ix step, truth_v 
 #endif
 }
 
-// The first `live` lanes.
+// The first `live` lanes. The others may hold anything.
 INLINE u64_v read_64(__global const u64 *buffer, Offset at, ix step, int live, const Reach reach) {
     if (live == VEC) return read_whole_64(buffer, at, step);
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach)) return SELECT(u64_v, LIVE_LANES, read_whole_64(buffer, at, step), FILLER((u64_v)0));
+    if (ENDS_WITHIN(at, step, reach)) return read_whole_64(buffer, at, step);
     return pick_lanes_64(buffer, (ix)at + CAST(ix_v, LANE) * step, LIVE_LANES);
 }
 

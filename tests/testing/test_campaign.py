@@ -118,7 +118,7 @@ def test_a_fault_at_the_top_of_a_sums_ladder_is_caught_and_can_be_run_again():
 
 
 def test_fast_kernels_get_calls_whose_eight_axes_cannot_merge():
-    op = edited(DOUBLE, {"prelude.cl": ("int d = RANK - 1; d >= 0", "int d = min(RANK - 1, 6); d >= 0")})
+    op = edited(DOUBLE, {"prelude.cl": ("ADD_AXIS(7) ", "")})
     assert run(op, kernels=("double_map_cpu",), builds=4, examples=80).failures[0].startswith("kernel double_map_cpu")
 
 

@@ -264,7 +264,7 @@ class _Builder:
         mask = Variable(TRUTH, self._names.fresh("test"), True)
         return [
             Define(mask, condition),
-            Define(result, splat(Const(node.type, 0)), False),
+            Define(result, Helper(node.type, "FILLER", (splat(Const(node.type, 0)),), True), False),
             Branch(Helper(TRUTH, "ANY", (mask,)), (*first, Assign(result, a))),
             Branch(
                 Helper(TRUTH, "ANY", (Apply(TRUTH, "not", (mask,)),)),

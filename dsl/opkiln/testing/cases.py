@@ -52,10 +52,13 @@ class Case:
     def quantization(self) -> dict[str, tuple[float | None, int | None]]:
         return dict.fromkeys(self.outputs, (self.options.get("out_scale"), self.options.get("out_zero_point")))
 
-    def choices_for(self, statics: Statics) -> Choices:
-        """Scales and zero points suit only the types that they were drawn for."""
-        dropped = () if statics.types == self.types else (".scale", ".zero_point")
-        return {name: each for name, each in self.choices.items() if not name.endswith(dropped)}
+    def choices_for(self, subject: Subject, statics: Statics) -> Choices:
+        """Scales, zero points and scalars suit only the types that they were drawn for."""
+        if statics.types == self.types:
+            return self.choices
+        typed = {name for name, each in subject.unknowns.parameters.items() if each.kind == "scalar"}
+        typed.update(name for name in self.choices if name.endswith((".scale", ".zero_point")))
+        return {name: each for name, each in self.choices.items() if name not in typed}
 
     def keywords(self, subject: Subject, tensors: Mapping[str, Any], **options: Any) -> dict[str, Any]:
         """The op's keyword arguments, in its signature's order, with these tensors and further run options."""

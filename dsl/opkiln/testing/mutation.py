@@ -16,7 +16,7 @@ from opkiln.testing import campaign, harm, oclgrind
 from opkiln.testing.campaign import Batch, Job
 from opkiln.testing.mutants import Mutant
 from opkiln.testing.sites import Sites, Words
-from opkiln.testing.trials import PRELUDE, Control, Reached, Trial, Verdict, is_simulated, parts
+from opkiln.testing.trials import PRELUDE, Again, Control, Reached, Trial, Verdict, is_simulated, parts
 from opkiln.testing.workers import Lost, Patience, Pool, Send
 from opkiln_runtime import DeviceError, device
 
@@ -133,7 +133,7 @@ def _events(tasks: Iterable[Planting | Trial], processes: int) -> Iterator[tuple
     pool, reached = Pool[Planting | Trial | Control](processes, quiet=True), dict[object, int]()
     for task, message in pool.run(tasks):
         match task, message:
-            case Planting(), Trial() as trial:
+            case (Planting(), Trial() as trial) | (_, Again(trial=trial)):
                 pool.add(trial)
             case _, Reached(position=position):
                 reached[task] = position
@@ -141,8 +141,8 @@ def _events(tasks: Iterable[Planting | Trial], processes: int) -> Iterator[tuple
                 raise DeviceError(f"{job.op.definition.name}: {reason}, before any mutant ran")
             case Trial() as trial, Lost():
                 pool.add(Control(trial, trial.batches[reached.pop(task, 0)]))
-            case Control(trial=trial), Lost():
-                yield task, trial.verdict("unjudged")
+            case Control(trial=trial, batch=batch), Lost():
+                yield task, trial.verdict("unjudged", batch)
             case _, Planted() | Verdict() | Trial() as event:
                 reached.pop(task, None)
                 yield task, event

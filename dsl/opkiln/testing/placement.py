@@ -60,9 +60,12 @@ class View:
         return plain._replace(strides=tuple(strides), offset=offset), end
 
 
+Views = Mapping[str, View]
+
+
 @dataclass(frozen=True)
 class Placement:
-    views: Mapping[str, View] = field(default_factory=dict)
+    views: Views = field(default_factory=dict)
     # How many elements the window leaves out at the start and at the end of each axis.
     margins: tuple[tuple[int, int], ...] = ()
     # The input in whose memory the first output lies.
@@ -84,7 +87,7 @@ class Placement:
 
 
 def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, View]:
-    """A view for each tensor, in one of the `STYLES`; or "reversed"; or "scattered", where no axes merge."""
+    """A view for each tensor, in one of the `STYLES`; or "reversed" or "apart", in which no axes merge."""
     names = [*inputs, *outputs]
     match style:
         case "offset":
@@ -98,9 +101,8 @@ def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence
         case "crossed":
             turned = rng.choice((inputs, outputs, [rng.choice(names)]))
             return dict.fromkeys(turned, View(_depths(rng), pitch=rng.choice((1, 1, 16))))
-        case "scattered":
-            apart = (View(_REVERSE), View(gaps=(1,) * chance.MAX_RANK))
-            return dict.fromkeys(rng.choice((inputs, outputs)), rng.choice(apart))
+        case "apart":
+            return dict.fromkeys(names, View(gaps=(*(1,) * (chance.MAX_RANK - 1), 16), pitch=16))
         case "reversed":
             return dict.fromkeys(rng.choice((inputs, inputs, outputs)), View(_REVERSE))
         case "stepped":

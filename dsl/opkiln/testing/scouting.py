@@ -24,7 +24,7 @@ from opkiln_runtime.steering import Steering, steer
 # The search for a stage ends once it has spent this much since it last found a kernel. A launch costs 1.
 _PATIENCE, _COST_OF_A_CALL = 1500, 4
 _PLACEMENTS = 2
-_SIZES = (*SEARCH_SIZES, "longest", "small")
+_SIZES = (*SEARCH_SIZES, "longest", "least")
 _STYLES = ("plain", "reversed", "turned", "reversed", "crossed", "reversed")
 # Each turn of a sequential loop is planned by itself, and few kernels need many.
 FEW_TURNS = 3
@@ -71,7 +71,7 @@ class Scout:
         else:
             self._in_vain[kernel.stage] = _PATIENCE
             return
-        found = candidates(self._rig, statics, rng, replace(self._limits, turns=turns), size, style, like)
+        found = candidates(self._rig, statics, rng, replace(self._limits, turns=turns), size, style, like, {})
         launches = tuple[Launch, ...]()
         for (_, case), gpu in product(islice(found, _PLACEMENTS), self._forms):
             launches = self._plan(Sighting(statics, case), gpu)

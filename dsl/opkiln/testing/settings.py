@@ -8,7 +8,8 @@ from opkiln.ir.types import STORABLE, Scalar
 from opkiln.testing import oclgrind
 from opkiln.testing.solving import Limits
 
-_ITEMS_PER_ELEMENT = 4
+# PoCL compiles a kernel once more for a launch of 65,535 work-items or more. This keeps the default profile below that.
+_ITEMS_PER_ELEMENT = 1.6
 # Oclgrind interprets each instruction. This much work still holds a row that is longer than a work-group.
 _SIMULATED_WORK = 700
 _SIMULATED_ITEMS = 2048

@@ -25,6 +25,7 @@ _NUDGES = 12
 _HINTS = 24
 _GROWTH = {
     "small": (),
+    "least": (),
     "deep": (),
     "vector": (chance.VECTOR_EDGES,),
     "tile": (chance.TILE_EDGES,),
@@ -66,8 +67,14 @@ def construct(
     start: Choices | None = None,
     restarts: int = _RESTARTS,
 ) -> Draft | None:
-    """A valid call of one of the `SIZES`, like `start` if that is given. None if none was found."""
+    """A valid call of one of the `SIZES` or "least", like `start` if that is given. None if none was found."""
     search = Random(rng.randrange(1 << 32))
+    if start and _GROWTH[size] and chance.happens(search, 40):
+        # A kernel that takes few shapes is the likeliest to take one that differs on a single axis.
+        same = Draft(unknowns, statics, start, search, size != "empty")
+        grown = same if same.problems or not limits.admit(same) else _grow(same, _GROWTH[size][:1], rng, search, limits)
+        if grown is not same:
+            return grown
     for attempt in range(restarts):
         busy = size != "empty" and attempt < _RESTARTS - 1
         first = Draft(unknowns, statics, start or {}, search if attempt else rng, busy)
@@ -75,6 +82,9 @@ def construct(
             first = first.changed(_smaller(first, search), search)
         if size == "deep" and attempt < 2:
             first = first.changed(_deepened(first), search)
+        if size == "least" and attempt < 2:
+            for name, position, _ in lengths(first):
+                first = first.changed(replaced(first, name, position, 1), search) if name in unknowns.sizes else first
         if any(_hopeless(first, problem) for problem in first.problems):
             return None
         draft = repair(first, search)

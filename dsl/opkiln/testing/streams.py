@@ -13,7 +13,7 @@ from random import Random
 from opkiln.testing import cases, chance, placement, solving, values
 from opkiln.testing.cases import Case
 from opkiln.testing.drafts import Draft
-from opkiln.testing.placement import Placement
+from opkiln.testing.placement import Placement, Views
 from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.solving import Limits
 from opkiln.testing.subject import Subject
@@ -53,11 +53,13 @@ class Variant:
 
 
 def candidates(
-    rig: Rig, statics: Statics, rng: Random, limits: Limits, size: str, style: str, like: Case | None
+    rig: Rig, statics: Statics, rng: Random, limits: Limits, size: str, style: str, like: Case | None, views: Views
 ) -> Iterator[tuple[Draft, Case]]:
-    """One new call, in one placement after another: first in the given style, then in whatever may suit a kernel."""
+    """One new call, in one placement after another: in the given style, in another, and in `views` that have worked."""
     subject = rig.subject
-    draft = solving.construct(subject.unknowns, statics, rng, limits, size, like.choices_for(statics) if like else None)
+    draft = solving.construct(
+        subject.unknowns, statics, rng, limits, size, like.choices_for(subject, statics) if like else None
+    )
     case = cases.outline(subject, draft) if draft else None
     if draft is None or case is None:
         return
@@ -69,10 +71,10 @@ def candidates(
     shared = rng.choice(sources) if sources and chance.happens(rng, 15) else None
     poison = rng.choice(placement.POISONS)
 
-    styles = dict.fromkeys((style, rng.choice(placement.STYLES), "like", "plain", "aligned", "turned", "crossed"))
-    for each in styles:
-        views = like.placement.views if like and each == "like" else placement.draw_views(rng, each, inputs, outputs)
-        placed = Placement(views, margins, None, rig.guard, poison)
+    second = "apart" if size == "deep" else rng.choice(placement.STYLES)
+    for each in dict.fromkeys((style, second, "like", "aligned")):
+        drawn = views if each == "like" else placement.draw_views(rng, each, inputs, outputs)
+        placed = Placement(drawn, margins, None, rig.guard, poison)
         if shared:
             placed = placement.overlapping(rng, placed, shared, outputs[0])
         yield draft, replace(case, placement=placed)
@@ -99,7 +101,7 @@ class Stream:
                 for turns, start in zip((solving.SIZES, placement.STYLES, values.KINDS), self._starts, strict=True)
             )
             # Planners merge the axes that all tensors lay out alike, which would leave few of many.
-            draft, case = self._accepted(size, "scattered" if size == "deep" else style)
+            draft, case = self._accepted(size, "reversed" if size == "deep" else style)
             # The roundings of a long sum add up only if its terms are alike.
             kind = "flat" if size == "longest" and chance.happens(self._rng, 50) else kind
             astray = number % _ASTRAY_EVERY == 1
@@ -125,7 +127,8 @@ class Stream:
             like = rng.choice(self._kept) if attempt >= _NEW_CALLS else None
             self._new_calls += like is None
             wanted = size if attempt < _CALLS_PER_CASE - 2 else rng.choice(SEARCH_SIZES)
-            found = candidates(rig, variant.statics, rng, limits, wanted, style, like)
+            views = (like or rng.choice(self._kept)).placement.views
+            found = candidates(rig, variant.statics, rng, limits, wanted, style, like, views)
             for refused, (draft, case) in enumerate(found):
                 try:
                     launches = rig.plan(case).kernels
@@ -136,10 +139,11 @@ class Stream:
                 if not affordable(self._rig.subject, launches, self._limits):
                     break
                 if variant.accepts(launches) and (launches or size == "empty"):
+                    case = self._disturbed(case) if refused else case
                     self._kept += [case] * bool(launches)
                     self._new_taken += like is None
                     self._items += _items(rig.subject, launches)
-                    return draft, self._disturbed(case) if refused else case
+                    return draft, case
                 planned += len(launches)
                 if planned > _MOST_PLANNED and refused:
                     break

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,8 @@ _FIRST_BUILDS, _FURTHER_BUILDS = {True: 8, False: 3}, {True: 24, False: 6}
 _EXCUSED_BUILDS = {True: 2, False: 1}
 # Processor seconds for one case, after which a mutant is taken to loop forever.
 _SECONDS = {True: 10.0, False: 30.0}
+# That counts only if the original is this many times as quick.
+_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ class Trial:
     # The parts of the checks whose builds hold the mutated text, the simulated ones first.
     batches: tuple[Batch, ...]
     is_second: bool = False
+    # The processor seconds that the original has been seen to need for a case.
+    slowest: float = 0.0
 
     def __call__(self, send: Send) -> None:
         excused = self.mutant.excuse(self.job.op.files(self.mutant.file))
@@ -89,21 +94,26 @@ class Trial:
         if fate == "survived" and not (excused or self.is_second):
             send(replace(self, batches=tuple(batches), is_second=True))
         else:
-            send(self.verdict(fate, batches[0] if fate == "caught" else None))
+            send(self.verdict(fate, batches[0] if fate in ("caught", "unjudged") else None))
 
     def verdict(self, fate: Fate, catcher: Batch | None = None) -> Verdict:
         text, name = self.job.op.files(self.mutant.file), self.job.op.definition.name
         reason = _SAME_CODE if fate == "equivalent" else self.mutant.excuse(text) if fate == "survived" else None
         description = f"{name}: {self.mutant.describe(text)}"
         if catcher and catcher.job.op.definition.name != name:
-            return Verdict(fate, self.mutant.kind, f"{description}\n  by {catcher.job.op.definition.name}", True)
+            return Verdict(
+                fate, self.mutant.kind, f"{description}\n  by {catcher.job.op.definition.name}", fate == "caught"
+            )
         if reason is None:
             return Verdict(fate, self.mutant.kind, description)
         return Verdict("equivalent", self.mutant.kind, f"{description}\n  because {reason}")
 
+    def seconds(self, batch: Batch) -> float:
+        return max(_SECONDS[is_simulated(batch)], 2 * _MARGIN * self.slowest)
+
     def _fate(self, send: Send, most: Mapping[bool, int]) -> tuple[Fate, list[Batch]]:
         """With the batch that decided it, or those that were left out."""
-        passed, left_out, sound = Counter[bool](), list[Batch](), True
+        passed, left_out = Counter[bool](), list[Batch]()
         for position, batch in enumerate(self.batches):
             simulated = is_simulated(batch)
             if passed[simulated] == most[simulated]:
@@ -114,11 +124,10 @@ class Trial:
                 fate = self._run(batch) if self._changes_code(batch) else None
             except DeviceError:
                 fate = "invalid"
-            if fate == "caught" or (fate == "invalid" and not self.is_second):
+            if fate in ("caught", "unjudged") or (fate == "invalid" and not self.is_second):
                 return fate, [batch]
             passed[simulated] += fate is not None
-            sound = sound and fate != "unjudged"
-        return "unjudged" if not sound else "survived" if passed.total() or self.is_second else "equivalent", left_out
+        return "survived" if passed.total() or self.is_second else "equivalent", left_out
 
     def _changes_code(self, batch: Batch) -> bool:
         """A CPU driver's binaries differ whenever the sources do, so Oclgrind's compiler speaks for it if it can."""
@@ -137,13 +146,20 @@ class Trial:
         mutated = type(job.op)(_Edited(job.op.files, self.mutant), batch.variant.steering)
         rig = Rig(job.subject, mutated, job.settings.device)
         for case, evaluation in workload:
-            with _time_limit(_SECONDS[is_simulated(batch)]):
+            with _time_limit(self.seconds(batch)):
                 fault = rig.run(case, evaluation=evaluation).fault
             if fault is not None:
                 if "could not build" in fault.text:
                     return "invalid"
                 return "unjudged" if workload.rig.run(case, evaluation=evaluation).fault else "caught"
         return "survived"
+
+
+@dataclass(frozen=True)
+class Again:
+    """A trial that may only have run out of time, with more of it."""
+
+    trial: Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,11 +170,14 @@ class Control:
     batch: Batch
 
     def __call__(self, send: Send) -> None:
-        workload = _Workload(self.batch)
+        workload, slowest = _Workload(self.batch), 0.0
         for case, evaluation in workload:
-            with _time_limit(_SECONDS[is_simulated(self.batch)]):
-                workload.rig.run(case, evaluation=evaluation)
-        send(self.trial.verdict("caught", self.batch))
+            started = time.process_time()
+            workload.rig.run(case, evaluation=evaluation)
+            slowest = max(slowest, time.process_time() - started)
+            send(Reached(0))
+        in_time = _MARGIN * slowest <= self.trial.seconds(self.batch)
+        send(self.trial.verdict("caught", self.batch) if in_time else Again(replace(self.trial, slowest=slowest)))
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
 from random import Random
 
 from opkiln.ir.types import Scalar
@@ -22,7 +23,10 @@ from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering, steer
 
 # Later attempts pin fewer knobs and keep closer to a call that is known to work. The last takes any cost.
-_ATTEMPTS = 10
+_ATTEMPTS, _STRICT_ATTEMPTS = 10, 2
+# An attempt tries this many calls, divided by the op's kernels, since an op with more is slower to plan.
+_CALLS = 130
+_SIZES = (*SEARCH_SIZES, "longest", "vector", "tile")
 _PLACEMENTS = 3
 # Each size of element has reads and writes of its own, so covering those counts as much as this many pairs of knobs.
 _SIZE_WEIGHT = 3
@@ -60,28 +64,35 @@ class Chooser:
         return [each for each in wanted if not (each.form == "cpu" and self._gpu_forms_only)]
 
     def variants(self, wanted: Sequence[Kernel], budget: int, *, every_kernel: bool) -> Iterator[Variant]:
-        """Each wanted kernel in turn, until `budget` builds are spent and, if asked, every one has been tried."""
+        """One for each wanted kernel in turn, and then more for those with the most knob settings still to try.
+
+        It ends once `budget` builds are spent and, if asked, every kernel has had its turn.
+        """
         turns: list[Kernel | None] = [*self.runnable(wanted), *[None] * (len(wanted) == len(self._subject.kernels))]
-        first_round = True
-        while turns:
-            for kernel in list(turns):
-                reached = kernel is None or any(name == kernel.name for name, _ in self.builds)
-                if len(self.builds) >= budget and (reached or not every_kernel):
-                    turns.remove(kernel)
-                elif first_round and reached and kernel is not None:
-                    continue
-                elif variant := self._find(kernel, len(self.builds) >= budget // 2 and not reached):
-                    self._note(variant)
-                    yield variant
-                else:
-                    turns.remove(kernel)
-                    self.unreached += [kernel] if kernel and not reached else []
-            first_round = False
+        first_round = list(turns)
+        while (first_round and every_kernel) or (turns and len(self.builds) < budget):
+            is_first = bool(first_round)
+            kernel = first_round.pop(0) if is_first else max(turns, key=self._need)
+            reached = kernel is None or any(name == kernel.name for name, _ in self.builds)
+            if is_first and reached and (kernel or len(self.builds) >= budget):
+                continue
+            if variant := self._find(kernel, len(self.builds) >= budget // 2 and not reached):
+                self._note(variant)
+                yield variant
+            else:
+                turns.remove(kernel)
+                self.unreached += [kernel] if kernel and not reached else []
         self.unreached = [each for each in self.unreached if all(name != each.name for name, _ in self.builds)]
         self.refusal = self.refusal or self._scout.refusal
         if self._scout.unplannable and not self.unplannable:
             steering, sighting = self._scout.unplannable
             self.unplannable = Variant(sighting.statics, steering, None, frozenset(), sighting.case)
+
+    def _need(self, kernel: Kernel | None) -> float:
+        knobs = kernel.knobs.items() if kernel else ()
+        name, uses = kernel and kernel.name, self._coverage.uses
+        untried = sum(min(sum(not uses[(name, knob), each] for each in settings), 2) for knob, settings in knobs)
+        return (2 + untried) / (1 + sum(each.kernel == name for each in self._found)) ** 2
 
     def _find(self, kernel: Kernel | None, thrifty: bool) -> Variant | None:
         """A `thrifty` search starts from earlier variants, so that an op's other stages need no new builds."""
@@ -104,18 +115,21 @@ class Chooser:
             steering = self._steering(kernel, statics, gpu, attempt) if kernel else Steering()
             steering = self._grafted(base.steering, steering, kernel) if base and kernel else steering
             found = self._witnessed(kernel, statics, steering, known, at_any_cost=attempt == _ATTEMPTS - 1)
-            if variant := self._cheapest(found) if base else next(found, None):
+            variant = self._best(found, thrifty=base is not None)
+            if variant and (base or attempt >= _STRICT_ATTEMPTS or not _knobs_overruled(variant)):
                 return variant
         return None
 
-    def _cheapest(self, variants: Iterator[Variant]) -> Variant | None:
-        """The one that takes the fewest new builds."""
-        found = []
+    def _best(self, variants: Iterator[Variant], *, thrifty: bool) -> Variant | None:
+        """The one that takes the fewest new builds, or whose kernel keeps to the most of its pinned knobs."""
+        best, least = None, math.inf
         for variant in variants:
-            found.append(variant)
-            if len(variant.builds - self.builds) == 1:
+            cost = len(variant.builds - self.builds) - 1 if thrifty else _knobs_overruled(variant)
+            if cost < least:
+                best, least = variant, cost
+            if not cost:
                 break
-        return min(found, key=lambda each: len(each.builds - self.builds), default=None)
+        return best
 
     def _statics(self, trying: Coverage, known: Sighting | None, attempt: int) -> Statics | None:
         """The least used ones at first, and then more and more of those that are known to work."""
@@ -165,7 +179,6 @@ class Chooser:
                 builds = builds_of(launches)
                 if any(kernel is None or name == kernel.name for name, _ in builds - self.builds):
                     yield Variant(statics, steering, kernel.name if kernel else None, builds, case)
-                    break
                 # Whether a stage runs does not depend on layouts.
                 if stage.isdisjoint(name for name, _ in builds):
                     idle += 1
@@ -178,13 +191,15 @@ class Chooser:
         rng, like = self._coverage.rng, known.case if known else None
         limits = replace(self._limits, turns=FEW_TURNS)
         if like:
-            draft = Draft(self._subject.unknowns, statics, like.choices_for(statics), rng)
+            draft = Draft(self._subject.unknowns, statics, like.choices_for(self._subject, statics), rng)
             case = None if draft.problems or not self._limits.admit(draft) else cases.outline(self._subject, draft)
             if case and case.inputs.keys() == like.inputs.keys():
                 shared = like.placement.shared if case.types == like.types else None
                 yield iter([replace(case, placement=replace(like.placement, shared=shared))])
-        for size in (*SEARCH_SIZES, "longest"):
-            found = candidates(rig, statics, rng, limits, size, "like" if like else "plain", like)
+        # Rows that are padded to whole vectors keep their axes apart, and still suit the widest reads.
+        turns = zip(cycle(_SIZES), cycle(("like", "apart", "reversed")))
+        for size, style in islice(turns, max(_CALLS // len(self._subject.kernels), 6)):
+            found = candidates(rig, statics, rng, limits, size, style, like, like.placement.views if like else {})
             yield (case for _, case in islice(found, _PLACEMENTS))
 
     def _note(self, variant: Variant) -> None:
@@ -197,8 +212,7 @@ class Chooser:
             (("kernel", each.stage), each.name) for each in self._subject.kernels if each.name in names
         )
         for name, options in builds:
-            pairs = (option.removeprefix("-D").split("=", 1) for option in options)
-            settings = {knob: int(setting) for knob, setting in pairs if setting.isdecimal()}
+            settings = _settings(options)
             for knob, setting in settings.items():
                 topics = _topics(name, knob, settings, statics, steering.gpu)
                 self._coverage.uses.update((topic, setting) for topic in topics)
@@ -210,14 +224,14 @@ class Chooser:
         for stage in dict.fromkeys(each.stage for each in fitting if each.stage != kernel.stage):
             names.add(coverage.pick([("kernel", stage)], [each.name for each in fitting if each.stage == stage]))
         # Some settings suit no small call, or no call of this type.
-        pinned = 100 if attempt < _ATTEMPTS // 2 else 40 if attempt < _ATTEMPTS - 1 else 0
+        pinned = 100 - 100 * attempt // (_ATTEMPTS - 1)
         knobs = dict[tuple[str, str], int]()
         for each in (each for each in fitting if each.name in names or each.form == "any"):
             settings = dict[str, int]()
             for knob in coverage.rng.sample(list(each.knobs), len(each.knobs)):
                 if chance.happens(coverage.rng, pinned):
                     topics = _topics(each.name, knob, settings, statics, gpu)
-                    settings[knob] = coverage.pick(topics, each.knobs[knob], freely=attempt > 1)
+                    settings[knob] = coverage.pick(topics, each.knobs[knob], freely=attempt > _STRICT_ATTEMPTS)
             knobs |= {(each.name, knob): settings[knob] for knob in each.knobs if knob in settings}
         return Steering(gpu, frozenset(names), knobs, options=self._options(kernel))
 
@@ -229,6 +243,20 @@ class Chooser:
         turn = self._first_turn + self._subject.kernels.index(kernel) + earlier
         short = [size for size in (2, 4, 8, 16, 32) if 3 * size + self._limits.work // size**3 <= _MOST_ADDITIONS]
         return ({"RANK": 8} if turn % 3 == 0 else {}) | ({"RUNG_SIZE": short[0]} if short and turn % 4 < 2 else {})
+
+
+def _settings(options: Sequence[str]) -> dict[str, int]:
+    pairs = (option.removeprefix("-D").split("=", 1) for option in options)
+    return {knob: int(setting) for knob, setting in pairs if setting.isdecimal()}
+
+
+def _knobs_overruled(variant: Variant) -> int:
+    """A planner takes some pinned knobs as wishes, which it meets only if the call allows."""
+    steering = variant.steering
+    built = [_settings(options) for name, options in variant.builds if name == variant.kernel]
+    pinned = {knob: value for (name, knob), value in steering.knobs.items() if name == variant.kernel}
+    pinned |= steering.options
+    return min((sum(each.get(knob, value) != value for knob, value in pinned.items()) for each in built), default=0)
 
 
 def _topics(kernel: str, knob: str, others: Mapping[str, int], statics: Statics, gpu: bool | None) -> list[Hashable]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Generic, TypeVar
 
+from opkiln_runtime.opencl.programs import Programs
+
 Send = Callable[[object], None]
 TaskT = TypeVar("TaskT", bound=Callable[[Send], None])
 
@@ -41,6 +43,8 @@ DEFAULT_PATIENCE = 300.0
 
 def _serve(connection: Connection, quiet: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Saving one of PoCL's programs compiles it once more, and few of a check's builds are needed again.
+    Programs.most_unsaved = 0
     if quiet:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     while True:
@@ -86,7 +90,7 @@ class _Worker(Generic[TaskT]):
         return message
 
     def stop(self, grace: float = 0.0) -> None:
-        """An idle process ends by itself, within `grace` seconds, and saves its programs as it does."""
+        """An idle process ends by itself, within `grace` seconds, and clears up as it does."""
         self.connection.close()
         self.process.join(grace)
         self.process.kill()
@@ -110,7 +114,8 @@ class Pool(Generic[TaskT]):
     def run(self, tasks: Iterable[TaskT]) -> Iterator[tuple[TaskT, object]]:
         """Each message with its task, as it comes. An exception in a task is raised here."""
         upcoming = iter(tasks)
-        idle: list[_Worker[TaskT]] = []
+        # They start while the first task is being made.
+        idle = [_Worker[TaskT](self._quiet) for _ in range(self._jobs)]
         busy: list[_Worker[TaskT]] = []
         try:
             while True:

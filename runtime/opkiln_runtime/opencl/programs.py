@@ -15,7 +15,6 @@ from opkiln_runtime.errors import DeviceError
 from opkiln_runtime.opencl import builtins, drivers
 
 _IN_MEMORY = 1024
-_MOST_UNSAVED = 64
 _SAVING_SECONDS = 1.0
 
 
@@ -55,6 +54,9 @@ class Kernel(threading.local):
 
 
 class Programs:
+    # How many of PoCL's programs may wait to be saved.
+    most_unsaved = 64
+
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
         self._fingerprint = drivers.fingerprint(device)
@@ -98,7 +100,7 @@ class Programs:
             raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
         self.compiled += 1
         if drivers.is_pocl(self._device):
-            if len(self._unsaved) < _MOST_UNSAVED:
+            if len(self._unsaved) < self.most_unsaved:
                 self._unsaved.append((entry, program))
         elif drivers.kind(self._device) != "simulator":
             self._save(entry, program)
