@@ -2107,14 +2107,14 @@ INLINE u64_v fetch_64(__global const u64 *buffer, const Listed at, truth_v mask,
 // after RUNG values; so no term goes through more than RUN + 2 * RUNG additions. `runs` is how many went before.
 #define RUN 192
 #define RUNG 48
+// The loop has no `break`: with one, PoCL 3.0 can lose the upper digit in a GPU form.
 #define CARRY(runs, last, level, add_level) \
     do { \
-        int digits_ = (runs); \
-        _Pragma("unroll 1") for (level = 0; level < 2; level++, digits_ /= RUNG) { \
-            if (digits_ % RUNG != 0) add_level \
-            if (!(last) && (digits_ + 1) % RUNG != 0) break; \
+        const int runs_ = (runs), levels_ = (last) || (runs_ + 1) % RUNG == 0 ? 2 : 1; \
+        _Pragma("unroll 1") for (level = 0; level < levels_; level++) { \
+            if ((level ? runs_ / RUNG : runs_ % RUNG) != 0) add_level \
         } \
-        level %= 2; \
+        level = (last) ? 0 : levels_ - 1; \
     } while (0)
 
 #if !GPU

@@ -128,6 +128,11 @@ def test_no_run_of_a_long_sum_is_lost(ops, form, terms):
     np.testing.assert_array_equal(run(forced(ops.product, form), a, b), a @ b)
 
 
+def test_a_tall_tile_keeps_the_upper_digit_of_a_long_sum(ops):
+    a, b = np.ones((1, 3, 9300), np.float32), np.ones((1, 9300, 2), np.float32)
+    assert (run(forced(ops.product, "gpu", SWAP=1, ROWS=128, INDEX=64), a, b) == 9300).all()
+
+
 @FORMS
 def test_long_sums_are_blocked(ops, form):
     # Each term is lost when it is added to the first one, and so is each run of 192 of them.

@@ -38,6 +38,9 @@ class Rig:
         self.device = device(where)
         # Oclgrind sees where a buffer ends, and a guard would hide a read past the tensor from it.
         self.guard = 0 if self._log else GUARD
+        # A CPU form reads, and drops, lanes that lie between an input's elements. If an output is there too,
+        # Oclgrind calls that a race.
+        self.may_share = not self._log or op._planner.wants_gpu_forms(self.device._traits)
         self.precision = reference.BY_LANGUAGE[self.device._traits.target.language]
         self.lacking = self.device._traits.missing_types
 

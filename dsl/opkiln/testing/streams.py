@@ -68,7 +68,7 @@ def candidates(
     windowed = subject.op.definition.windows and len(shapes) == 1 and chance.happens(rng, 30)
     margins = placement.draw_margins(rng, first.shape) if windowed else ()
     sources = [name for name, each in case.inputs.items() if each.dtype == first.dtype]
-    shared = rng.choice(sources) if sources and chance.happens(rng, 15) else None
+    shared = rng.choice(sources) if sources and chance.happens(rng, 15) and rig.may_share else None
     poison = rng.choice(placement.POISONS)
 
     second = "apart" if size == "deep" else rng.choice(placement.STYLES)

@@ -194,7 +194,7 @@ class Chooser:
             draft = Draft(self._subject.unknowns, statics, like.choices_for(self._subject, statics), rng)
             case = None if draft.problems or not self._limits.admit(draft) else cases.outline(self._subject, draft)
             if case and case.inputs.keys() == like.inputs.keys():
-                shared = like.placement.shared if case.types == like.types else None
+                shared = like.placement.shared if case.types == like.types and rig.may_share else None
                 yield iter([replace(case, placement=replace(like.placement, shared=shared))])
         # Rows that are padded to whole vectors keep their axes apart, and still suit the widest reads.
         turns = zip(cycle(_SIZES), cycle(("like", "apart", "reversed")))
