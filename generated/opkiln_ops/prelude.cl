@@ -923,7 +923,8 @@ INLINE i32_v quantize_f32_v(f32_v v, f32 scale, i32 zero_point, i32 low, i32 hig
         const f32_v clamped = within_v(v / scale, least, most);
         const short16 packed = as_short16(__builtin_ia32_packssdw256(__builtin_ia32_cvtps2dq256(clamped.lo), __builtin_ia32_cvtps2dq256(clamped.hi)));
         const u8_v bytes = CAST(u8_v, packed).s012389ab4567cdef + (u8)zero_point;
-        return low < 0 ? CAST(i32_v, AS(i8_v, bytes)) : CAST(i32_v, bytes);
+        // Only the low byte is kept, so a signed code needs no sign.
+        return CAST(i32_v, bytes);
     }
 #endif
 #if GPU
@@ -1709,7 +1710,8 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
 // additions, and so roundings, a term goes through.
 // Whether a rung is full, if it takes so many of the lowest one's fillings.
 #define IS_FULL(sum, fillings) (sum.count % (RUNG_SIZE * fillings) == 0)
-// It may stand in a loop that is a macro's argument, so it has no comma outside brackets.
+#define EMPTY_RUNG(t, rungs, n) (rungs[n + 1] = ADD(t, rungs[n + 1], rungs[n]), rungs[n] = (t)0)
+// A ladder may stand in a loop that is a macro's argument, so it has no comma outside brackets.
 #if X86
 // The upper rungs stay out of the few registers, and a short sum never touches them.
 #define LADDER(t, sum) \
@@ -1722,8 +1724,8 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
         if (__builtin_expect(!IS_FULL(sum, 1), 1)) break; \
         if (sum.count == RUNG_SIZE) sum.upper[0] = (t)0, sum.upper[1] = (t)0, sum.upper[2] = (t)0; \
         sum.upper[0] = ADD(t, sum.upper[0], sum.low), sum.low = (t)0; \
-        if (IS_FULL(sum, RUNG_SIZE)) sum.upper[1] = ADD(t, sum.upper[1], sum.upper[0]), sum.upper[0] = (t)0; \
-        if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE)) sum.upper[2] = ADD(t, sum.upper[2], sum.upper[1]), sum.upper[1] = (t)0; \
+        if (IS_FULL(sum, RUNG_SIZE)) EMPTY_RUNG(t, sum.upper, 0); \
+        if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE)) EMPTY_RUNG(t, sum.upper, 1); \
     } while (0)
 #define CLIMB_SHARED CLIMB
 #define TOTAL(t, sum) (sum.count < RUNG_SIZE ? sum.low : ADD(t, ADD(t, ADD(t, sum.low, sum.upper[0]), sum.upper[1]), sum.upper[2]))
@@ -1731,7 +1733,6 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
 #define LADDER(t, sum) \
     struct { t rung[4]; uint count; } sum; \
     (sum.rung[0] = sum.rung[1] = sum.rung[2] = sum.rung[3] = (t)0, sum.count = 0)
-#define EMPTY_RUNG(t, sum, n) (sum.rung[n + 1] = ADD(t, sum.rung[n + 1], sum.rung[n]), sum.rung[n] = (t)0)
 #define CLIMB(t, sum, term) CLIMB_BY(t, sum, term, 1)
 // In a shared loop, a GPU counts a whole set of rounds at once, and has too few to count if it holds its values.
 #define CLIMB_SHARED(t, sum, term) CLIMB_BY(t, sum, term, (!GPU ? 1 : !HELD && slot == SLOTS - 1 ? SLOTS : 0))
@@ -1740,10 +1741,10 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
         sum.rung[0] = ADD(t, sum.rung[0], term); \
         sum.count += terms; \
         if (terms == 0 || !IS_FULL(sum, 1)) break; \
-        EMPTY_RUNG(t, sum, 0); \
+        EMPTY_RUNG(t, sum.rung, 0); \
         if (!IS_FULL(sum, RUNG_SIZE)) break; \
-        EMPTY_RUNG(t, sum, 1); \
-        if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE)) EMPTY_RUNG(t, sum, 2); \
+        EMPTY_RUNG(t, sum.rung, 1); \
+        if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE)) EMPTY_RUNG(t, sum.rung, 2); \
     } while (0)
 #define TOTAL(t, sum) (sum.count < RUNG_SIZE ? sum.rung[0] : ADD(t, ADD(t, ADD(t, sum.rung[0], sum.rung[1]), sum.rung[2]), sum.rung[3]))
 #endif

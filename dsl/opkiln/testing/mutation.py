@@ -23,7 +23,7 @@ from opkiln_runtime import DeviceError, device
 # Surveying an op costs as much as a few mutants, so a sample takes this many from each op that it draws.
 _SAMPLE_PER_OP = 6
 # How many of other ops' batches a second trial may look at, by whether they are simulated.
-_BORROWED = {True: 48, False: 12}
+_BORROWED = {True: 72, False: 18}
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ def start() -> Log:
     """Oclgrind reads its settings as its context is made, so this needs a process that has not used it yet."""
     handle, path = tempfile.mkstemp(prefix="opkiln-oclgrind-")
     os.environ.update(OCLGRIND_LOG=path, OCLGRIND_DATA_RACES="1", OCLGRIND_MAX_ERRORS=str(2**31 - 1))
+    # Two work-items that write one place race even if their values agree.
+    os.environ["OCLGRIND_UNIFORM_WRITES"] = "1"
     os.environ["OCLGRIND_BUILD_OPTIONS"] = f"{_CHECKED_SUBSCRIPTS} -include {_nameless(_HANDLER)}"
     os.write(handle, b"not opened")
     try:

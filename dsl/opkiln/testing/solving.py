@@ -195,6 +195,9 @@ def _grow(draft: Draft, pools: tuple[tuple[int, ...], ...], rng: Random, search:
     for pool in pools:
         for _ in range(3):
             places = [place for place in _weighted_places(draft) if place not in grown]
+            # Only a reduction does anything new at such lengths.
+            if pool[0] > chance.GROUP_EDGES[-1] and chance.happens(rng, 60):
+                places = [place for place in places if place[0] in draft.unknowns.reduced] or places
             if not places:
                 return draft
             name, position = place = rng.choice(places)

@@ -103,7 +103,7 @@ class Stream:
             # Planners merge the axes that all tensors lay out alike, which would leave few of many.
             draft, case = self._accepted(size, "reversed" if size == "deep" else style)
             # The roundings of a long sum add up only if its terms are alike.
-            kind = "flat" if size == "longest" and chance.happens(self._rng, 50) else kind
+            kind = "flat" if size == "longest" and chance.happens(self._rng, 70) else kind
             astray = number % _ASTRAY_EVERY == 1
             yield cases.filled(self._rig.subject, draft, case, self._rng, kind, astray=astray)
 

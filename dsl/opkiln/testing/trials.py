@@ -31,7 +31,7 @@ Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
 PRELUDE = "prelude.cl"
 _SAME_CODE = "it compiles to the same code as the original, in every build of this op's check that holds it"
 # These are by whether the device is simulated. First, how many builds a mutant gets in a first and a second trial.
-_FIRST_BUILDS, _FURTHER_BUILDS = {True: 8, False: 3}, {True: 24, False: 6}
+_FIRST_BUILDS, _FURTHER_BUILDS = {True: 8, False: 3}, {True: 36, False: 8}
 # One that has an excuse is still run, in case the excuse is wrong.
 _EXCUSED_BUILDS = {True: 2, False: 1}
 # Processor seconds for one case, after which a mutant is taken to loop forever.

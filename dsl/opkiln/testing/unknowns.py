@@ -188,6 +188,13 @@ class Unknowns:
         return [name for name in found if kinds.get(name) in ("int", "ints")]
 
     @cached_property
+    def reduced(self) -> frozenset[str]:
+        """The choices that set the lengths of reductions."""
+        loops = [node for node in walk(*_values(self.op.body)) if isinstance(node, Reduce)]
+        extents = [index.extent for loop in loops for index in loop.indices if index.extent.on_host]
+        return frozenset(name for extent in extents for name in self.needs(extent))
+
+    @cached_property
     def subscripts(self) -> frozenset[str]:
         """The tensors whose values say where to read or how long to loop."""
         nodes = list(walk(*_values(self.op.body)))

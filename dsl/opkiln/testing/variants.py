@@ -116,15 +116,15 @@ class Chooser:
             steering = self._grafted(base.steering, steering, kernel) if base and kernel else steering
             found = self._witnessed(kernel, statics, steering, known, at_any_cost=attempt == _ATTEMPTS - 1)
             variant = self._best(found, thrifty=base is not None)
-            if variant and (base or attempt >= _STRICT_ATTEMPTS or not _knobs_overruled(variant)):
+            if variant and (attempt >= _STRICT_ATTEMPTS or not _knobs_overruled(variant)):
                 return variant
         return None
 
     def _best(self, variants: Iterator[Variant], *, thrifty: bool) -> Variant | None:
-        """The one that takes the fewest new builds, or whose kernel keeps to the most of its pinned knobs."""
+        """The one whose kernel keeps to the most of its pinned knobs and, if `thrifty`, takes the fewest new builds."""
         best, least = None, math.inf
         for variant in variants:
-            cost = len(variant.builds - self.builds) - 1 if thrifty else _knobs_overruled(variant)
+            cost = _knobs_overruled(variant) + thrifty * (len(variant.builds - self.builds) - 1)
             if cost < least:
                 best, least = variant, cost
             if not cost:
@@ -231,7 +231,10 @@ class Chooser:
             for knob in coverage.rng.sample(list(each.knobs), len(each.knobs)):
                 if chance.happens(coverage.rng, pinned):
                     topics = _topics(each.name, knob, settings, statics, gpu)
-                    settings[knob] = coverage.pick(topics, each.knobs[knob], freely=attempt > _STRICT_ATTEMPTS)
+                    # A knob's first setting is its plainest, which leaves some of the kernel out. It waits its turn.
+                    is_new = not coverage.uses[("kernel", each.stage), each.name]
+                    offered = each.knobs[knob][is_new and len(each.knobs[knob]) > 2 and attempt < _ATTEMPTS // 2 :]
+                    settings[knob] = coverage.pick(topics, offered, freely=attempt > _STRICT_ATTEMPTS)
             knobs |= {(each.name, knob): settings[knob] for knob in each.knobs if knob in settings}
         return Steering(gpu, frozenset(names), knobs, options=self._options(kernel))
 
