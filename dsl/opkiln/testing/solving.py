@@ -83,8 +83,7 @@ def construct(
         if size == "deep" and attempt < 2:
             first = first.changed(_deepened(first), search)
         if size == "least" and attempt < 2:
-            for name, position, _ in lengths(first):
-                first = first.changed(replaced(first, name, position, 1), search) if name in unknowns.sizes else first
+            first = first.changed(_ones(first), search)
         if any(_hopeless(first, problem) for problem in first.problems):
             return None
         draft = repair(first, search)
@@ -164,6 +163,11 @@ def _deepened(draft: Draft) -> Choices:
             groups = sum(axes.size.vector for axes in tensor.axes)
             changes[name] = (2,) * (len(sizes) + (chance.MAX_RANK - len(draft.shape(tensor.name))) // groups)
     return changes
+
+
+def _ones(draft: Draft) -> Choices:
+    sizes = {name: draft.value(name) for name in draft.unknowns.sizes}
+    return {name: (1,) * len(old) if isinstance(old, tuple) else 1 for name, old in sizes.items()}
 
 
 def _smaller(draft: Draft, rng: Random) -> Choices:

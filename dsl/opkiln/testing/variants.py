@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
@@ -12,6 +12,7 @@ from opkiln.ir.types import Scalar
 from opkiln.testing import cases, chance
 from opkiln.testing.cases import Case
 from opkiln.testing.drafts import Draft
+from opkiln.testing.pins import Pins, overruled
 from opkiln.testing.rig import Build, Rig, builds_of
 from opkiln.testing.scouting import FEW_TURNS, Scout, Sighting
 from opkiln.testing.solving import Limits
@@ -23,15 +24,12 @@ from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering, steer
 
 # Later attempts pin fewer knobs and keep closer to a call that is known to work. The last takes any cost.
+# The first few hold out for a build that has all the settings that they pin.
 _ATTEMPTS, _STRICT_ATTEMPTS = 10, 2
 # An attempt tries this many calls, divided by the op's kernels, since an op with more is slower to plan.
 _CALLS = 130
 _SIZES = (*SEARCH_SIZES, "longest", "vector", "tile")
 _PLACEMENTS = 3
-# Each size of element has reads and writes of its own, so covering those counts as much as this many pairs of knobs.
-_SIZE_WEIGHT = 3
-# A sum's ladder has four rungs, and the error bound allows for this many additions on the way up.
-_MOST_ADDITIONS = 256
 
 
 class Chooser:
@@ -44,10 +42,10 @@ class Chooser:
         self._among = [scalar for scalar in among if str(scalar) not in rig.lacking]
         # A CPU form keeps so much for each work-item that it would exhaust a GPU.
         self._gpu_forms_only = rig.device.kind == "gpu"
-        self._language = rig.device._traits.target.language
         forms = (True,) if self._gpu_forms_only else (False, True)
         self._scout = Scout(rig, where, forms, Random(f"{seed} {subject.name} scout"), limits, self._among)
-        self._first_turn = self._coverage.rng.randrange(12)
+        is_opencl = rig.device._traits.target.language == "opencl"
+        self._pins = Pins(subject, self._coverage, limits.work if is_opencl else None)
         self._found: list[Variant] = []
         self.builds: set[Build] = set()
         self.unreached: list[Kernel] = []
@@ -72,12 +70,15 @@ class Chooser:
         first_round = list(turns)
         while (first_round and every_kernel) or (turns and len(self.builds) < budget):
             is_first = bool(first_round)
-            kernel = first_round.pop(0) if is_first else max(turns, key=self._need)
+            kernel = first_round.pop(0) if is_first else max(turns, key=self._pins.need)
             reached = kernel is None or any(name == kernel.name for name, _ in self.builds)
             if is_first and reached and (kernel or len(self.builds) >= budget):
                 continue
             if variant := self._find(kernel, len(self.builds) >= budget // 2 and not reached):
-                self._note(variant)
+                self._found.append(variant)
+                self.builds |= variant.builds
+                self._coverage.note(variant.statics, variant.steering.gpu)
+                self._pins.note(variant)
                 yield variant
             else:
                 turns.remove(kernel)
@@ -87,12 +88,6 @@ class Chooser:
         if self._scout.unplannable and not self.unplannable:
             steering, sighting = self._scout.unplannable
             self.unplannable = Variant(sighting.statics, steering, None, frozenset(), sighting.case)
-
-    def _need(self, kernel: Kernel | None) -> float:
-        knobs = kernel.knobs.items() if kernel else ()
-        name, uses = kernel and kernel.name, self._coverage.uses
-        untried = sum(min(sum(not uses[(name, knob), each] for each in settings), 2) for knob, settings in knobs)
-        return (2 + untried) / (1 + sum(each.kernel == name for each in self._found)) ** 2
 
     def _find(self, kernel: Kernel | None, thrifty: bool) -> Variant | None:
         """A `thrifty` search starts from earlier variants, so that an op's other stages need no new builds."""
@@ -112,11 +107,14 @@ class Chooser:
             statics = base.statics if base else self._statics(trying, known, attempt)
             if statics is None:
                 continue
-            steering = self._steering(kernel, statics, gpu, attempt) if kernel else Steering()
-            steering = self._grafted(base.steering, steering, kernel) if base and kernel else steering
+            steering = Steering()
+            if kernel:
+                percent = 100 - 100 * attempt // (_ATTEMPTS - 1)
+                steering = self._pins.steering(kernel, statics, gpu, percent, freely=attempt > _STRICT_ATTEMPTS)
+                steering = self._pins.grafted(base.steering, steering, kernel) if base else steering
             found = self._witnessed(kernel, statics, steering, known, at_any_cost=attempt == _ATTEMPTS - 1)
             variant = self._best(found, thrifty=base is not None)
-            if variant and (attempt >= _STRICT_ATTEMPTS or not _knobs_overruled(variant)):
+            if variant and (attempt >= _STRICT_ATTEMPTS or not overruled(variant)):
                 return variant
         return None
 
@@ -124,7 +122,7 @@ class Chooser:
         """The one whose kernel keeps to the most of its pinned knobs and, if `thrifty`, takes the fewest new builds."""
         best, least = None, math.inf
         for variant in variants:
-            cost = _knobs_overruled(variant) + thrifty * (len(variant.builds - self.builds) - 1)
+            cost = overruled(variant) + thrifty * (len(variant.builds - self.builds) - 1)
             if cost < least:
                 best, least = variant, cost
             if not cost:
@@ -148,14 +146,6 @@ class Chooser:
         stage = {each.name for each in self._subject.kernels if each.stage == kernel.stage}
         fitting = [each for each in self._found if each.steering.gpu == gpu]
         return [each for each in fitting if len(each.builds) > 1 and any(name in stage for name, _ in each.builds)]
-
-    def _grafted(self, base: Steering, own: Steering, kernel: Kernel) -> Steering:
-        """`base`, but for a kernel's stage."""
-        stage = {each.name for each in self._subject.kernels if each.stage == kernel.stage}
-        names = ((base.kernels or frozenset()) - stage) | ((own.kernels or frozenset()) & stage)
-        knobs = {key: value for key, value in base.knobs.items() if key[0] not in stage}
-        knobs |= {key: value for key, value in own.knobs.items() if key[0] in stage}
-        return replace(base, kernels=names, knobs=knobs)
 
     def _witnessed(
         self, kernel: Kernel | None, statics: Statics, steering: Steering, known: Sighting | None, *, at_any_cost: bool
@@ -201,73 +191,3 @@ class Chooser:
         for size, style in islice(turns, max(_CALLS // len(self._subject.kernels), 6)):
             found = candidates(rig, statics, rng, limits, size, style, like, like.placement.views if like else {})
             yield (case for _, case in islice(found, _PLACEMENTS))
-
-    def _note(self, variant: Variant) -> None:
-        statics, steering, builds = variant.statics, variant.steering, variant.builds
-        self._found.append(variant)
-        names = {name for name, _ in builds}
-        self.builds |= builds
-        self._coverage.note(statics, steering.gpu)
-        self._coverage.uses.update(
-            (("kernel", each.stage), each.name) for each in self._subject.kernels if each.name in names
-        )
-        for name, options in builds:
-            settings = _settings(options)
-            for knob, setting in settings.items():
-                topics = _topics(name, knob, settings, statics, steering.gpu)
-                self._coverage.uses.update((topic, setting) for topic in topics)
-
-    def _steering(self, kernel: Kernel, statics: Statics, gpu: bool, attempt: int) -> Steering:
-        coverage = self._coverage
-        fitting = [each for each in self._subject.kernels if each.form in ("any", _form(gpu))]
-        names = {kernel.name}
-        for stage in dict.fromkeys(each.stage for each in fitting if each.stage != kernel.stage):
-            names.add(coverage.pick([("kernel", stage)], [each.name for each in fitting if each.stage == stage]))
-        # Some settings suit no small call, or no call of this type.
-        pinned = 100 - 100 * attempt // (_ATTEMPTS - 1)
-        knobs = dict[tuple[str, str], int]()
-        for each in (each for each in fitting if each.name in names or each.form == "any"):
-            settings = dict[str, int]()
-            for knob in coverage.rng.sample(list(each.knobs), len(each.knobs)):
-                if chance.happens(coverage.rng, pinned):
-                    topics = _topics(each.name, knob, settings, statics, gpu)
-                    # A knob's first setting is its plainest, which leaves some of the kernel out. It waits its turn.
-                    is_new = not coverage.uses[("kernel", each.stage), each.name]
-                    offered = each.knobs[knob][is_new and len(each.knobs[knob]) > 2 and attempt < _ATTEMPTS // 2 :]
-                    settings[knob] = coverage.pick(topics, offered, freely=attempt > _STRICT_ATTEMPTS)
-            knobs |= {(each.name, knob): settings[knob] for knob in each.knobs if knob in settings}
-        return Steering(gpu, frozenset(names), knobs, options=self._options(kernel))
-
-    def _options(self, kernel: Kernel) -> dict[str, int]:
-        """By turns: room for any number of axes, and a ladder so short that these calls climb to its top."""
-        if self._language != "opencl":
-            return {}
-        earlier = sum(each.kernel == kernel.name for each in self._found)
-        turn = self._first_turn + self._subject.kernels.index(kernel) + earlier
-        short = [size for size in (2, 4, 8, 16, 32) if 3 * size + self._limits.work // size**3 <= _MOST_ADDITIONS]
-        return ({"RANK": 8} if turn % 3 == 0 else {}) | ({"RUNG_SIZE": short[0]} if short and turn % 4 < 2 else {})
-
-
-def _settings(options: Sequence[str]) -> dict[str, int]:
-    pairs = (option.removeprefix("-D").split("=", 1) for option in options)
-    return {knob: int(setting) for knob, setting in pairs if setting.isdecimal()}
-
-
-def _knobs_overruled(variant: Variant) -> int:
-    """A planner takes some pinned knobs as wishes, which it meets only if the call allows."""
-    steering = variant.steering
-    built = [_settings(options) for name, options in variant.builds if name == variant.kernel]
-    pinned = {knob: value for (name, knob), value in steering.knobs.items() if name == variant.kernel}
-    pinned |= steering.options
-    return min((sum(each.get(knob, value) != value for knob, value in pinned.items()) for each in built), default=0)
-
-
-def _topics(kernel: str, knob: str, others: Mapping[str, int], statics: Statics, gpu: bool | None) -> list[Hashable]:
-    """A knob's settings are spread over a kernel, over its other knobs' settings, and over the sizes of elements."""
-    sizes = {each.bits for each in statics.types.values()}
-    beside = [(kernel, knob, other) for other in others.items() if other[0] != knob]
-    return [(kernel, knob), *beside, *((gpu, bits, knob) for bits in sizes for _ in range(_SIZE_WEIGHT))]
-
-
-def _form(gpu: bool | None) -> str:
-    return "gpu" if gpu else "cpu"
