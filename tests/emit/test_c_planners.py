@@ -63,7 +63,7 @@ def changed(call, rng, numbers):
     if isinstance(value, Layout):
         shape = tuple(map(abs, varied(value.shape)[:8]))
         strides = tuple(min(each, 2**63 - 1) for each in layouts.contiguous(value.dtype, shape).strides)
-        retyped = value._replace(dtype=rng.choice(["f32", "u8", "bool"]))
+        retyped = value._replace(dtype=rng.choice(["f32", "u8", "bool"]), scale=1.0, zero_point=0)
         value = rng.choice([value._replace(shape=shape, strides=strides)] * 5 + [retyped])
     elif isinstance(value, tuple):
         value = varied(value)
