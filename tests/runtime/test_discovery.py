@@ -1,5 +1,7 @@
 import functools
+import os
 import pickle
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -103,3 +105,18 @@ def test_oclgrind_runs_beside_the_default_device(ops, dev, capfd):
     assert simulator.kind == "simulator"
     assert_array_equal(ops.add(ramp(5, 3), ramp(3), device=simulator), ramp(5, 3) + ramp(3))
     assert capfd.readouterr() == ("", "")
+
+
+def test_asking_for_oclgrind_first_hides_no_unregistered_driver(tmp_path):
+    if not drivers.oclgrind():
+        pytest.skip("Oclgrind is not installed")
+    # Oclgrind itself stands for the driver that only the environment's own folder names.
+    vendors = tmp_path / "etc/OpenCL/vendors"
+    vendors.mkdir(parents=True)
+    (vendors / "own.icd").write_text(next(filter(os.path.exists, drivers._OCLGRIND)))
+    script = (
+        "import sys; from opkiln_runtime.opencl import drivers; sys.prefix = sys.argv[1]; "
+        "drivers.oclgrind(); print(*map(drivers.kind, drivers.installed()))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True)
+    assert "simulator" in done.stdout.split()

@@ -120,7 +120,8 @@ def oclgrind() -> tuple[Any, ...]:
     It is slow to load, so that waits until someone asks. The loader takes no new driver by then, but it
     passes on calls for any driver's objects.
     """
-    forking.starting_driver()
+    # Any call to the loader settles its list of drivers, so the unregistered ones must be on it first.
+    installed()
     for path in filter(os.path.exists, _OCLGRIND):
         with contextlib.suppress(OSError):
             # Mesa's GL driver makes its LLVM global, and a driver with another LLVM crashes if it binds to that one.
