@@ -4,12 +4,14 @@ import textwrap
 from dataclasses import replace
 
 import pytest
+from hypothesis import find
 
 import opkiln
 from opkiln.ir.types import Scalar
-from opkiln.testing import campaign, check
+from opkiln.testing import calls, campaign, check
 from opkiln.testing.repro import Origin
 from opkiln.testing.settings import PROFILES
+from opkiln.testing.solving import SIZES
 from tests.testing.faults import DOUBLE, SOFTMAX, compiled, edited, impostor
 
 LOOKUP = "op lookup(table: f32[V], ids: i32[N] in 0..V) -> (y: f32[N]) {\n for n in N {\n y[n] = %s\n }\n}\n"
@@ -102,8 +104,32 @@ def test_a_spec_that_no_call_satisfies_fails():
     assert tally.unreached == []
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "op big(x: f32[N, 50000]) -> (y: f32[N, 50000]) {\n y = x * 2\n}\n",
+        "op big(x: f32[N]) -> (y: f32[N]) {\n y = x * 2\n repeat t in 70 {\n y = y + 1\n }\n}\n",
+    ],
+    ids=["axis", "repeat"],
+)
+def test_an_op_whose_calls_are_never_small_is_checked(spec):
+    tally = run(compiled(spec), examples=6)
+    assert (tally.failures, tally.cases) == ([], 6)
+    assert "expected" in run(impostor(spec, spec.replace("* 2", "* 3")), examples=6).failures[0]
+    assert find(calls(compiled(spec)), lambda call: call["x"].size > 0)
+
+
+def test_each_kernel_of_a_large_op_gets_its_cases_unless_their_number_is_given():
+    def counts(settings):
+        job = campaign.Job(compiled(SOFTMAX), Origin("softmax"), replace(settings, builds=1))
+        return [batch.count for batch in campaign.batches(job, job.chooser())]
+
+    assert min(counts(replace(PROFILES["default"], examples=20))) == len(SIZES)
+    assert 20 <= sum(counts(PROFILES["default"].counted(20))) < 40
+
+
 def test_a_kernel_that_no_call_reaches_is_named_with_its_guard():
-    tally = run(compiled("op f(x: f32[N]) -> (y: f32[N]) {\n y = x\n}\n"), kernels=("f_transpose_cpu",))
+    tally = run(compiled("op f(x: f32[N, 1]) -> (y: f32[N, 1]) {\n y = x\n}\n"), kernels=("f_transpose_cpu",))
     assert tally.failures == ["no call reaches the kernels that were asked for"]
     assert "f_transpose_cpu, whose guard is: unless its reads and its write are contiguous" in tally.unreached[0]
 

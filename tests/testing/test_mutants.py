@@ -60,6 +60,11 @@ def test_each_kind_of_fault_changes_one_place():
     }
 
 
+def test_an_arrays_length_is_no_index():
+    text = "ix rows[SIZE / 2][4], more[3];\nunion { Sums all[2]; } sums[2][PANEL];\nif (a) { b = 1; } sums[i] = 0;"
+    assert [(each.line, each.replacement) for each in mutants_of("k.cl", text)] == [(3, "[(i) + 1]")]
+
+
 def test_a_sample_is_scored_and_all_but_the_caught_are_listed(tmp_path, capsys):
     spec = tmp_path / "double.op"
     spec.write_text(DOUBLE)

@@ -92,10 +92,17 @@ def test_a_process_that_cannot_read_the_reports_is_refused(monkeypatch):
 def test_builds_are_chosen_whose_calls_launch_few_work_items():
     # Only planning is needed, so any device will do.
     job = campaign.Job(ops.softmax, origin_of(ops.softmax, None), replace(SETTINGS, device=None))
-    chooser = Chooser(job.subject, None, 0, SETTINGS.limits, SETTINGS.types)
+    limits = SETTINGS.limits(job.subject)
+    chooser = Chooser(job.subject, None, 0, limits, SETTINGS.types)
     split = [each for each in job.kernels if each.name == "softmax_split_row_gpu"]
     variants = list(chooser.variants(split, 4, every_kernel=True))
     assert len(variants) > 1
     for variant in variants:
         launches = campaign.Batch(job, variant, 0, 0).rig().plan(variant.witness).kernels
-        assert sum(each.groups * each.group_size for each in launches) <= SETTINGS.limits.items
+        assert sum(each.groups * each.group_size for each in launches) <= limits.items
+
+
+def test_an_op_whose_smallest_call_is_large_runs():
+    (tally,) = tallies([simulate(ops.nms, ["nms_5_general"])])
+    assert not tally.failures, tally.failures[0]
+    assert "nms_5_general" in tally.kernels

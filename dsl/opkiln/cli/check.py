@@ -89,8 +89,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     if arguments.oclgrind or arguments.device == oclgrind.NAME:
         settings = settings.simulated()
     return replace(
-        settings,
-        examples=arguments.examples or settings.examples,
+        settings.counted(arguments.examples),
         builds=arguments.builds or settings.builds,
         kernels=tuple(arguments.kernel or ()),
         types=tuple(BY_NAME[name] for name in arguments.type or ()) or settings.types,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opkiln.testing import campaign, placement, solving, strategies, values
+from opkiln.testing.fitting import fitted
 from opkiln.testing.implementations import check_implementation
 from opkiln.testing.repro import origin_of
 from opkiln.testing.settings import PROFILES
@@ -32,7 +33,8 @@ def calls(op: Op, *, types: Collection[Any] | None = None) -> SearchStrategy[dic
     from hypothesis import strategies as st  # Slow to import, and `check` does without it.
 
     subject, among = subject_of(op), None if types is None else strategies.named_types(types)
-    statics = strategies.host_statics(subject, among, PROFILES["default"].builds, 0, _CALL_LIMITS, {})
+    limits = fitted(subject, _CALL_LIMITS)
+    statics = strategies.host_statics(subject, among, PROFILES["default"].builds, 0, limits, {})
     sizes = st.sampled_from(("small", "small", "small", *solving.SIZES))
 
     @st.composite
@@ -40,7 +42,7 @@ def calls(op: Op, *, types: Collection[Any] | None = None) -> SearchStrategy[dic
         chosen, size = draw(st.sampled_from(statics)), draw(sizes)
         kind, style = draw(st.sampled_from(("ties", *values.KINDS))), draw(st.sampled_from(placement.STYLES))
         rng = draw(st.randoms(use_true_random=False))
-        case = strategies.host_case(subject, chosen, rng, _CALL_LIMITS, size, kind, style)
+        case = strategies.host_case(subject, chosen, rng, limits, size, kind, style)
         return strategies.host_keywords(subject, case) if case else None
 
     return call().filter(lambda found: found is not None)  # type: ignore[return-value]
@@ -75,7 +77,7 @@ def check(
     subject, among = subject_of(op), None if types is None else strategies.named_types(types)
     settings = replace(PROFILES[profile], seed=seed, device=device, types=among or PROFILES[profile].types)
     settings = settings.simulated() if device == "oclgrind" else settings
-    settings = replace(settings, examples=examples or settings.examples)
+    settings = settings.counted(examples)
     origin = origin_of(op, device)
     if implementation is None and device != "oclgrind":
         op = translation.for_device(op, discovery.device(device))

@@ -51,9 +51,13 @@ class Job:
             Random(f"{self.settings.seed} {self.subject.name}").shuffle(kernels)
         return [each for each in kernels if not chosen or each.name in chosen or each.schedule in chosen]
 
+    @property
+    def limits(self) -> solving.Limits:
+        return self.settings.limits(self.subject)
+
     def chooser(self) -> Chooser:
         settings = self.settings
-        return Chooser(self.subject, settings.device, settings.seed, settings.limits, settings.types)
+        return Chooser(self.subject, settings.device, settings.seed, self.limits, settings.types)
 
 
 @dataclass(frozen=True)
@@ -90,8 +94,7 @@ class Batch:
         return Rig(self.job.subject, steer(self.job.op, self.variant.steering), self.job.settings.device)
 
     def stream(self, rig: Rig) -> Stream:
-        settings = self.job.settings
-        return Stream(rig, self.variant, f"{settings.seed} {rig.subject.name} {self.number}", settings.limits)
+        return Stream(rig, self.variant, f"{self.job.settings.seed} {rig.subject.name} {self.number}", self.job.limits)
 
     def _shrunk(self, rig: Rig, case: Case, fault: Fault) -> str:
         def test(candidate: Case) -> Fault | None:
@@ -136,7 +139,7 @@ class Survey:
             tally.failures.append(self._unplannable(chooser.unplannable))
         rng = Random(f"{settings.seed} {job.subject.name} refusals")
         for batch in found[: _REFUSAL_ROUNDS if settings.thorough else 1]:
-            draft = solving.construct(job.subject.unknowns, batch.variant.statics, rng, settings.limits, "small")
+            draft = solving.construct(job.subject.unknowns, batch.variant.statics, rng, job.limits, "small")
             if draft and (case := cases.outline(job.subject, draft)):
                 tally.add(refusals.check_refusals(job.subject, job.origin, rig.device, case, rng))
         send(Patience(DEFAULT_PATIENCE))
@@ -176,7 +179,7 @@ def batches(job: Job, chooser: Chooser) -> Iterator[Batch]:
     """They come as their variants are found, so others can run them meanwhile. Cases left over come last."""
     settings, kernels = job.settings, job.kernels
     expected = max(settings.builds, len(chooser.runnable(kernels)) * settings.thorough)
-    count, variants = math.ceil(settings.examples / expected), list[Variant]()
+    count, variants = max(math.ceil(settings.examples / expected), settings.fewest), list[Variant]()
     for variant in chooser.variants(kernels, settings.builds, every_kernel=settings.thorough):
         yield Batch(job, variant, len(variants), count)
         variants.append(variant)

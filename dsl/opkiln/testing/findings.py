@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opkiln.reference import Evaluation, Mismatch
+from opkiln.testing.fitting import LARGEST
 
 # A case says too little once this share of its elements has bounds too wide to judge by.
 _INCONCLUSIVE_ELEMENTS = 0.5
@@ -79,7 +80,10 @@ class Tally:
             return
         if not self.cases:
             self.unreached.clear()
-            self.failures.append("no valid call was found: can all of its `require`s hold at once, on small tensors?")
+            self.failures.append(
+                "no valid call was found: can all of its `require`s hold at once, "
+                f"in a call that goes through at most {LARGEST.work:,} elements?"
+            )
         elif self.inconclusive > INCONCLUSIVE_CASES * self.cases:
             self.failures.append(
                 f"{self.inconclusive} of {self.cases} cases are inconclusive: their error bounds are too wide to tell "

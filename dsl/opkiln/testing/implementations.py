@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -134,7 +135,7 @@ def check_implementation(
     types: Collection[Scalar] | None,
     where: Filter | None,
 ) -> Tally:
-    implementation, limits = Implementation(subject, function, where), settings.limits
+    implementation, limits = Implementation(subject, function, where), settings.limits(subject)
     choices = strategies.host_statics(subject, types, _STATICS, settings.seed, limits, implementation.fixed)
     rng, tally = Random(f"{settings.seed} {subject.name}"), Tally()
     for number in range(settings.examples):
@@ -149,7 +150,7 @@ def check_implementation(
             tally.failures.append(implementation.report(case, statics, outcome.fault))
             break
         if outcome.inconclusive and Draft(subject.unknowns, statics, case.choices, rng).turns > _SHORT_SEQUENCE:
-            limits = solving.Limits(limits.work, _SHORT_SEQUENCE)
+            limits = replace(limits, turns=_SHORT_SEQUENCE)
     if where is not None and not tally.cases:
         raise ValueError(f"{subject.name}: where= left out every call")
     tally.conclude()

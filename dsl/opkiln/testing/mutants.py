@@ -30,7 +30,10 @@ _MARKS = {
     "FILLER": "it fills lanes or places that nothing uses",
 }
 # An array's length is no index.
-_DECLARATION = re.compile(r"(?:^|[;{]|\)(?= t ))\s*(?:__local |const )*(?!else |return )\w+(?:\(.*?\))? [\w, \[\]]*$")
+_DECLARATION = re.compile(
+    r"(?:(?:^|[;{]|\)(?= t ))\s*(?:__local |const )*(?!else |return )\w+(?:\(.*?\))?|\b(?:struct|union) \{.*\})"
+    r" (?:[\w, ]|\[[^\[\]]*\])*$"
+)
 _DEFINE = re.compile(r"#define (\w+)(?:\([^)]*\))?")
 
 

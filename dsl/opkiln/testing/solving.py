@@ -50,12 +50,14 @@ class Limits:
 
     work: int
     turns: int = 64
+    # No call of the op has fewer turns, so these are always allowed.
+    needed_turns: int = 0
     # The most work-items that it may launch, and that all of a build's calls may. On a CPU, idle ones take time too.
     items: float = math.inf
     all_items: float = math.inf
 
     def admit(self, draft: Draft) -> bool:
-        return draft.work <= self.work and draft.turns <= self.turns
+        return draft.work <= self.work and draft.turns <= max(self.turns, self.needed_turns)
 
 
 def construct(
