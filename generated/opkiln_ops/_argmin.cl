@@ -239,7 +239,7 @@ INLINE void argmin_general_at(
     ix argmin_of = -1;
     for (ix k = 0; k < g->N; k++) {
         const ix sum = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last, 1.0f, 0)) * k;
-        const T_t x_read = 0 <= sum && sum < g->N ? ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k) : (T_t)0;
+        const T_t x_read = 0 <= sum && sum < g->N ? ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k) : FILLER((T_t)0);
         CONSIDER(T_wide_t, MIN, argmin_of_best, argmin_of, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), k, 1);
     }
     REPORT(g->zero_below_N != 0 ? MAX(i32, g->host != 0 ? 0 : 1, g->host_2 != 0 ? 0 : 1) : 0);

@@ -347,7 +347,7 @@ INLINE void avg_pool1d_general_at(
         const truth test = 0 <= sum && sum < g->W;
         T_wide_t chosen;
         if (test) {
-            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + v * g->my_x_per_v0) : (T_t)0;
+            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + v * g->my_x_per_v0) : FILLER((T_t)0);
             chosen = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         } else {
             chosen = (T_wide_t)0;
@@ -367,7 +367,7 @@ INLINE void avg_pool1d_general_at(
                 const truth test_2 = 0 <= sum_2 && sum_2 < g->W;
                 T_wide_t chosen_2;
                 if (test_2) {
-                    const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + v2 * g->my_x_per_v0) : (T_t)0;
+                    const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + v2 * g->my_x_per_v0) : FILLER((T_t)0);
                     chosen_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
                     chosen_2 = (T_wide_t)0;

@@ -439,7 +439,7 @@ INLINE void avg_pool3d_general_at(
                 const truth test_3 = test_2 && (0 <= sum_3 && sum_3 < g->W);
                 T_wide_t chosen;
                 if (test_3) {
-                    const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
+                    const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
                     chosen = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
                     chosen = (T_wide_t)0;
@@ -473,7 +473,7 @@ INLINE void avg_pool3d_general_at(
                         const truth test_6 = test_5 && (0 <= sum_6 && sum_6 < g->W);
                         T_wide_t chosen_2;
                         if (test_6) {
-                            const T_t x_read_2 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0) : (T_t)0;
+                            const T_t x_read_2 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0) : FILLER((T_t)0);
                             chosen_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                         } else {
                             chosen_2 = (T_wide_t)0;

@@ -198,7 +198,7 @@ INLINE void batch_norm_map_at(
     const T_t mean_read = ELEMENT(T_t, mean, AT(g->mean_at));
     T_wide_t chosen;
     if (OPT_has_gamma) {
-        const T_t gamma_read = OPT_has_gamma ? ELEMENT(T_t, gamma, AT(g->gamma_at)) : (T_t)0;
+        const T_t gamma_read = OPT_has_gamma ? ELEMENT(T_t, gamma, AT(g->gamma_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, gamma_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)1.0f;
@@ -207,7 +207,7 @@ INLINE void batch_norm_map_at(
     const T_wide_t factor = chosen * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
     T_wide_t chosen_2;
     if (OPT_has_beta) {
-        const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : (T_t)0;
+        const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : FILLER((T_t)0);
         chosen_2 = WIDEN(T_t, beta_read, 1.0f, 0);
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -456,7 +456,7 @@ INLINE void batch_norm_general_at(
     const T_t mean_read = ELEMENT(T_t, mean, AT(g->mean_at));
     T_wide_t chosen;
     if (OPT_has_gamma) {
-        const T_t gamma_read = OPT_has_gamma ? ELEMENT(T_t, gamma, AT(g->gamma_at)) : (T_t)0;
+        const T_t gamma_read = OPT_has_gamma ? ELEMENT(T_t, gamma, AT(g->gamma_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, gamma_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)1.0f;
@@ -465,7 +465,7 @@ INLINE void batch_norm_general_at(
     const T_wide_t factor = chosen * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
     T_wide_t chosen_2;
     if (OPT_has_beta) {
-        const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : (T_t)0;
+        const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : FILLER((T_t)0);
         chosen_2 = WIDEN(T_t, beta_read, 1.0f, 0);
     } else {
         chosen_2 = (T_wide_t)0.0f;

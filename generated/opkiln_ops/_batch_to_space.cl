@@ -223,7 +223,7 @@ INLINE void batch_to_space_general_at(
     const truth test_2 = floordiv_of < g->H;
     const truth test_3 = floordiv_of_2 < g->W;
     const truth test_4 = 0 <= source && test && (0 <= floordiv_of && test_2) && (0 <= floordiv_of_2 && test_3);
-    const T_t x_read = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4) : (T_t)0;
+    const T_t x_read = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + mod_of * g->x_per_step + mod_of_2 * g->x_per_step_2 + floordiv_of * g->x_per_step_3 + floordiv_of_2 * g->x_per_step_4) : FILLER((T_t)0);
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(test && test_2 && test_3 ? 0 : 1);
     SET(T_t, y, AT(g->y_at), chosen);

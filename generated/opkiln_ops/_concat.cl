@@ -204,12 +204,12 @@ INLINE void concat_general_at(
     const truth test = k < g->M;
     T_t chosen_3;
     if (test) {
-        const T_t a_read = test ? ELEMENT(T_t, a, AT(g->a_at)) : (T_t)0;
+        const T_t a_read = test ? ELEMENT(T_t, a, AT(g->a_at)) : FILLER((T_t)0);
         const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : a_read;
         chosen_3 = chosen;
     } else {
         const ix difference = k - g->M;
-        const T_t b_read = 0 <= difference && difference < g->N ? ELEMENT(T_t, b, AT(g->b_at)) : (T_t)0;
+        const T_t b_read = 0 <= difference && difference < g->N ? ELEMENT(T_t, b, AT(g->b_at)) : FILLER((T_t)0);
         const T_t chosen_2 = OPT_rescales_2 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : b_read;
         chosen_3 = chosen_2;
     }

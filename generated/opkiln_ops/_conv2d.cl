@@ -625,7 +625,7 @@ INLINE void conv2d_1_row_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+            const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
@@ -1148,7 +1148,7 @@ INLINE void conv2d_1_general_at(
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_2 = left + v * g->dilation_1;
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->R);
-                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
+                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
                 T_derived2_t chosen;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
@@ -1179,7 +1179,7 @@ INLINE void conv2d_1_general_at(
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
     } else {
-        const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+        const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
@@ -1857,7 +1857,7 @@ INLINE void conv2d_2_row_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+            const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
@@ -2380,7 +2380,7 @@ INLINE void conv2d_2_general_at(
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_2 = left + v * g->dilation_1;
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->Q) && test;
-                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c) : (T_t)0;
+                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c) : FILLER((T_t)0);
                 T_derived2_t chosen;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
@@ -2411,7 +2411,7 @@ INLINE void conv2d_2_general_at(
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
     } else {
-        const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+        const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
@@ -3121,7 +3121,7 @@ INLINE void conv2d_3_row_at(
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
         } else {
-            const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+            const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
@@ -3752,7 +3752,7 @@ INLINE void conv2d_3_general_at(
                 const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
                 const ix chosen_3 = OPT_layout == is_NCHW ? sum_3 : sum;
                 const truth test_4 = test_3 && (0 <= chosen_2 && chosen_2 < g->Q) && (0 <= chosen_3 && chosen_3 < g->R);
-                const T_t x_read = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
+                const T_t x_read = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
                 T_derived2_t chosen_4;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_4 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
@@ -3760,7 +3760,7 @@ INLINE void conv2d_3_general_at(
                 } else {
                     chosen_4 = CONVERT(T_derived2_t, T_wide_t, test_4 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0);
                 }
-                const T_t w_read = test_2 ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0) : (T_t)0;
+                const T_t w_read = test_2 ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0) : FILLER((T_t)0);
                 T_derived2_t chosen_5;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
@@ -3783,7 +3783,7 @@ INLINE void conv2d_3_general_at(
     if (!OPT_has_bias) {
         chosen_8 = chosen_6;
     } else {
-        const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+        const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));

@@ -874,7 +874,7 @@ INLINE void conv_transpose2d_1_general_at(
         const ix sum = product + c;
         const ix chosen_2 = OPT_layout == is_NCHW ? sum : i;
         const ix chosen_3 = OPT_layout == is_NCHW ? j : sum;
-        const T_t x_read = 0 <= chosen_2 && chosen_2 < g->P && test_2 && (0 <= chosen_3 && chosen_3 < g->R) ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c) : (T_t)0;
+        const T_t x_read = 0 <= chosen_2 && chosen_2 < g->P && test_2 && (0 <= chosen_3 && chosen_3 < g->R) ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c) : FILLER((T_t)0);
         T_derived1_t chosen_4;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point));
@@ -882,7 +882,7 @@ INLINE void conv_transpose2d_1_general_at(
         } else {
             chosen_4 = CONVERT(T_derived1_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
         }
-        const T_t w_read = 0 <= sum && sum < g->I ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c) : (T_t)0;
+        const T_t w_read = 0 <= sum && sum < g->I ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c) : FILLER((T_t)0);
         T_derived1_t chosen_5;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
@@ -1031,7 +1031,7 @@ INLINE void conv_transpose2d_2_row_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t bias_read = OPT_has_bias && ((interior || 0 <= o) && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+            const B_t bias_read = OPT_has_bias && ((interior || 0 <= o) && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));
@@ -1581,7 +1581,7 @@ INLINE void conv_transpose2d_2_general_at(
             const truth test_11 = 0 <= difference_2 && difference_2 < g->W;
             T_derived0_t chosen_2;
             if (test_6 && test_10 && test_7 && test_11) {
-                const T_derived0_t stamps_read = test_8 && (0 <= floordiv_of_2 && test_10) && test_7 && test_11 ? ELEMENT(T_derived0_t, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of * g->stamps_per_step_3 + floordiv_of_2 * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0) : (T_derived0_t)0;
+                const T_derived0_t stamps_read = test_8 && (0 <= floordiv_of_2 && test_10) && test_7 && test_11 ? ELEMENT(T_derived0_t, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of * g->stamps_per_step_3 + floordiv_of_2 * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0) : FILLER((T_derived0_t)0);
                 chosen_2 = stamps_read;
             } else {
                 chosen_2 = (T_derived0_t)0;
@@ -1599,7 +1599,7 @@ INLINE void conv_transpose2d_2_general_at(
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
     } else {
-        const B_t bias_read = OPT_has_bias && (0 <= o && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+        const B_t bias_read = OPT_has_bias && (0 <= o && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));

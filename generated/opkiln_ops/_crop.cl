@@ -218,7 +218,7 @@ INLINE void crop_general_at(
     const truth test_2 = 0 <= column && column < g->W;
     T_derived1_t chosen;
     if (test && test_2) {
-        const T_t x_read = g->host_3 != 0 && test && test_2 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+        const T_t x_read = g->host_3 != 0 && test && test_2 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
         chosen = CAST(T_derived1_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
     } else {
         chosen = SCALAR(T_derived1_t, g->outside);

@@ -18,7 +18,7 @@
 enum { is_bilinear, is_nearest };
 
 // ======== y, by the fast kernels ========
-#if BUILD_crop_resize_transpose || BUILD_crop_resize_map || BUILD_crop_resize_map_masked
+#if BUILD_crop_resize_map || BUILD_crop_resize_map_masked
 
 #define I_t TYPE_I
 #define I_t_v LANES(I_t)
@@ -34,220 +34,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach boxes_reach, batch_reach, x_reach, y_reach;
     ix host_3, size_0, size_0_minus_one, host_4, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
 } Geometry;
-
-#if BUILD_crop_resize_transpose
-INLINE f32_v crop_resize_transpose_at(
-    const Geometry *g, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const f32_v boxes_read = READ(f32_v, boxes, AT(g->boxes_at), STEP_OF(g->boxes_at));
-    const f32_v product = boxes_read * SCALAR(f32, g->my_H_minus_one);
-    const f32_v boxes_read_2 = READ(f32_v, boxes, AT(g->boxes_at_2), STEP_OF(g->boxes_at_2));
-    const f32_v product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
-    f32_v row;
-    if (g->host_3 != 0) {
-        row = 0.5f * (product + product_2);
-    } else {
-        const ix_v i = AT_LANES(g->i_at);
-        const f32_v step = (product_2 - product) / SCALAR(f32, g->host);
-        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? product + CAST(f32_v, i) * step : product_2 - CAST(f32_v, g->size_0_minus_one - i) * step;
-        row = chosen;
-    }
-    const f32_v boxes_read_3 = READ(f32_v, boxes, AT(g->boxes_at_3), STEP_OF(g->boxes_at_3));
-    const f32_v product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
-    const f32_v boxes_read_4 = READ(f32_v, boxes, AT(g->boxes_at_4), STEP_OF(g->boxes_at_4));
-    const f32_v product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
-    f32_v column;
-    if (g->host_4 != 0) {
-        column = 0.5f * (product_3 + product_4);
-    } else {
-        const ix_v j = AT_LANES(g->j_at);
-        const f32_v step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
-        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->size_1_minus_one - j) * step_2;
-        column = chosen_2;
-    }
-    const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->my_H_minus_one))) & ((0.0f <= column) & (column <= SCALAR(f32, g->my_W_minus_one)));
-    const I_t_v batch_read = READ(I_t_v, batch, AT(g->batch_at), STEP_OF(g->batch_at));
-    const ix_v n = CAST(ix_v, WIDEN(I_t_v, batch_read, 1.0f, 0));
-    const truth_v test_2 = MASK(ix_v, 0 <= n) & MASK(ix_v, n < g->N);
-    const truth_v test_21 = test;
-    f32_v chosen_8 = FILLER(SPLAT(f32_v, 0.0f));
-    if (ANY(test_21)) {
-        const i32_v top = CONVERT(i32_v, f32_v, row, 1.0f, 0);
-        const f32_v down = row - CAST(f32_v, top);
-        const i32_v left = CONVERT(i32_v, f32_v, column, 1.0f, 0);
-        const f32_v across = column - CAST(f32_v, left);
-        f32_v value_9;
-        if (OPT_method == is_nearest) {
-            const ix_v value = CAST(ix_v, ADD(i32_v, top, CONVERT(i32_v, truth_v, 0.5f <= down, 1.0f, 0)));
-            const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
-            const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
-            const truth_v test_4 = test_3;
-            T_wide_t_v my_nearest = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
-            if (ANY(test_4)) {
-                const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, test_3);
-                my_nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            }
-            if (ANY(!test_4)) my_nearest = SELECT(T_wide_t_v, test_4, my_nearest, SPLAT(T_wide_t_v, (T_wide_t)0));
-            value_9 = CAST(f32_v, my_nearest);
-        } else {
-            const truth_v test_5 = across == 0.0f;
-            const ix_v value_3 = CAST(ix_v, top);
-            const truth_v test_6 = test_2 & (MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->H));
-            const ix_v value_4 = CAST(ix_v, left);
-            const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->W);
-            const truth_v test_8 = test_6 & test_7;
-            const truth_v test_9 = test_8;
-            T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
-            if (ANY(test_9)) {
-                const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, test_8);
-                chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            }
-            if (ANY(!test_9)) chosen_3 = SELECT(T_wide_t_v, test_9, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0));
-            const f32_v value_5 = CAST(f32_v, chosen_3);
-            const f32_v difference = 1.0f - across;
-            const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
-            const truth_v test_10 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->W);
-            const truth_v test_13 = test_5;
-            f32_v upper = FILLER(SPLAT(f32_v, 0.0f));
-            if (ANY(test_13)) upper = value_5;
-            if (ANY(!test_13)) {
-                const truth_v test_11 = test_6 & test_10;
-                const truth_v test_12 = test_11;
-                T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
-                if (ANY(test_12)) {
-                    const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, test_11);
-                    chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                }
-                if (ANY(!test_12)) chosen_4 = SELECT(T_wide_t_v, test_12, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0));
-                upper = test_13 ? upper : value_5 * difference + CAST(f32_v, chosen_4) * across;
-            }
-            const truth_v test_20 = down == 0.0f;
-            f32_v chosen_7 = FILLER(SPLAT(f32_v, 0.0f));
-            if (ANY(test_20)) chosen_7 = upper;
-            if (ANY(!test_20)) {
-                const ix_v value_7 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
-                const truth_v test_14 = test_2 & (MASK(ix_v, 0 <= value_7) & MASK(ix_v, value_7 < g->H));
-                const truth_v test_15 = test_14 & test_7;
-                const truth_v test_16 = test_15;
-                T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
-                if (ANY(test_16)) {
-                    const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, test_15);
-                    chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                }
-                if (ANY(!test_16)) chosen_5 = SELECT(T_wide_t_v, test_16, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0));
-                const f32_v value_8 = CAST(f32_v, chosen_5);
-                const truth_v test_19 = test_5;
-                f32_v lower = FILLER(SPLAT(f32_v, 0.0f));
-                if (ANY(test_19)) lower = value_8;
-                if (ANY(!test_19)) {
-                    const truth_v test_17 = test_14 & test_10;
-                    const truth_v test_18 = test_17;
-                    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
-                    if (ANY(test_18)) {
-                        const T_t_v x_read_5 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, test_17);
-                        chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    }
-                    if (ANY(!test_18)) chosen_6 = SELECT(T_wide_t_v, test_18, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0));
-                    lower = test_19 ? lower : value_8 * difference + CAST(f32_v, chosen_6) * across;
-                }
-                chosen_7 = test_20 ? chosen_7 : upper * (1.0f - down) + lower * down;
-            }
-            value_9 = chosen_7;
-        }
-        chosen_8 = value_9;
-    }
-    if (ANY(!test_21)) chosen_8 = test_21 ? chosen_8 : SPLAT(f32_v, SCALAR(f32, g->outside));
-    REPORT_LANES(test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-    return chosen_8;
-}
-#endif
-
-#if BUILD_crop_resize_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(crop_resize_transpose)(const Geometry geometry, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(f32_v) all; SCALAR_OF(f32_v) row[STACKED]; } Stack;
-    __local WORD_OF(f32_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(f32_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(f32_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(f32_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(f32_v, y, AT(g->y_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            f32_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true);
-                TRANSPOSE(f32_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? crop_resize_transpose_at(g, boxes, batch, x, y, status, token, p, live, true) : FILLER((f32_v)0);
-                TRANSPOSE(f32_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_crop_resize_map
 INLINE void crop_resize_map_at(
@@ -627,7 +413,7 @@ INLINE void crop_resize_general_at(
             const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
             T_wide_t my_nearest;
             if (test_3) {
-                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2) : (T_t)0;
+                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2) : FILLER((T_t)0);
                 my_nearest = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             } else {
                 my_nearest = (T_wide_t)0;
@@ -642,7 +428,7 @@ INLINE void crop_resize_general_at(
             const truth test_7 = test_5 && test_6;
             T_wide_t chosen_3;
             if (test_7) {
-                const T_t x_read_2 = test_7 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2) : (T_t)0;
+                const T_t x_read_2 = test_7 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2) : FILLER((T_t)0);
                 chosen_3 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             } else {
                 chosen_3 = (T_wide_t)0;
@@ -658,7 +444,7 @@ INLINE void crop_resize_general_at(
                 const truth test_9 = test_5 && test_8;
                 T_wide_t chosen_4;
                 if (test_9) {
-                    const T_t x_read_3 = test_9 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2) : (T_t)0;
+                    const T_t x_read_3 = test_9 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2) : FILLER((T_t)0);
                     chosen_4 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
                     chosen_4 = (T_wide_t)0;
@@ -673,7 +459,7 @@ INLINE void crop_resize_general_at(
                 const truth test_11 = test_10 && test_6;
                 T_wide_t chosen_5;
                 if (test_11) {
-                    const T_t x_read_4 = test_11 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2) : (T_t)0;
+                    const T_t x_read_4 = test_11 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2) : FILLER((T_t)0);
                     chosen_5 = WIDEN(T_t, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
                     chosen_5 = (T_wide_t)0;
@@ -686,7 +472,7 @@ INLINE void crop_resize_general_at(
                     const truth test_12 = test_10 && test_8;
                     T_wide_t chosen_6;
                     if (test_12) {
-                        const T_t x_read_5 = test_12 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2) : (T_t)0;
+                        const T_t x_read_5 = test_12 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2) : FILLER((T_t)0);
                         chosen_6 = WIDEN(T_t, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                     } else {
                         chosen_6 = (T_wide_t)0;

@@ -70,157 +70,113 @@ def plan(call: Call) -> None:
             part_2 = planning.reach(window_extent, (0, 0, 1, 0), 0)
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *planning.span_mul((2, 2), part), *part, *planning.span_sub((planning.at(size, 0) - 1, planning.at(size, 0) - 1), part), *planning.span_mul((2, 2), part_2), *part_2, *planning.span_sub((planning.at(size, 1) - 1, planning.at(size, 1) - 1), part_2), 0, 0, *((-2147483648, 2147483647) if planning.WIDE[call.types["I"]] == "i32" else planning.unbounded()), -2147483648, 2147483647))
             fields = (*planning.reach((K, 4), boxes.strides, boxes.offset), *planning.reach((K,), batch.strides, batch.offset), *planning.reach((N, H, W, C), x.strides, x.offset), 1, 0, *values)
-            read_axis = planning.unit_axis(axes, window_extent, (*boxes_at, *boxes_at_2, *boxes_at_3, *boxes_at_4, *batch_at))
-            axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, boxes_at, 0) == 1 and planning.step(axes_2, boxes_at_2, 0) == 1 and planning.step(axes_2, boxes_at_3, 0) == 1 and planning.step(axes_2, boxes_at_4, 0) == 1 and planning.step(axes_2, batch_at, 0) == 1 and planning.step(axes, y_at, 0) == 1
-            item = max(4, planning.BYTES[call.types["I"]])
-            widest = 4 if item >= 4 else 8
-            vec = call.knob(f"crop_resize_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, y_at, 1, (), widest) and (planning.aligned(axes_2, boxes_at, 1, (), widest) and planning.aligned(axes_2, boxes_at_2, 1, (), widest) and planning.aligned(axes_2, boxes_at_3, 1, (), widest) and planning.aligned(axes_2, boxes_at_4, 1, (), widest) and planning.aligned(axes_2, batch_at, 1, (), widest)) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (planning.aligned(axes_2, boxes_at, 1, (), 4) and planning.aligned(axes_2, boxes_at_2, 1, (), 4) and planning.aligned(axes_2, boxes_at_3, 1, (), 4) and planning.aligned(axes_2, boxes_at_4, 1, (), 4) and planning.aligned(axes_2, batch_at, 1, (), 4)) else 1) if target.gpu else 16 if item <= 4 else 8)
-            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (planning.aligned(axes_2, boxes_at, 1, (), vec) and planning.aligned(axes_2, boxes_at_2, 1, (), vec) and planning.aligned(axes_2, boxes_at_3, 1, (), vec) and planning.aligned(axes_2, boxes_at_4, 1, (), vec) and planning.aligned(axes_2, batch_at, 1, (), vec))))
-            step = call.knob(f"crop_resize_transpose_{form_name}", "STEP", 1 if dense else 0)
-            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
-            tile = call.knob(f"crop_resize_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
-            weaves = not target.gpu and planning.step(axes, y_at, 0) == 1 and planning.step(axes_2, y_at, 0) == planning.at(axes_2, 1)
-            woven = call.knob(f"crop_resize_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
-            index = call.knob(f"crop_resize_transpose_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"crop_resize_transpose_{form_name}",
-                legal=(
-                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
-                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
-                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
-                ),
-                profitable=(
-                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
-                ),
-            ):
-                ragged = call.knob(f"crop_resize_transpose_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"crop_resize_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, y_at, 1, (), vec))) and math.prod(window_extent) * 4 >= 12582912 else 0)
-                run = 4096 if woven > 0 else tile
-                rank = call.knob(f"crop_resize_transpose_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"crop_resize_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_crop_resize_transpose": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
-                    groups=planning.tile_count(axes_2, run, tile),
-                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
-                    geometry=planning.geometry(index, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
-                    buffers=("boxes", "batch", "x", "y"),
-                    faults=("image.op:42: a batch index is out of range",),
-                    may_fault=True,
-                )
-                return
-
             steady = (*i_at, *j_at, *batch_at, *boxes_at, *boxes_at_2, *boxes_at_3, *boxes_at_4)
-            widest_2 = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], 4), 1))
+            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], 4), 1))
             part_3 = planning.step(axes, x_at, 0) == 0
             part_4 = part_3 or planning.step(axes, x_at, 0) == 1
             part_5 = planning.step(axes, y_at, 0) == 0
-            part_6 = part_3 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), widest_2)
-            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((method != "nearest" or part_4) and (method == "nearest" or part_4) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((method != "nearest" or part_6) and (method == "nearest" or part_6) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            part_6 = part_3 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), widest)
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((method != "nearest" or part_4) and (method == "nearest" or part_4) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((method != "nearest" or part_6) and (method == "nearest" or part_6) and (part_5 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, steady)
             across = call.knob(f"crop_resize_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"crop_resize_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            part_7 = planning.step(axes_3, x_at, 0) == 1
-            part_8 = planning.aligned(axes_3, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), vec_2)
-            dense_2 = planning.step(axes_3, y_at, 0) == 1 and ((method != "nearest" or part_7) and (method == "nearest" or part_7)) and (not target.gpu or ((method != "nearest" or part_8) and (method == "nearest" or part_8) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
-            step_2 = call.knob(f"crop_resize_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"crop_resize_map_{form_name}", "INDEX", 32) if narrow else 64
+            vec = call.knob(f"crop_resize_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            part_7 = planning.step(axes_2, x_at, 0) == 1
+            part_8 = planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, 0), planning.at(x.strides, 1), planning.at(x.strides, 2)), vec)
+            dense = planning.step(axes_2, y_at, 0) == 1 and ((method != "nearest" or part_7) and (method == "nearest" or part_7)) and (not target.gpu or ((method != "nearest" or part_8) and (method == "nearest" or part_8) and planning.aligned(axes_2, y_at, 1, (), vec)))
+            step = call.knob(f"crop_resize_map_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"crop_resize_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"crop_resize_map_{form_name}",
                 legal=(
-                    (planning.is_steady(axes_3, window_extent, steady, 0), "its subscripts change along the innermost axis"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (planning.is_steady(axes_2, window_extent, steady, 0), "its subscripts change along the innermost axis"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"crop_resize_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"crop_resize_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and math.prod(window_extent) * 4 >= 12582912 else 0)
+                stream = call.knob(f"crop_resize_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, y_at, 1, (), vec)) and math.prod(window_extent) * 4 >= 12582912 else 0)
                 layers = call.knob(f"crop_resize_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
-                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
-                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_9 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_4, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_9
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                part_9 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_9
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"crop_resize_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"crop_resize_map_{form_name}",
                     "map",
-                    {"BUILD_crop_resize_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_crop_resize_map": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("boxes", "batch", "x", "y"),
                     faults=("image.op:42: a batch index is out of range",),
                     may_fault=True,
                 )
                 return
 
-            widest_3 = planning.floordiv(16, max(item, 1))
+            widest_2 = planning.floordiv(16, max(max(4, planning.BYTES[call.types["I"]]), 1))
             part_10 = planning.step(axes, boxes_at, 0) == 0
             part_11 = planning.step(axes, boxes_at_2, 0) == 0
             part_12 = planning.step(axes, boxes_at_3, 0) == 0
             part_13 = planning.step(axes, boxes_at_4, 0) == 0
             part_14 = planning.step(axes, batch_at, 0) == 0
-            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_10 or planning.step(axes, boxes_at, 0) == 1) and (part_11 or planning.step(axes, boxes_at_2, 0) == 1) and (part_12 or planning.step(axes, boxes_at_3, 0) == 1) and (part_13 or planning.step(axes, boxes_at_4, 0) == 1) and (part_14 or planning.step(axes, batch_at, 0) == 1) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((part_10 or planning.aligned(axes, boxes_at, 1, (), widest_3)) and (part_11 or planning.aligned(axes, boxes_at_2, 1, (), widest_3)) and (part_12 or planning.aligned(axes, boxes_at_3, 1, (), widest_3)) and (part_13 or planning.aligned(axes, boxes_at_4, 1, (), widest_3)) and (part_14 or planning.aligned(axes, batch_at, 1, (), widest_3)) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_3)))
+            in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_10 or planning.step(axes, boxes_at, 0) == 1) and (part_11 or planning.step(axes, boxes_at_2, 0) == 1) and (part_12 or planning.step(axes, boxes_at_3, 0) == 1) and (part_13 or planning.step(axes, boxes_at_4, 0) == 1) and (part_14 or planning.step(axes, batch_at, 0) == 1) and (part_5 or planning.step(axes, y_at, 0) == 1)) and ((part_10 or planning.aligned(axes, boxes_at, 1, (), widest_2)) and (part_11 or planning.aligned(axes, boxes_at_2, 1, (), widest_2)) and (part_12 or planning.aligned(axes, boxes_at_3, 1, (), widest_2)) and (part_13 or planning.aligned(axes, boxes_at_4, 1, (), widest_2)) and (part_14 or planning.aligned(axes, batch_at, 1, (), widest_2)) and (part_5 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"crop_resize_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"crop_resize_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            dense_3 = planning.step(axes_5, y_at, 0) == 1 and (planning.step(axes_5, boxes_at, 0) == 1 and planning.step(axes_5, boxes_at_2, 0) == 1 and planning.step(axes_5, boxes_at_3, 0) == 1 and planning.step(axes_5, boxes_at_4, 0) == 1 and planning.step(axes_5, batch_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_5, boxes_at, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_2, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_3, 1, (), vec_3) and planning.aligned(axes_5, boxes_at_4, 1, (), vec_3) and planning.aligned(axes_5, batch_at, 1, (), vec_3) and planning.aligned(axes_5, y_at, 1, (), vec_3)))
-            step_3 = call.knob(f"crop_resize_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            index_3 = call.knob(f"crop_resize_map_masked_{form_name}", "INDEX", 32) if narrow else 64
+            vec_2 = call.knob(f"crop_resize_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_2 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (planning.step(axes_4, boxes_at, 0) == 1 and planning.step(axes_4, boxes_at_2, 0) == 1 and planning.step(axes_4, boxes_at_3, 0) == 1 and planning.step(axes_4, boxes_at_4, 0) == 1 and planning.step(axes_4, batch_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_4, boxes_at, 1, (), vec_2) and planning.aligned(axes_4, boxes_at_2, 1, (), vec_2) and planning.aligned(axes_4, boxes_at_3, 1, (), vec_2) and planning.aligned(axes_4, boxes_at_4, 1, (), vec_2) and planning.aligned(axes_4, batch_at, 1, (), vec_2) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            step_2 = call.knob(f"crop_resize_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"crop_resize_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"crop_resize_map_masked_{form_name}",
                 legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                tile = max(min(planning.floordiv(math.prod(window_extent), 4 * target.compute_units), 16384), 1024)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"crop_resize_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"crop_resize_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and math.prod(window_extent) * 4 >= 12582912 else 0)
+                stream = call.knob(f"crop_resize_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, y_at, 1, (), vec_2)) and math.prod(window_extent) * 4 >= 12582912 else 0)
                 layers = call.knob(f"crop_resize_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
-                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
-                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_9 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_6, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_9
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                part_9 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_9
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"crop_resize_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"crop_resize_map_masked_{form_name}",
                     "map",
-                    {"BUILD_crop_resize_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_crop_resize_map_masked": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, ()), *fields)),
                     buffers=("boxes", "batch", "x", "y"),
                     faults=("image.op:42: a batch index is out of range",),
                     may_fault=True,
                 )
                 return
 
-            index_4 = call.knob("crop_resize_general", "INDEX", 32) if narrow else 64
+            index_3 = call.knob("crop_resize_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "crop_resize_general",
                 "general",
-                {"BUILD_crop_resize_general": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "INDEX": index_4, "GROUP": group},
+                {"BUILD_crop_resize_general": 1, "TYPE_I": planning.type_option(call.types["I"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_method": planning.option(method), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("boxes", "batch", "x", "y"),
                 faults=("image.op:42: a batch index is out of range",),
                 may_fault=True,

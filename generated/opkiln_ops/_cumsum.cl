@@ -208,7 +208,7 @@ INLINE void cumsum_1_general_at(
         const truth test = 0 <= difference && difference < g->N;
         T_wide_t chosen;
         if (test) {
-            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + member * g->x_per_member) : (T_t)0;
+            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + member * g->x_per_member) : FILLER((T_t)0);
             chosen = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         } else {
             chosen = (T_wide_t)0;
@@ -729,7 +729,7 @@ INLINE void cumsum_5_general_at(
     U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
     U_wide_t chosen;
     if (g->host != 0) {
-        const U_wide_t carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step) : (U_wide_t)0;
+        const U_wide_t carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step) : FILLER((U_wide_t)0);
         chosen = ADD(U_wide_t, carries_read, sum_of);
     } else {
         chosen = sum_of;
@@ -866,7 +866,7 @@ INLINE void cumsum_6_general_at(
     U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
     U_wide_t chosen;
     if (g->host != 0) {
-        const U_wide_t carries_2_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step) : (U_wide_t)0;
+        const U_wide_t carries_2_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step) : FILLER((U_wide_t)0);
         chosen = ADD(U_wide_t, carries_2_read, sum_of);
     } else {
         chosen = sum_of;
@@ -1103,7 +1103,7 @@ INLINE void cumsum_7_general_at(
         const truth test = 0 <= difference && difference < g->N;
         T_wide_t chosen;
         if (test) {
-            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + back * g->x_per_back) : (T_t)0;
+            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + back * g->x_per_back) : FILLER((T_t)0);
             chosen = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         } else {
             chosen = (T_wide_t)0;
@@ -1114,7 +1114,7 @@ INLINE void cumsum_7_general_at(
     U_wide_t chosen_2;
     if (g->host != 0) {
         const ix floordiv_of = FLOORDIV(ix, n, 8);
-        const U_wide_t carries_3_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step) : (U_wide_t)0;
+        const U_wide_t carries_3_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step) : FILLER((U_wide_t)0);
         chosen_2 = ADD(U_wide_t, carries_3_read, sum_of);
     } else {
         chosen_2 = sum_of;

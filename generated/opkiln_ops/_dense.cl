@@ -583,7 +583,7 @@ INLINE void dense_row_at(
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
         } else {
-            const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+            const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_derived6_t sum = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
@@ -953,7 +953,7 @@ INLINE void dense_general_at(
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
     } else {
-        const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : (B_t)0;
+        const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_derived6_t sum = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));

@@ -14,7 +14,7 @@
 // and with the options that the prelude lists.
 
 // ======== Stage 1: roots, by the fast kernels ========
-#if BUILD_fft_1_map || BUILD_fft_1_map_masked
+#if BUILD_fft_1_map_masked
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -27,84 +27,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_N;
     ix host, my_N_over_two, N2;
 } Geometry;
-
-#if BUILD_fft_1_map
-INLINE void fft_1_map_at(
-    const Geometry *g, __global T_wide_t *restrict roots,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix my_p = AT(g->p_at);
-    ix chosen;
-    if (g->host != 0) {
-        chosen = 0;
-    } else {
-        const ix n = AT(g->n_at);
-        const ix sum = (OPT_inverse ? n : -n) + g->my_N_over_two;
-        chosen = sum - QUOTIENT(ix, sum, g->by_N) * g->N2;
-    }
-    const T_wide_t halves = CAST(T_wide_t, 2 * (chosen - g->my_N_over_two)) / SCALAR(T_wide_t, g->N);
-    T_wide_t chosen_2;
-    if (my_p == 1) {
-        const T_wide_t sine = sinpi(halves);
-        chosen_2 = sine;
-    } else {
-        const T_wide_t cosine = cospi(halves);
-        chosen_2 = cosine;
-    }
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        WRITE(T_wide_t_v, roots, AT(g->roots_at), STEP_OF(g->roots_at), SPLAT(T_wide_t_v, chosen_2));
-    }
-}
-#endif
-
-#if BUILD_fft_1_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_1_map)(const Geometry geometry, __global T_wide_t *restrict roots) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fft_1_map_at(g, roots, p, live, true, 1);
-    } else {
-        const int live = left;
-        fft_1_map_at(g, roots, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                fft_1_map_at(g, roots, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fft_1_map_at(g, roots, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_fft_1_map_masked
 INLINE void fft_1_map_masked_at(
@@ -338,7 +260,7 @@ INLINE void fft_2_general_at(
     const T_t re_read = ELEMENT(T_t, re, AT(g->re_at));
     T_wide_t chosen;
     if (OPT_has_im) {
-        const T_t im_read = OPT_has_im ? ELEMENT(T_t, im, AT(g->im_at)) : (T_t)0;
+        const T_t im_read = OPT_has_im ? ELEMENT(T_t, im, AT(g->im_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, im_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)0.0f;
@@ -656,7 +578,7 @@ INLINE void fft_3_general_at(
         const truth test_2 = g->host_3 != 0 && test;
         T_wide_t chosen_2;
         if (test) {
-            const T_wide_t p_pair_read = test_2 ? ELEMENT(T_wide_t, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j) : (T_wide_t)0.0f;
+            const T_wide_t p_pair_read = test_2 ? ELEMENT(T_wide_t, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j) : FILLER((T_wide_t)0.0f);
             chosen_2 = p_pair_read;
         } else {
             chosen_2 = (T_wide_t)0.0f;
@@ -671,7 +593,7 @@ INLINE void fft_3_general_at(
         const T_wide_t roots_read = ELEMENT(T_wide_t, roots, AT(g->roots_at) + chosen_3 * g->roots_per_step);
         T_wide_t chosen_4;
         if (test) {
-            const T_wide_t q_pair_read = test_2 ? ELEMENT(T_wide_t, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j) : (T_wide_t)0.0f;
+            const T_wide_t q_pair_read = test_2 ? ELEMENT(T_wide_t, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j) : FILLER((T_wide_t)0.0f);
             chosen_4 = q_pair_read;
         } else {
             chosen_4 = (T_wide_t)0.0f;
@@ -687,7 +609,7 @@ INLINE void fft_3_general_at(
         const truth test_4 = g->host_3 != 0 && test_3;
         T_wide_t chosen_5;
         if (test_3) {
-            const T_wide_t p_pair_read_2 = test_4 ? ELEMENT(T_wide_t, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j2 * g->p_pair_per_j) : (T_wide_t)0.0f;
+            const T_wide_t p_pair_read_2 = test_4 ? ELEMENT(T_wide_t, p_pair, AT(g->p_pair_at_2) + chosen * g->p_pair_per_step + s * g->p_pair_per_s + j2 * g->p_pair_per_j) : FILLER((T_wide_t)0.0f);
             chosen_5 = p_pair_read_2;
         } else {
             chosen_5 = (T_wide_t)0.0f;
@@ -702,7 +624,7 @@ INLINE void fft_3_general_at(
         const T_wide_t roots_read_3 = ELEMENT(T_wide_t, roots, AT(g->roots_at_2) + chosen_6 * g->roots_per_step);
         T_wide_t chosen_7;
         if (test_3) {
-            const T_wide_t q_pair_read_2 = test_4 ? ELEMENT(T_wide_t, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j2 * g->q_pair_per_j) : (T_wide_t)0.0f;
+            const T_wide_t q_pair_read_2 = test_4 ? ELEMENT(T_wide_t, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j2 * g->q_pair_per_j) : FILLER((T_wide_t)0.0f);
             chosen_7 = q_pair_read_2;
         } else {
             chosen_7 = (T_wide_t)0.0f;

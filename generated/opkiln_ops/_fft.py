@@ -77,42 +77,41 @@ def plan(call: Call) -> None:
             part_5 = planning.span_add(planning.span_join(part_3, planning.span_mul(part_3, (-1, 1))), part_4)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, N, *planning.reach(extent, (1, 0), 0), 1, 1, *part_5, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_5, planning.span_mul(planning.span_div(part_5, (N, N)), (N, N)))), part_4))))
             fields = (1, 0, *planning.divisor(N), *values)
-            steady = (*p_at, *n_at)
             widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
             part_6 = planning.step(axes, roots_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and (part_6 or planning.step(axes, roots_at, 0) == 1) and (part_6 or planning.aligned(axes, roots_at, 1, (), widest))
-            lane_axis = planning.steady_axis(axes, extent, steady)
-            across = call.knob(f"fft_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_1_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest) == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            in_words = widest <= planning.at(axes, 0) and (part_6 or planning.step(axes, roots_at, 0) == 1) and (part_6 or planning.aligned(axes, roots_at, 1, (), widest))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across = call.knob(f"fft_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"fft_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (16 if widest == 8 and planning.at(axes, 0) % 16 == 0 else widest) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
             dense = planning.step(axes_2, roots_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, roots_at, 1, (), vec))
-            step = call.knob(f"fft_1_map_{form_name}", "STEP", 1 if dense else 0)
-            index = call.knob(f"fft_1_map_{form_name}", "INDEX", 32) if narrow else 64
+            step = call.knob(f"fft_1_map_masked_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"fft_1_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_1_map_{form_name}",
+                f"fft_1_map_masked_{form_name}",
                 legal=(
-                    (planning.is_steady(axes_2, extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
-                ragged = call.knob(f"fft_1_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, roots_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"fft_1_map_{form_name}", "LAYERS", 4)
+                ragged = call.knob(f"fft_1_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, roots_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                layers = call.knob(f"fft_1_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                steady = (*p_at, *n_at)
                 part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
                 layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_1_map_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_1_map_{form_name}",
+                    f"fft_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_1_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_fft_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -120,57 +119,18 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = widest <= planning.at(axes, 0) and (part_6 or planning.step(axes, roots_at, 0) == 1) and (part_6 or planning.aligned(axes, roots_at, 1, (), widest))
-            lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_2 = call.knob(f"fft_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else (16 if widest == 8 and planning.at(axes, 0) % 16 == 0 else widest) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            dense_2 = planning.step(axes_4, roots_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, roots_at, 1, (), vec_2))
-            step_2 = call.knob(f"fft_1_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"fft_1_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_1_map_masked_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
-                ragged = call.knob(f"fft_1_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, roots_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"fft_1_map_masked_{form_name}", "LAYERS", 4)
-                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
-                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
-                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_7 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_1_map_masked_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_1_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_fft_1_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
-                    buffers=("$workspace",),
-                )
-                return
-
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_3 = call.knob("fft_1_general", "INDEX", 32) if narrow else 64
+            index_2 = call.knob("fft_1_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "fft_1_general",
                 "general",
-                {"BUILD_fft_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "INDEX": index_3, "GROUP": group},
+                {"BUILD_fft_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_inverse": planning.option(inverse), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace",),
             )
 

@@ -15,7 +15,7 @@
 enum { is_NCHW, is_NHWC };
 
 // ======== Stage 1: fft_roots, fft_roots_4, by the fast kernels ========
-#if BUILD_fft_conv2d_1_map || BUILD_fft_conv2d_1_map_masked
+#if BUILD_fft_conv2d_1_map_masked
 
 typedef struct __attribute__((aligned(8))) {
     Slot FW;
@@ -25,102 +25,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_FW;
     ix host, my_FW_over_two, FW_2;
 } Geometry;
-
-#if BUILD_fft_conv2d_1_map
-INLINE void fft_conv2d_1_map_at(
-    const Geometry *g, __global f32 *restrict fft_roots, __global f32 *restrict fft_roots_4,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix my_p = AT(g->p_at);
-    const truth test = my_p == 1;
-    const ix n = AT(g->n_at);
-    ix chosen;
-    if (g->host != 0) {
-        chosen = 0;
-    } else {
-        const ix sum = -n + g->my_FW_over_two;
-        chosen = sum - QUOTIENT(ix, sum, g->by_FW) * g->FW_2;
-    }
-    const f32 halves = CAST(f32, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
-    f32 chosen_2;
-    if (test) {
-        const f32 sine = sinpi(halves);
-        chosen_2 = sine;
-    } else {
-        const f32 cosine = cospi(halves);
-        chosen_2 = cosine;
-    }
-    ix chosen_3;
-    if (g->host != 0) {
-        chosen_3 = 0;
-    } else {
-        const ix sum_2 = n + g->my_FW_over_two;
-        chosen_3 = sum_2 - QUOTIENT(ix, sum_2, g->by_FW) * g->FW_2;
-    }
-    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->my_FW_over_two)) / SCALAR(f32, g->FW);
-    f32 chosen_4;
-    if (test) {
-        const f32 sine_2 = sinpi(halves_2);
-        chosen_4 = sine_2;
-    } else {
-        const f32 cosine_2 = cospi(halves_2);
-        chosen_4 = cosine_2;
-    }
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        WRITE(f32_v, fft_roots, AT(g->fft_roots_at), STEP_OF(g->fft_roots_at), SPLAT(f32_v, chosen_2));
-        WRITE(f32_v, fft_roots_4, AT(g->fft_roots_4_at), STEP_OF(g->fft_roots_4_at), SPLAT(f32_v, chosen_4));
-    }
-}
-#endif
-
-#if BUILD_fft_conv2d_1_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_1_map)(const Geometry geometry, __global f32 *restrict fft_roots, __global f32 *restrict fft_roots_4) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fft_conv2d_1_map_at(g, fft_roots, fft_roots_4, p, live, true, 1);
-    } else {
-        const int live = left;
-        fft_conv2d_1_map_at(g, fft_roots, fft_roots_4, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                fft_conv2d_1_map_at(g, fft_roots, fft_roots_4, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fft_conv2d_1_map_at(g, fft_roots, fft_roots_4, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_fft_conv2d_1_map_masked
 INLINE void fft_conv2d_1_map_masked_at(
@@ -463,7 +367,7 @@ INLINE void fft_conv2d_2_general_at(
     f32 chosen_4;
     if (test && test_2 && test_3) {
         const truth test_4 = 0 <= chosen && test && (0 <= chosen_2 && test_2) && (0 <= chosen_3 && test_3);
-        const f32 x_read = test_4 ? ELEMENT(f32, x, AT(g->x_at)) : 0.0f;
+        const f32 x_read = test_4 ? ELEMENT(f32, x, AT(g->x_at)) : FILLER(0.0f);
         chosen_4 = x_read;
     } else {
         chosen_4 = 0.0f;
@@ -775,7 +679,7 @@ INLINE void fft_conv2d_3_general_at(
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
         if (test) {
-            const f32 fft_p_pair_read = test_2 ? ELEMENT(f32, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j) : 0.0f;
+            const f32 fft_p_pair_read = test_2 ? ELEMENT(f32, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j) : FILLER(0.0f);
             chosen_2 = fft_p_pair_read;
         } else {
             chosen_2 = 0.0f;
@@ -790,7 +694,7 @@ INLINE void fft_conv2d_3_general_at(
         const f32 fft_roots_read = ELEMENT(f32, fft_roots, AT(g->fft_roots_at) + chosen_3 * g->fft_roots_per_step);
         f32 chosen_4;
         if (test) {
-            const f32 fft_q_pair_read = test_2 ? ELEMENT(f32, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j) : 0.0f;
+            const f32 fft_q_pair_read = test_2 ? ELEMENT(f32, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j) : FILLER(0.0f);
             chosen_4 = fft_q_pair_read;
         } else {
             chosen_4 = 0.0f;
@@ -806,7 +710,7 @@ INLINE void fft_conv2d_3_general_at(
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
         if (test_3) {
-            const f32 fft_p_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j2 * g->fft_p_pair_per_j) : 0.0f;
+            const f32 fft_p_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_pair, AT(g->fft_p_pair_at_2) + chosen * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j2 * g->fft_p_pair_per_j) : FILLER(0.0f);
             chosen_5 = fft_p_pair_read_2;
         } else {
             chosen_5 = 0.0f;
@@ -821,7 +725,7 @@ INLINE void fft_conv2d_3_general_at(
         const f32 fft_roots_read_3 = ELEMENT(f32, fft_roots, AT(g->fft_roots_at_2) + chosen_6 * g->fft_roots_per_step);
         f32 chosen_7;
         if (test_3) {
-            const f32 fft_q_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j2 * g->fft_q_pair_per_j) : 0.0f;
+            const f32 fft_q_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j2 * g->fft_q_pair_per_j) : FILLER(0.0f);
             chosen_7 = fft_q_pair_read_2;
         } else {
             chosen_7 = 0.0f;
@@ -852,7 +756,7 @@ __kernel void fft_conv2d_3_general(const Geometry geometry, __global const f32 *
 #endif
 
 // ======== Stage 4: fft_roots_2, fft_roots_3, by the fast kernels ========
-#if BUILD_fft_conv2d_4_map || BUILD_fft_conv2d_4_map_masked
+#if BUILD_fft_conv2d_4_map_masked
 
 typedef struct __attribute__((aligned(8))) {
     Slot FH;
@@ -862,102 +766,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_FH;
     ix host, my_FH_over_two, FH_2;
 } Geometry;
-
-#if BUILD_fft_conv2d_4_map
-INLINE void fft_conv2d_4_map_at(
-    const Geometry *g, __global f32 *restrict fft_roots_2, __global f32 *restrict fft_roots_3,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix my_p = AT(g->p_at);
-    const truth test = my_p == 1;
-    const ix n = AT(g->n_at);
-    ix chosen;
-    if (g->host != 0) {
-        chosen = 0;
-    } else {
-        const ix sum = -n + g->my_FH_over_two;
-        chosen = sum - QUOTIENT(ix, sum, g->by_FH) * g->FH_2;
-    }
-    const f32 halves = CAST(f32, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
-    f32 chosen_2;
-    if (test) {
-        const f32 sine = sinpi(halves);
-        chosen_2 = sine;
-    } else {
-        const f32 cosine = cospi(halves);
-        chosen_2 = cosine;
-    }
-    ix chosen_3;
-    if (g->host != 0) {
-        chosen_3 = 0;
-    } else {
-        const ix sum_2 = n + g->my_FH_over_two;
-        chosen_3 = sum_2 - QUOTIENT(ix, sum_2, g->by_FH) * g->FH_2;
-    }
-    const f32 halves_2 = CAST(f32, 2 * (chosen_3 - g->my_FH_over_two)) / SCALAR(f32, g->FH);
-    f32 chosen_4;
-    if (test) {
-        const f32 sine_2 = sinpi(halves_2);
-        chosen_4 = sine_2;
-    } else {
-        const f32 cosine_2 = cospi(halves_2);
-        chosen_4 = cosine_2;
-    }
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        WRITE(f32_v, fft_roots_2, AT(g->fft_roots_2_at), STEP_OF(g->fft_roots_2_at), SPLAT(f32_v, chosen_2));
-        WRITE(f32_v, fft_roots_3, AT(g->fft_roots_3_at), STEP_OF(g->fft_roots_3_at), SPLAT(f32_v, chosen_4));
-    }
-}
-#endif
-
-#if BUILD_fft_conv2d_4_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_4_map)(const Geometry geometry, __global f32 *restrict fft_roots_2, __global f32 *restrict fft_roots_3) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fft_conv2d_4_map_at(g, fft_roots_2, fft_roots_3, p, live, true, 1);
-    } else {
-        const int live = left;
-        fft_conv2d_4_map_at(g, fft_roots_2, fft_roots_3, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                fft_conv2d_4_map_at(g, fft_roots_2, fft_roots_3, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fft_conv2d_4_map_at(g, fft_roots_2, fft_roots_3, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_fft_conv2d_4_map_masked
 INLINE void fft_conv2d_4_map_masked_at(
@@ -1215,14 +1023,14 @@ INLINE void fft_conv2d_5_general_at(
     const truth test_4 = g->host != 0 && test && test_2;
     f32 chosen;
     if (test_3) {
-        const f32 fft_p_pair_read = test_4 ? ELEMENT(f32, fft_p_pair, AT(g->fft_p_pair_at)) : 0.0f;
+        const f32 fft_p_pair_read = test_4 ? ELEMENT(f32, fft_p_pair, AT(g->fft_p_pair_at)) : FILLER(0.0f);
         chosen = fft_p_pair_read;
     } else {
         chosen = 0.0f;
     }
     f32 chosen_2;
     if (test_3) {
-        const f32 fft_q_pair_read = test_4 ? ELEMENT(f32, fft_q_pair, AT(g->fft_q_pair_at)) : 0.0f;
+        const f32 fft_q_pair_read = test_4 ? ELEMENT(f32, fft_q_pair, AT(g->fft_q_pair_at)) : FILLER(0.0f);
         chosen_2 = fft_q_pair_read;
     } else {
         chosen_2 = 0.0f;
@@ -1534,7 +1342,7 @@ INLINE void fft_conv2d_6_general_at(
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
         if (test) {
-            const f32 fft_p_2_pair_read = test_2 ? ELEMENT(f32, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j) : 0.0f;
+            const f32 fft_p_2_pair_read = test_2 ? ELEMENT(f32, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j) : FILLER(0.0f);
             chosen_2 = fft_p_2_pair_read;
         } else {
             chosen_2 = 0.0f;
@@ -1549,7 +1357,7 @@ INLINE void fft_conv2d_6_general_at(
         const f32 fft_roots_2_read = ELEMENT(f32, fft_roots_2, AT(g->fft_roots_2_at) + chosen_3 * g->fft_roots_2_per_step);
         f32 chosen_4;
         if (test) {
-            const f32 fft_q_2_pair_read = test_2 ? ELEMENT(f32, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j) : 0.0f;
+            const f32 fft_q_2_pair_read = test_2 ? ELEMENT(f32, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j) : FILLER(0.0f);
             chosen_4 = fft_q_2_pair_read;
         } else {
             chosen_4 = 0.0f;
@@ -1565,7 +1373,7 @@ INLINE void fft_conv2d_6_general_at(
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
         if (test_3) {
-            const f32 fft_p_2_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j2 * g->fft_p_2_pair_per_j) : 0.0f;
+            const f32 fft_p_2_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_2_pair, AT(g->fft_p_2_pair_at_2) + chosen * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j2 * g->fft_p_2_pair_per_j) : FILLER(0.0f);
             chosen_5 = fft_p_2_pair_read_2;
         } else {
             chosen_5 = 0.0f;
@@ -1580,7 +1388,7 @@ INLINE void fft_conv2d_6_general_at(
         const f32 fft_roots_2_read_3 = ELEMENT(f32, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_6 * g->fft_roots_2_per_step);
         f32 chosen_7;
         if (test_3) {
-            const f32 fft_q_2_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j2 * g->fft_q_2_pair_per_j) : 0.0f;
+            const f32 fft_q_2_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j2 * g->fft_q_2_pair_per_j) : FILLER(0.0f);
             chosen_7 = fft_q_2_pair_read_2;
         } else {
             chosen_7 = 0.0f;
@@ -1611,7 +1419,7 @@ __kernel void fft_conv2d_6_general(const Geometry geometry, __global const f32 *
 #endif
 
 // ======== Stage 7: across, by the fast kernels ========
-#if BUILD_fft_conv2d_7_map || BUILD_fft_conv2d_7_map_masked
+#if BUILD_fft_conv2d_7_map_masked
 
 typedef struct __attribute__((aligned(8))) {
     Slot FW;
@@ -1621,85 +1429,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_FW;
     ix host, my_FW_over_two, FW_2;
 } Geometry;
-
-#if BUILD_fft_conv2d_7_map
-INLINE void fft_conv2d_7_map_at(
-    const Geometry *g, __global f32 *restrict across,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix part = AT(g->part_at);
-    ix chosen;
-    if (g->host != 0) {
-        chosen = 0;
-    } else {
-        const ix j = AT(g->j_at);
-        const ix v = AT(g->v_at);
-        const ix sum = j * v + g->my_FW_over_two;
-        chosen = sum - QUOTIENT(ix, sum, g->by_FW) * g->FW_2;
-    }
-    const f32 halves = CAST(f32, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
-    f32 chosen_2;
-    if (part == 0) {
-        const f32 cosine = cospi(halves);
-        chosen_2 = cosine;
-    } else {
-        const f32 sine = sinpi(halves);
-        chosen_2 = sine;
-    }
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        WRITE(f32_v, across, AT(g->across_at), STEP_OF(g->across_at), SPLAT(f32_v, chosen_2));
-    }
-}
-#endif
-
-#if BUILD_fft_conv2d_7_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_7_map)(const Geometry geometry, __global f32 *restrict across) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fft_conv2d_7_map_at(g, across, p, live, true, 1);
-    } else {
-        const int live = left;
-        fft_conv2d_7_map_at(g, across, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                fft_conv2d_7_map_at(g, across, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fft_conv2d_7_map_at(g, across, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_fft_conv2d_7_map_masked
 INLINE void fft_conv2d_7_map_masked_at(
@@ -1831,7 +1560,7 @@ __kernel void fft_conv2d_7_general(const Geometry geometry, __global f32 *restri
 #endif
 
 // ======== Stage 8: down, by the fast kernels ========
-#if BUILD_fft_conv2d_8_map || BUILD_fft_conv2d_8_map_masked
+#if BUILD_fft_conv2d_8_map_masked
 
 typedef struct __attribute__((aligned(8))) {
     Slot FH;
@@ -1841,86 +1570,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_FH;
     ix host, my_FH_over_two, FH_2;
 } Geometry;
-
-#if BUILD_fft_conv2d_8_map
-INLINE void fft_conv2d_8_map_at(
-    const Geometry *g, __global f32 *restrict down,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix part = AT(g->part_at);
-    const ix source = AT(g->source_at);
-    ix chosen;
-    if (g->host != 0) {
-        chosen = 0;
-    } else {
-        const ix i = AT(g->i_at);
-        const ix u = AT(g->u_at);
-        const ix sum = i * u + g->my_FH_over_two;
-        chosen = sum - QUOTIENT(ix, sum, g->by_FH) * g->FH_2;
-    }
-    const f32 halves = CAST(f32, 2 * (chosen - g->my_FH_over_two)) / SCALAR(f32, g->FH);
-    f32 chosen_2;
-    if (part == source) {
-        const f32 cosine = cospi(halves);
-        chosen_2 = cosine;
-    } else {
-        const f32 sine = sinpi(halves);
-        chosen_2 = source < part ? sine : -sine;
-    }
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        WRITE(f32_v, down, AT(g->down_at), STEP_OF(g->down_at), SPLAT(f32_v, chosen_2));
-    }
-}
-#endif
-
-#if BUILD_fft_conv2d_8_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_8_map)(const Geometry geometry, __global f32 *restrict down) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fft_conv2d_8_map_at(g, down, p, live, true, 1);
-    } else {
-        const int live = left;
-        fft_conv2d_8_map_at(g, down, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                fft_conv2d_8_map_at(g, down, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fft_conv2d_8_map_at(g, down, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_fft_conv2d_8_map_masked
 INLINE void fft_conv2d_8_map_masked_at(
@@ -4510,7 +4159,7 @@ INLINE void fft_conv2d_14_general_at(
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
         if (test) {
-            const f32 fft_p_3_pair_read = test_2 ? ELEMENT(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j) : 0.0f;
+            const f32 fft_p_3_pair_read = test_2 ? ELEMENT(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j) : FILLER(0.0f);
             chosen_2 = fft_p_3_pair_read;
         } else {
             chosen_2 = 0.0f;
@@ -4525,7 +4174,7 @@ INLINE void fft_conv2d_14_general_at(
         const f32 fft_roots_3_read = ELEMENT(f32, fft_roots_3, AT(g->fft_roots_3_at) + chosen_3 * g->fft_roots_3_per_step);
         f32 chosen_4;
         if (test) {
-            const f32 fft_q_3_pair_read = test_2 ? ELEMENT(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j) : 0.0f;
+            const f32 fft_q_3_pair_read = test_2 ? ELEMENT(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j) : FILLER(0.0f);
             chosen_4 = fft_q_3_pair_read;
         } else {
             chosen_4 = 0.0f;
@@ -4541,7 +4190,7 @@ INLINE void fft_conv2d_14_general_at(
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
         if (test_3) {
-            const f32 fft_p_3_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j2 * g->fft_p_3_pair_per_j) : 0.0f;
+            const f32 fft_p_3_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at_2) + chosen * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j2 * g->fft_p_3_pair_per_j) : FILLER(0.0f);
             chosen_5 = fft_p_3_pair_read_2;
         } else {
             chosen_5 = 0.0f;
@@ -4556,7 +4205,7 @@ INLINE void fft_conv2d_14_general_at(
         const f32 fft_roots_3_read_3 = ELEMENT(f32, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_6 * g->fft_roots_3_per_step);
         f32 chosen_7;
         if (test_3) {
-            const f32 fft_q_3_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j2 * g->fft_q_3_pair_per_j) : 0.0f;
+            const f32 fft_q_3_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j2 * g->fft_q_3_pair_per_j) : FILLER(0.0f);
             chosen_7 = fft_q_3_pair_read_2;
         } else {
             chosen_7 = 0.0f;
@@ -4803,14 +4452,14 @@ INLINE void fft_conv2d_15_general_at(
     const truth test_2 = g->host_2 != 0 && (0 <= row && row < g->FH_2) && (0 <= column && test);
     f32 chosen;
     if (test) {
-        const f32 fft_p_3_pair_read = test_2 ? ELEMENT(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at) + row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column) : 0.0f;
+        const f32 fft_p_3_pair_read = test_2 ? ELEMENT(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at) + row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column) : FILLER(0.0f);
         chosen = fft_p_3_pair_read / SCALAR(f32, g->FH);
     } else {
         chosen = 0.0f;
     }
     f32 chosen_2;
     if (test) {
-        const f32 fft_q_3_pair_read = test_2 ? ELEMENT(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at) + row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column) : 0.0f;
+        const f32 fft_q_3_pair_read = test_2 ? ELEMENT(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at) + row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column) : FILLER(0.0f);
         chosen_2 = fft_q_3_pair_read / SCALAR(f32, g->FH);
     } else {
         chosen_2 = 0.0f;
@@ -5122,7 +4771,7 @@ INLINE void fft_conv2d_16_general_at(
         const truth test_2 = g->host_3 != 0 && test;
         f32 chosen_2;
         if (test) {
-            const f32 fft_p_4_pair_read = test_2 ? ELEMENT(f32, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j) : 0.0f;
+            const f32 fft_p_4_pair_read = test_2 ? ELEMENT(f32, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j) : FILLER(0.0f);
             chosen_2 = fft_p_4_pair_read;
         } else {
             chosen_2 = 0.0f;
@@ -5137,7 +4786,7 @@ INLINE void fft_conv2d_16_general_at(
         const f32 fft_roots_4_read = ELEMENT(f32, fft_roots_4, AT(g->fft_roots_4_at) + chosen_3 * g->fft_roots_4_per_step);
         f32 chosen_4;
         if (test) {
-            const f32 fft_q_4_pair_read = test_2 ? ELEMENT(f32, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j) : 0.0f;
+            const f32 fft_q_4_pair_read = test_2 ? ELEMENT(f32, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j) : FILLER(0.0f);
             chosen_4 = fft_q_4_pair_read;
         } else {
             chosen_4 = 0.0f;
@@ -5153,7 +4802,7 @@ INLINE void fft_conv2d_16_general_at(
         const truth test_4 = g->host_3 != 0 && test_3;
         f32 chosen_5;
         if (test_3) {
-            const f32 fft_p_4_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j2 * g->fft_p_4_pair_per_j) : 0.0f;
+            const f32 fft_p_4_pair_read_2 = test_4 ? ELEMENT(f32, fft_p_4_pair, AT(g->fft_p_4_pair_at_2) + chosen * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j2 * g->fft_p_4_pair_per_j) : FILLER(0.0f);
             chosen_5 = fft_p_4_pair_read_2;
         } else {
             chosen_5 = 0.0f;
@@ -5168,7 +4817,7 @@ INLINE void fft_conv2d_16_general_at(
         const f32 fft_roots_4_read_3 = ELEMENT(f32, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_6 * g->fft_roots_4_per_step);
         f32 chosen_7;
         if (test_3) {
-            const f32 fft_q_4_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j2 * g->fft_q_4_pair_per_j) : 0.0f;
+            const f32 fft_q_4_pair_read_2 = test_4 ? ELEMENT(f32, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j2 * g->fft_q_4_pair_per_j) : FILLER(0.0f);
             chosen_7 = fft_q_4_pair_read_2;
         } else {
             chosen_7 = 0.0f;
@@ -5545,14 +5194,14 @@ INLINE void fft_conv2d_17_general_at(
             chosen = difference - QUOTIENT(ix, difference, g->by_FW) * g->FW_2;
         }
         const truth test_4 = g->host_2 != 0 && (0 <= i && test) && (0 <= chosen && chosen < g->FW_2) && test_3;
-        const f32 fft_p_4_pair_read = test_4 ? ELEMENT(f32, fft_p_4_pair, AT(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step) : 0.0f;
+        const f32 fft_p_4_pair_read = test_4 ? ELEMENT(f32, fft_p_4_pair, AT(g->fft_p_4_pair_at) + chosen * g->fft_p_4_pair_per_step) : FILLER(0.0f);
         chosen_2 = fft_p_4_pair_read / SCALAR(f32, g->FW);
     } else {
         chosen_2 = 0.0f;
     }
     f32 chosen_3;
     if (OPT_has_bias && test_2) {
-        const f32 bias_read = OPT_has_bias && test_3 ? ELEMENT(f32, bias, AT(g->bias_at)) : 0.0f;
+        const f32 bias_read = OPT_has_bias && test_3 ? ELEMENT(f32, bias, AT(g->bias_at)) : FILLER(0.0f);
         chosen_3 = bias_read;
     } else {
         chosen_3 = 0.0f;

@@ -181,42 +181,41 @@ def plan(call: Call) -> None:
             part_14 = planning.span_add(planning.span_mul(part_12, (-1, 1)), part_13)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0), 0), 1, 1, *part_14, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_14, planning.span_mul(planning.span_div(part_14, (FW, FW)), (FW, FW)))), part_13)), *planning.span_add(part_12, part_13), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_12, part_13), planning.span_mul(planning.span_div(planning.span_add(part_12, part_13), (FW, FW)), (FW, FW)))), part_13))))
             fields = (1, 0, 1, 0, *planning.divisor(FW), *values)
-            steady = (*p_at, *n_at)
             part_15 = planning.step(axes, fft_roots_at, 0) == 0
             part_16 = planning.step(axes, fft_roots_4_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_15 or planning.step(axes, fft_roots_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
-            lane_axis = planning.steady_axis(axes, extent, steady)
-            across_2 = call.knob(f"fft_conv2d_1_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_1_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            in_words = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, fft_roots_at, 0) == 1 and planning.step(axes_2, fft_roots_4_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, fft_roots_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_4_at, 1, (), vec)))
-            step = call.knob(f"fft_conv2d_1_map_{form_name}", "STEP", 1 if dense else 0)
-            index = call.knob(f"fft_conv2d_1_map_{form_name}", "INDEX", 32) if narrow else 64
+            step = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_conv2d_1_map_{form_name}",
+                f"fft_conv2d_1_map_masked_{form_name}",
                 legal=(
-                    (planning.is_steady(axes_2, extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
-                ragged = call.knob(f"fft_conv2d_1_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_1_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_4_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_1_map_{form_name}", "LAYERS", 4)
+                ragged = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_4_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
+                layers = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                steady = (*p_at, *n_at)
                 part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
                 layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_1_map_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_conv2d_1_map_{form_name}",
+                    f"fft_conv2d_1_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_1_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -224,57 +223,18 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
-            lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_3 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
-            dense_2 = planning.step(axes_4, fft_roots_at, 0) == 1 and planning.step(axes_4, fft_roots_4_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, fft_roots_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_4_at, 1, (), vec_2)))
-            step_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_conv2d_1_map_masked_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
-                ragged = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_roots_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_4_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "LAYERS", 4)
-                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
-                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
-                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_1_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_fft_conv2d_1_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
-                    buffers=("$workspace", "$workspace"),
-                )
-                return
-
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_3 = call.knob("fft_conv2d_1_general", "INDEX", 32) if narrow else 64
+            index_2 = call.knob("fft_conv2d_1_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "fft_conv2d_1_general",
                 "general",
-                {"BUILD_fft_conv2d_1_general": 1, "INDEX": index_3, "GROUP": group},
+                {"BUILD_fft_conv2d_1_general": 1, "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -580,42 +540,41 @@ def plan(call: Call) -> None:
             part_14 = planning.span_add(planning.span_mul(part_12, (-1, 1)), part_13)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0), 0), 1, 1, *part_14, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_14, planning.span_mul(planning.span_div(part_14, (FH, FH)), (FH, FH)))), part_13)), *planning.span_add(part_12, part_13), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_12, part_13), planning.span_mul(planning.span_div(planning.span_add(part_12, part_13), (FH, FH)), (FH, FH)))), part_13))))
             fields = (1, 0, 1, 0, *planning.divisor(FH), *values)
-            steady = (*p_at, *n_at)
             part_15 = planning.step(axes, fft_roots_2_at, 0) == 0
             part_16 = planning.step(axes, fft_roots_3_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_15 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
-            lane_axis = planning.steady_axis(axes, extent, steady)
-            across_2 = call.knob(f"fft_conv2d_4_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_4_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            in_words = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, fft_roots_2_at, 0) == 1 and planning.step(axes_2, fft_roots_3_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, fft_roots_2_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_3_at, 1, (), vec)))
-            step = call.knob(f"fft_conv2d_4_map_{form_name}", "STEP", 1 if dense else 0)
-            index = call.knob(f"fft_conv2d_4_map_{form_name}", "INDEX", 32) if narrow else 64
+            step = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_conv2d_4_map_{form_name}",
+                f"fft_conv2d_4_map_masked_{form_name}",
                 legal=(
-                    (planning.is_steady(axes_2, extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
-                ragged = call.knob(f"fft_conv2d_4_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_2_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_3_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_4_map_{form_name}", "LAYERS", 4)
+                ragged = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_roots_2_at, 1, (), vec) and planning.aligned(axes_2, fft_roots_3_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
+                layers = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                steady = (*p_at, *n_at)
                 part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
                 layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_4_map_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_conv2d_4_map_{form_name}",
+                    f"fft_conv2d_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_4_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -623,57 +582,18 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
-            lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_3 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
-            dense_2 = planning.step(axes_4, fft_roots_2_at, 0) == 1 and planning.step(axes_4, fft_roots_3_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, fft_roots_2_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_3_at, 1, (), vec_2)))
-            step_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_conv2d_4_map_masked_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
-                ragged = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_roots_2_at, 1, (), vec_2) and planning.aligned(axes_4, fft_roots_3_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "LAYERS", 4)
-                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
-                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
-                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_4_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_fft_conv2d_4_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
-                    buffers=("$workspace", "$workspace"),
-                )
-                return
-
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_3 = call.knob("fft_conv2d_4_general", "INDEX", 32) if narrow else 64
+            index_2 = call.knob("fft_conv2d_4_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "fft_conv2d_4_general",
                 "general",
-                {"BUILD_fft_conv2d_4_general": 1, "INDEX": index_3, "GROUP": group},
+                {"BUILD_fft_conv2d_4_general": 1, "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
             )
 
@@ -936,41 +856,40 @@ def plan(call: Call) -> None:
             part_13 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0), 0), planning.reach(extent, (0, 0, 1), 0)), part_12)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0, 0), 0), 0, 0, *part_13, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (FW, FW)), (FW, FW)))), part_12))))
             fields = (1, 0, *planning.divisor(FW), *values)
-            steady = (*part_at, *j_at, *v_at)
             part_14 = planning.step(axes, across_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and (part_14 or planning.step(axes, across_at, 0) == 1) and (part_14 or planning.aligned(axes, across_at, 1, (), 4))
-            lane_axis = planning.steady_axis(axes, extent, steady)
-            across_2 = call.knob(f"fft_conv2d_7_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_7_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            in_words = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, across_at, 0) == 1) and (part_14 or planning.aligned(axes, across_at, 1, (), 4))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, across_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, across_at, 1, (), vec))
-            step = call.knob(f"fft_conv2d_7_map_{form_name}", "STEP", 1 if dense else 0)
-            index = call.knob(f"fft_conv2d_7_map_{form_name}", "INDEX", 32) if narrow else 64
+            step = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_conv2d_7_map_{form_name}",
+                f"fft_conv2d_7_map_masked_{form_name}",
                 legal=(
-                    (planning.is_steady(axes_2, extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
-                ragged = call.knob(f"fft_conv2d_7_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_7_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, across_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_7_map_{form_name}", "LAYERS", 4)
+                ragged = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, across_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
+                layers = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                steady = (*part_at, *j_at, *v_at)
                 part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
                 layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_7_map_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_conv2d_7_map_{form_name}",
+                    f"fft_conv2d_7_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_7_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -978,57 +897,18 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, across_at, 0) == 1) and (part_14 or planning.aligned(axes, across_at, 1, (), 4))
-            lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_3 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
-            dense_2 = planning.step(axes_4, across_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, across_at, 1, (), vec_2))
-            step_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_conv2d_7_map_masked_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
-                ragged = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, across_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "LAYERS", 4)
-                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
-                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
-                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_15 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_7_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_fft_conv2d_7_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
-                    buffers=("$workspace",),
-                )
-                return
-
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_3 = call.knob("fft_conv2d_7_general", "INDEX", 32) if narrow else 64
+            index_2 = call.knob("fft_conv2d_7_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "fft_conv2d_7_general",
                 "general",
-                {"BUILD_fft_conv2d_7_general": 1, "INDEX": index_3, "GROUP": group},
+                {"BUILD_fft_conv2d_7_general": 1, "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (("f32", planning.convert(FW, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace",),
             )
 
@@ -1055,41 +935,40 @@ def plan(call: Call) -> None:
             part_13 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0), 0), planning.reach(extent, (0, 0, 0, 1), 0)), part_12)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0, 0, 0), 0), *planning.reach(extent, (0, 0, 1, 0), 0), *part_13, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (FH, FH)), (FH, FH)))), part_12))))
             fields = (1, 0, *planning.divisor(FH), *values)
-            steady = (*part_at, *source_at, *i_at, *u_at)
             part_14 = planning.step(axes, down_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and (part_14 or planning.step(axes, down_at, 0) == 1) and (part_14 or planning.aligned(axes, down_at, 1, (), 4))
-            lane_axis = planning.steady_axis(axes, extent, steady)
-            across_2 = call.knob(f"fft_conv2d_8_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_8_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            in_words = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, down_at, 0) == 1) and (part_14 or planning.aligned(axes, down_at, 1, (), 4))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense = planning.step(axes_2, down_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, down_at, 1, (), vec))
-            step = call.knob(f"fft_conv2d_8_map_{form_name}", "STEP", 1 if dense else 0)
-            index = call.knob(f"fft_conv2d_8_map_{form_name}", "INDEX", 32) if narrow else 64
+            step = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_conv2d_8_map_{form_name}",
+                f"fft_conv2d_8_map_masked_{form_name}",
                 legal=(
-                    (planning.is_steady(axes_2, extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
-                ragged = call.knob(f"fft_conv2d_8_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_8_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, down_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_8_map_{form_name}", "LAYERS", 4)
+                ragged = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, down_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
+                layers = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                steady = (*part_at, *source_at, *i_at, *u_at)
                 part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
                 layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_8_map_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_conv2d_8_map_{form_name}",
+                    f"fft_conv2d_8_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_8_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -1097,57 +976,18 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, down_at, 0) == 1) and (part_14 or planning.aligned(axes, down_at, 1, (), 4))
-            lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_3 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
-            dense_2 = planning.step(axes_4, down_at, 0) == 1 and (not target.gpu or planning.aligned(axes_4, down_at, 1, (), vec_2))
-            step_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_conv2d_8_map_masked_{form_name}",
-                legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
-                ragged = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, down_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "LAYERS", 4)
-                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
-                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
-                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_15 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_15
-                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_8_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_fft_conv2d_8_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
-                    buffers=("$workspace",),
-                )
-                return
-
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_3 = call.knob("fft_conv2d_8_general", "INDEX", 32) if narrow else 64
+            index_2 = call.knob("fft_conv2d_8_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "fft_conv2d_8_general",
                 "general",
-                {"BUILD_fft_conv2d_8_general": 1, "INDEX": index_3, "GROUP": group},
+                {"BUILD_fft_conv2d_8_general": 1, "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_2, (("f32", planning.convert(FH, "f32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace",),
             )
 

@@ -320,7 +320,7 @@ INLINE void gather_general_at(
     const I_derived3_t position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
     const ix value = SATURATE(ix, I_derived3_t, position, 1.0f, 0);
     const truth test = 0 <= value && value < g->N;
-    const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step) : (T_t)0;
+    const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step) : FILLER((T_t)0);
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(test ? 0 : 1);
     SET(T_t, y, AT(g->y_at), chosen);

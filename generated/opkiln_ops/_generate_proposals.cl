@@ -23,7 +23,7 @@
 enum { is_NCHW, is_NHWC };
 
 // ======== Stage 1: flat, by the fast kernels ========
-#if BUILD_generate_proposals_1_map || BUILD_generate_proposals_1_map_masked
+#if BUILD_generate_proposals_1_map_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -37,81 +37,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_A, by_width;
     ix host, A, P, host_2, width, Q, R, scores_per_step, scores_per_step_2, scores_per_step_3;
 } Geometry;
-
-#if BUILD_generate_proposals_1_map
-INLINE void generate_proposals_1_map_at(
-    const Geometry *g, __global const T_t *restrict scores, __global T_t *restrict flat,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix n = AT(g->n_at);
-    const ix value = QUOTIENT(ix, n, g->by_A);
-    const ix chosen = g->host != 0 ? 0 : n - value * g->A;
-    const ix value_2 = QUOTIENT(ix, value, g->by_width);
-    const ix chosen_2 = OPT_layout == is_NCHW ? chosen : value_2;
-    const truth test = chosen_2 < g->P;
-    const ix chosen_3 = g->host_2 != 0 ? 0 : value - value_2 * g->width;
-    const ix chosen_4 = OPT_layout == is_NCHW ? value_2 : chosen_3;
-    const truth test_2 = chosen_4 < g->Q;
-    const ix chosen_5 = OPT_layout == is_NCHW ? chosen_3 : chosen;
-    const truth test_3 = chosen_5 < g->R;
-    const truth test_4 = test && test_2 && test_3;
-    const truth test_5 = 0 <= chosen_2 && test && (0 <= chosen_4 && test_2) && (0 <= chosen_5 && test_3);
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v scores_read = READ_WHEN(T_t_v, scores, AT(g->scores_at) + chosen * g->scores_per_step + value_2 * g->scores_per_step_2 + chosen_3 * g->scores_per_step_3, STEP_OF(g->scores_at), test_5);
-        const T_wide_t_v score = test_4 ? WIDEN(T_t_v, scores_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        WRITE(T_t_v, flat, AT(g->flat_at), STEP_OF(g->flat_at), SELECT(T_t_v, MASK(T_wide_t_v, isnan(score)), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY, 1.0f, 0)), test_4 ? scores_read : SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0))));
-    }
-}
-#endif
-
-#if BUILD_generate_proposals_1_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_1_map)(const Geometry geometry, __global const T_t *restrict scores, __global T_t *restrict flat) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        generate_proposals_1_map_at(g, scores, flat, p, live, true, 1);
-    } else {
-        const int live = left;
-        generate_proposals_1_map_at(g, scores, flat, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                generate_proposals_1_map_at(g, scores, flat, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                generate_proposals_1_map_at(g, scores, flat, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_generate_proposals_1_map_masked
 INLINE void generate_proposals_1_map_masked_at(
@@ -222,7 +147,7 @@ INLINE void generate_proposals_1_general_at(
     const truth test_3 = chosen_5 < g->R;
     const truth test_4 = test && test_2 && test_3;
     const truth test_5 = 0 <= chosen_2 && test && (0 <= chosen_4 && test_2) && (0 <= chosen_5 && test_3);
-    const T_t scores_read = test_5 ? ELEMENT(T_t, scores, AT(g->scores_at) + chosen * g->scores_per_step + value_2 * g->scores_per_step_2 + chosen_3 * g->scores_per_step_3) : (T_t)0;
+    const T_t scores_read = test_5 ? ELEMENT(T_t, scores, AT(g->scores_at) + chosen * g->scores_per_step + value_2 * g->scores_per_step_2 + chosen_3 * g->scores_per_step_3) : FILLER((T_t)0);
     const T_wide_t score = test_4 ? WIDEN(T_t, scores_read, 1.0f, 0) : (T_wide_t)0.0f;
     SET(T_t, flat, AT(g->flat_at), isnan(score) ? CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY, 1.0f, 0) : test_4 ? scores_read : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0));
 }
@@ -458,11 +383,11 @@ INLINE void generate_proposals_3_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->my_P_times_Q_times_R;
-        const T_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : FILLER((T_t)0);
         const T_wide_t last = test ? WIDEN(T_t, top_k_keys_read, 1.0f, 0) : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->my_P_times_Q_times_R;
-        const T_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : FILLER((T_t)0);
         const T_wide_t rival = test_2 ? WIDEN(T_t, top_k_keys_read_2, 1.0f, 0) : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
@@ -470,19 +395,19 @@ INLINE void generate_proposals_3_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->my_P_times_Q_times_R;
-    const T_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
+    const T_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : FILLER((T_t)0);
     const T_wide_t chosen_2 = test_3 ? WIDEN(T_t, top_k_keys_read_3, 1.0f, 0) : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->my_P_times_Q_times_R;
-    const T_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
+    const T_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : FILLER((T_t)0);
     const T_wide_t chosen_3 = test_4 ? WIDEN(T_t, top_k_keys_read_4, 1.0f, 0) : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->my_P_times_Q_times_R;
     const truth test_6 = g->host_3 != 0 && test_5;
-    const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_t)0;
+    const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : FILLER((T_t)0);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const i32_v top_k_places_read = READ_WHEN(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2), test_6);
@@ -707,7 +632,7 @@ INLINE void generate_proposals_3_general_at(
         const truth test = 0 <= value_2 && value_2 < g->my_P_times_Q_times_R;
         T_wide_t last;
         if (test) {
-            const T_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_t)0;
+            const T_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : FILLER((T_t)0);
             last = WIDEN(T_t, top_k_keys_read, 1.0f, 0);
         } else {
             last = (T_wide_t)0.0f;
@@ -716,7 +641,7 @@ INLINE void generate_proposals_3_general_at(
         const truth test_2 = 0 <= value_3 && value_3 < g->my_P_times_Q_times_R;
         T_wide_t rival;
         if (test_2) {
-            const T_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_t)0;
+            const T_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : FILLER((T_t)0);
             rival = WIDEN(T_t, top_k_keys_read_2, 1.0f, 0);
         } else {
             rival = (T_wide_t)0.0f;
@@ -729,7 +654,7 @@ INLINE void generate_proposals_3_general_at(
     const truth test_3 = 0 <= value_4 && value_4 < g->my_P_times_Q_times_R;
     T_wide_t chosen_2;
     if (test_3) {
-        const T_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : FILLER((T_t)0);
         chosen_2 = WIDEN(T_t, top_k_keys_read_3, 1.0f, 0);
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -739,7 +664,7 @@ INLINE void generate_proposals_3_general_at(
     const truth test_4 = 0 <= value_5 && value_5 < g->my_P_times_Q_times_R;
     T_wide_t chosen_3;
     if (test_4) {
-        const T_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : FILLER((T_t)0);
         chosen_3 = WIDEN(T_t, top_k_keys_read_4, 1.0f, 0);
     } else {
         chosen_3 = (T_wide_t)0.0f;
@@ -751,14 +676,14 @@ INLINE void generate_proposals_3_general_at(
     const truth test_6 = g->host_3 != 0 && test_5;
     T_t chosen_4;
     if (test_5) {
-        const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read_5 = test_6 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : FILLER((T_t)0);
         chosen_4 = top_k_keys_read_5;
     } else {
         chosen_4 = CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0);
     }
     i32 chosen_5;
     if (test_5) {
-        const i32 top_k_places_read = test_6 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step) : 0;
+        const i32 top_k_places_read = test_6 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step) : FILLER(0);
         chosen_5 = top_k_places_read;
     } else {
         chosen_5 = 0;
@@ -785,7 +710,7 @@ __kernel void generate_proposals_3_general(const Geometry geometry, __global T_t
 #endif
 
 // ======== Stage 4: boxes, by the fast kernels ========
-#if BUILD_generate_proposals_4_transpose || BUILD_generate_proposals_4_map || BUILD_generate_proposals_4_map_masked
+#if BUILD_generate_proposals_4_map || BUILD_generate_proposals_4_map_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -801,243 +726,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_A, by_W, by_width;
     ix host, host_2, host_3, A, host_4, anchors_per_a, host_5, host_6, width, Q, host_7, deltas_per_a, deltas_per_step, deltas_per_step_2, host_8, W;
 } Geometry;
-
-#if BUILD_generate_proposals_4_transpose
-INLINE T_wide_t_v generate_proposals_4_transpose_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const ix_v my_p = AT_LANES(g->p_at);
-    const truth_v test = MASK(ix_v, my_p == 3);
-    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0));
-    const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
-    const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-    const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_4);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
-    const truth_v test_4 = test_2;
-    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_4)) {
-        const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
-        chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
-    }
-    if (ANY(!test_4)) chosen = SELECT(T_wide_t_v, test_4, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-    const T_wide_t_v down = CAST(T_wide_t_v, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t_v sum = chosen + down;
-    const ix_v product = 4 * a;
-    const ix_v sum_2 = product + 1;
-    const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
-    const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
-    const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_5);
-    const ix_v chosen_3 = g->host_6 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
-    const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-    const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 & test_8;
-    const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_7);
-    const truth_v test_11 = test_9 & test_10;
-    const truth_v test_12 = test_11;
-    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
-        chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
-    }
-    if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_13 = test_2;
-    T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_13)) {
-        const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
-        chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
-    }
-    if (ANY(!test_13)) chosen_7 = SELECT(T_wide_t_v, test_13, chosen_7, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v length = chosen_7 + down - sum + (T_wide_t)1.0f;
-    const T_wide_t_v centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
-    const ix_v sum_3 = product + 3;
-    const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
-    const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_5);
-    const truth_v test_16 = test_15 & test_8;
-    const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_7);
-    const truth_v test_18 = test_16 & test_17;
-    const truth_v test_19 = test_18;
-    T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
-        chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
-    }
-    if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const truth_v test_20 = MASK(ix_v, my_p == 2);
-    const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
-    const truth_v test_21 = MASK(ix_v, 0 <= chosen_11);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_11 < g->host_5);
-    const truth_v test_23 = test_22 & test_8;
-    const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_24 = MASK(ix_v, chosen_12 < g->host_7);
-    const truth_v test_25 = test_23 & test_24;
-    const ix_v sum_4 = product + 2;
-    const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
-    const truth_v test_26 = MASK(ix_v, 0 <= chosen_13);
-    const truth_v test_27 = test_26 & MASK(ix_v, chosen_13 < g->host_5);
-    const truth_v test_28 = test_27 & test_8;
-    const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_29 = MASK(ix_v, chosen_14 < g->host_7);
-    const truth_v test_30 = test_28 & test_29;
-    const truth_v test_31 = MASK(ix_v, my_p == 1);
-    const truth_v test_36 = test;
-    T_wide_t_v chosen_19 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_36)) {
-        const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
-        chosen_19 = y1;
-    }
-    if (ANY(!test_36)) {
-        const truth_v test_32 = test_2;
-        T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_32)) {
-            const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
-            chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
-        }
-        if (ANY(!test_32)) chosen_15 = SELECT(T_wide_t_v, test_32, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-        const T_wide_t_v sum_5 = chosen_15 + across;
-        const truth_v test_33 = test_25;
-        T_wide_t_v chosen_16 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_33)) {
-            const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_12) & test_24));
-            chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
-        }
-        if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const truth_v test_34 = test_2;
-        T_wide_t_v chosen_17 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_34)) {
-            const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
-            chosen_17 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
-        }
-        if (ANY(!test_34)) chosen_17 = SELECT(T_wide_t_v, test_34, chosen_17, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v length_2 = chosen_17 + across - sum_5 + (T_wide_t)1.0f;
-        const T_wide_t_v centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
-        const truth_v test_35 = test_30;
-        T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_35)) {
-            const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_28 & (MASK(ix_v, 0 <= chosen_14) & test_29));
-            chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
-        }
-        if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-        const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
-        const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
-        const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
-        chosen_19 = SELECT(T_wide_t_v, test_36, chosen_19, SELECT(T_wide_t_v, test_20, x1, SELECT(T_wide_t_v, test_31, y0, x0)));
-    }
-    i32_v chosen_21;
-    if (interior) {
-        chosen_21 = SPLAT(i32_v, 0);
-    } else {
-        const i32 chosen_20 = g->host_3 != 0 ? 0 : 1;
-        const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
-        const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of_2 : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4));
-        const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_21 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_22 ? max_of_2 : SPLAT(i32_v, 0)), test_23 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_25 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_26 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_27 ? max_of_2 : SPLAT(i32_v, 0)), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_8 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_6, max_of)), MAX(i32_v, max_of, max_of_7));
-        chosen_21 = test ? max_of_5 : test_20 ? max_of_8 : test_31 ? max_of_5 : max_of_8;
-    }
-    REPORT_LANES(chosen_21);
-    return chosen_19;
-}
-#endif
-
-#if BUILD_generate_proposals_4_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(generate_proposals_4_transpose)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = generate_proposals_4_transpose_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_wide_t_v, boxes, AT(g->boxes_at), g->boxes_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_wide_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = generate_proposals_4_transpose_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_wide_t_v, boxes, AT(g->boxes_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_wide_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->boxes_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = generate_proposals_4_transpose_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false);
-                TRANSPOSE(T_wide_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, boxes, at + column * STEP_OF(g->boxes_at), g->boxes_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_4_transpose_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false) : FILLER((T_wide_t_v)0);
-                TRANSPOSE(T_wide_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, boxes, at + column * STEP_OF(g->boxes_at), g->boxes_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_generate_proposals_4_map
 INLINE void generate_proposals_4_map_at(
@@ -1478,7 +1166,7 @@ INLINE void generate_proposals_4_general_at(
     const ix my_p = AT(g->p_at);
     const truth test = my_p == 3;
     const ix n = AT(g->n_at);
-    const i32 top_k_places_read = g->host_2 != 0 && n < g->my_P_times_Q_times_R && g->host_3 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : 0;
+    const i32 top_k_places_read = g->host_2 != 0 && n < g->my_P_times_Q_times_R && g->host_3 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : FILLER(0);
     const ix value = CAST(ix, CAST(i32, CAST(i64, top_k_places_read)));
     const ix pixel = QUOTIENT(ix, value, g->by_A);
     const ix a = g->host != 0 ? 0 : value - pixel * g->A;
@@ -1486,7 +1174,7 @@ INLINE void generate_proposals_4_general_at(
     const truth test_3 = 0 <= a && test_2;
     T_wide_t chosen;
     if (test_2) {
-        const T_t anchors_read = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : (T_t)0;
+        const T_t anchors_read = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen = WIDEN(T_t, anchors_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)0.0f;
@@ -1510,14 +1198,14 @@ INLINE void generate_proposals_4_general_at(
     const truth test_10 = test_8 && test_9;
     T_wide_t chosen_6;
     if (test_10) {
-        const T_t deltas_read = test_8 && (0 <= chosen_5 && test_9) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+        const T_t deltas_read = test_8 && (0 <= chosen_5 && test_9) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_6 = WIDEN(T_t, deltas_read, 1.0f, 0);
     } else {
         chosen_6 = (T_wide_t)0.0f;
     }
     T_wide_t chosen_7;
     if (test_2) {
-        const T_t anchors_read_2 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : (T_t)0;
+        const T_t anchors_read_2 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen_7 = WIDEN(T_t, anchors_read_2, 1.0f, 0);
     } else {
         chosen_7 = (T_wide_t)0.0f;
@@ -1534,7 +1222,7 @@ INLINE void generate_proposals_4_general_at(
     const truth test_15 = test_13 && test_14;
     T_wide_t chosen_10;
     if (test_15) {
-        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_10 = WIDEN(T_t, deltas_read_2, 1.0f, 0);
     } else {
         chosen_10 = (T_wide_t)0.0f;
@@ -1564,7 +1252,7 @@ INLINE void generate_proposals_4_general_at(
     } else {
         T_wide_t chosen_15;
         if (test_2) {
-            const T_t anchors_read_3 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : (T_t)0;
+            const T_t anchors_read_3 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : FILLER((T_t)0);
             chosen_15 = WIDEN(T_t, anchors_read_3, 1.0f, 0);
         } else {
             chosen_15 = (T_wide_t)0.0f;
@@ -1573,14 +1261,14 @@ INLINE void generate_proposals_4_general_at(
         const T_wide_t sum_5 = chosen_15 + across;
         T_wide_t chosen_16;
         if (test_21) {
-            const T_t deltas_read_3 = test_19 && (0 <= chosen_12 && test_20) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+            const T_t deltas_read_3 = test_19 && (0 <= chosen_12 && test_20) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
             chosen_16 = WIDEN(T_t, deltas_read_3, 1.0f, 0);
         } else {
             chosen_16 = (T_wide_t)0.0f;
         }
         T_wide_t chosen_17;
         if (test_2) {
-            const T_t anchors_read_4 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : (T_t)0;
+            const T_t anchors_read_4 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : FILLER((T_t)0);
             chosen_17 = WIDEN(T_t, anchors_read_4, 1.0f, 0);
         } else {
             chosen_17 = (T_wide_t)0.0f;
@@ -1589,7 +1277,7 @@ INLINE void generate_proposals_4_general_at(
         const T_wide_t centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
         T_wide_t chosen_18;
         if (test_26) {
-            const T_t deltas_read_4 = test_24 && (0 <= chosen_14 && test_25) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+            const T_t deltas_read_4 = test_24 && (0 <= chosen_14 && test_25) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
             chosen_18 = WIDEN(T_t, deltas_read_4, 1.0f, 0);
         } else {
             chosen_18 = (T_wide_t)0.0f;
@@ -1643,7 +1331,7 @@ __kernel void generate_proposals_4_general(const Geometry geometry, __global con
 #endif
 
 // ======== Stage 5: nms_top_k_x, by the fast kernels ========
-#if BUILD_generate_proposals_5_transpose || BUILD_generate_proposals_5_map || BUILD_generate_proposals_5_map_masked
+#if BUILD_generate_proposals_5_map || BUILD_generate_proposals_5_map_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -1659,235 +1347,6 @@ typedef struct __attribute__((aligned(8))) {
     Divisor by_A, by_W, by_width;
     ix host, host_2, host_3, A, host_4, anchors_per_a, host_5, W, host_6, host_7, width, Q, host_8, deltas_per_a, deltas_per_step, deltas_per_step_2;
 } Geometry;
-
-#if BUILD_generate_proposals_5_transpose
-INLINE T_wide_t_v generate_proposals_5_transpose_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const truth_v test = (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0);
-    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), test);
-    const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
-    const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
-    const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_4);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
-    const truth_v test_4 = test_2;
-    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_4)) {
-        const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
-        chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
-    }
-    if (ANY(!test_4)) chosen = SELECT(T_wide_t_v, test_4, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-    const T_wide_t_v across = CAST(T_wide_t_v, g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t_v sum = chosen + across;
-    const ix_v product = 4 * a;
-    const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
-    const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
-    const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_6);
-    const ix_v chosen_3 = g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
-    const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-    const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 & test_8;
-    const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
-    const truth_v test_11 = test_9 & test_10;
-    const truth_v test_12 = test_11;
-    T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
-        chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
-    }
-    if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_13 = test_2;
-    T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_13)) {
-        const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
-        chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
-    }
-    if (ANY(!test_13)) chosen_7 = SELECT(T_wide_t_v, test_13, chosen_7, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v length = chosen_7 + across - sum + (T_wide_t)1.0f;
-    const T_wide_t_v centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
-    const ix_v sum_2 = product + 2;
-    const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
-    const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_6);
-    const truth_v test_16 = test_15 & test_8;
-    const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
-    const truth_v test_18 = test_16 & test_17;
-    const truth_v test_19 = test_18;
-    T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
-        chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
-    }
-    if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
-    const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
-    const truth_v test_20 = test_2;
-    T_wide_t_v chosen_11 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_20)) {
-        const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
-        chosen_11 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
-    }
-    if (ANY(!test_20)) chosen_11 = SELECT(T_wide_t_v, test_20, chosen_11, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v down = CAST(T_wide_t_v, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t_v sum_3 = chosen_11 + down;
-    const ix_v sum_4 = product + 1;
-    const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
-    const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_6);
-    const truth_v test_23 = test_22 & test_8;
-    const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
-    const truth_v test_25 = test_23 & test_24;
-    const truth_v test_26 = test_25;
-    T_wide_t_v chosen_14 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_26)) {
-        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
-        chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
-    }
-    if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_27 = test_2;
-    T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_27)) {
-        const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
-        chosen_15 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
-    }
-    if (ANY(!test_27)) chosen_15 = SELECT(T_wide_t_v, test_27, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v length_2 = chosen_15 + down - sum_3 + (T_wide_t)1.0f;
-    const T_wide_t_v centre_2 = sum_3 + ((T_wide_t)0.5f + chosen_14) * length_2;
-    const ix_v sum_5 = product + 3;
-    const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
-    const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_6);
-    const truth_v test_30 = test_29 & test_8;
-    const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
-    const truth_v test_32 = test_30 & test_31;
-    const truth_v test_33 = test_32;
-    T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_33)) {
-        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
-        chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
-    }
-    if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
-    const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
-    const truth_v test_34 = MASK(T_wide_t_v, SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
-    const T_t_v top_k_keys_read = READ_IF(T_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), test);
-    const T_wide_t_v chosen_19 = SELECT(T_wide_t_v, test_34, WIDEN(T_t_v, top_k_keys_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)-INFINITY));
-    const truth_v isnan_of = MASK(T_wide_t_v, isnan(chosen_19));
-    i32_v chosen_21;
-    if (interior) {
-        chosen_21 = SPLAT(i32_v, 0);
-    } else {
-        const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
-        const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
-        const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of_2 : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_21 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_22 ? max_of_2 : SPLAT(i32_v, 0)), test_23 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_25 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of_2 : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
-        chosen_21 = MAX(i32_v, max_of_7, isnan_of ? SPLAT(i32_v, 0) : max_of_7);
-    }
-    REPORT_LANES(chosen_21);
-    return SELECT(T_wide_t_v, isnan_of, SPLAT(T_wide_t_v, (T_wide_t)-INFINITY), chosen_19);
-}
-#endif
-
-#if BUILD_generate_proposals_5_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(generate_proposals_5_transpose)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = generate_proposals_5_transpose_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_wide_t_v, nms_top_k_x, AT(g->nms_top_k_x_at), g->nms_top_k_x_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_wide_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = generate_proposals_5_transpose_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_wide_t_v, nms_top_k_x, AT(g->nms_top_k_x_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_wide_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->nms_top_k_x_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = generate_proposals_5_transpose_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
-                TRANSPOSE(T_wide_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, nms_top_k_x, at + column * STEP_OF(g->nms_top_k_x_at), g->nms_top_k_x_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_5_transpose_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false) : FILLER((T_wide_t_v)0);
-                TRANSPOSE(T_wide_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, nms_top_k_x, at + column * STEP_OF(g->nms_top_k_x_at), g->nms_top_k_x_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_generate_proposals_5_map
 INLINE void generate_proposals_5_map_at(
@@ -2295,7 +1754,7 @@ INLINE void generate_proposals_5_general_at(
 ) {
     const ix k = AT(g->k_at);
     const truth test = g->host_2 != 0 && k < g->my_P_times_Q_times_R && g->host_3 != 0;
-    const i32 top_k_places_read = test ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : 0;
+    const i32 top_k_places_read = test ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : FILLER(0);
     const ix value = CAST(ix, CAST(i32, CAST(i64, top_k_places_read)));
     const ix pixel = QUOTIENT(ix, value, g->by_A);
     const ix a = g->host != 0 ? 0 : value - pixel * g->A;
@@ -2303,7 +1762,7 @@ INLINE void generate_proposals_5_general_at(
     const truth test_3 = 0 <= a && test_2;
     T_wide_t chosen;
     if (test_2) {
-        const T_t anchors_read = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : (T_t)0;
+        const T_t anchors_read = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen = WIDEN(T_t, anchors_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)0.0f;
@@ -2326,14 +1785,14 @@ INLINE void generate_proposals_5_general_at(
     const truth test_10 = test_8 && test_9;
     T_wide_t chosen_6;
     if (test_10) {
-        const T_t deltas_read = test_8 && (0 <= chosen_5 && test_9) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+        const T_t deltas_read = test_8 && (0 <= chosen_5 && test_9) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_6 = WIDEN(T_t, deltas_read, 1.0f, 0);
     } else {
         chosen_6 = (T_wide_t)0.0f;
     }
     T_wide_t chosen_7;
     if (test_2) {
-        const T_t anchors_read_2 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : (T_t)0;
+        const T_t anchors_read_2 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen_7 = WIDEN(T_t, anchors_read_2, 1.0f, 0);
     } else {
         chosen_7 = (T_wide_t)0.0f;
@@ -2350,7 +1809,7 @@ INLINE void generate_proposals_5_general_at(
     const truth test_15 = test_13 && test_14;
     T_wide_t chosen_10;
     if (test_15) {
-        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_10 = WIDEN(T_t, deltas_read_2, 1.0f, 0);
     } else {
         chosen_10 = (T_wide_t)0.0f;
@@ -2360,7 +1819,7 @@ INLINE void generate_proposals_5_general_at(
     const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
     T_wide_t chosen_11;
     if (test_2) {
-        const T_t anchors_read_3 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : (T_t)0;
+        const T_t anchors_read_3 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen_11 = WIDEN(T_t, anchors_read_3, 1.0f, 0);
     } else {
         chosen_11 = (T_wide_t)0.0f;
@@ -2377,14 +1836,14 @@ INLINE void generate_proposals_5_general_at(
     const truth test_20 = test_18 && test_19;
     T_wide_t chosen_14;
     if (test_20) {
-        const T_t deltas_read_3 = test_18 && (0 <= chosen_13 && test_19) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+        const T_t deltas_read_3 = test_18 && (0 <= chosen_13 && test_19) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_14 = WIDEN(T_t, deltas_read_3, 1.0f, 0);
     } else {
         chosen_14 = (T_wide_t)0.0f;
     }
     T_wide_t chosen_15;
     if (test_2) {
-        const T_t anchors_read_4 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : (T_t)0;
+        const T_t anchors_read_4 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen_15 = WIDEN(T_t, anchors_read_4, 1.0f, 0);
     } else {
         chosen_15 = (T_wide_t)0.0f;
@@ -2401,7 +1860,7 @@ INLINE void generate_proposals_5_general_at(
     const truth test_25 = test_23 && test_24;
     T_wide_t chosen_18;
     if (test_25) {
-        const T_t deltas_read_4 = test_23 && (0 <= chosen_17 && test_24) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : (T_t)0;
+        const T_t deltas_read_4 = test_23 && (0 <= chosen_17 && test_24) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_18 = WIDEN(T_t, deltas_read_4, 1.0f, 0);
     } else {
         chosen_18 = (T_wide_t)0.0f;
@@ -2412,7 +1871,7 @@ INLINE void generate_proposals_5_general_at(
     const truth test_26 = SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
     T_wide_t chosen_19;
     if (test_26) {
-        const T_t top_k_keys_read = test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at)) : (T_t)0;
+        const T_t top_k_keys_read = test ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at)) : FILLER((T_t)0);
         chosen_19 = WIDEN(T_t, top_k_keys_read, 1.0f, 0);
     } else {
         chosen_19 = (T_wide_t)-INFINITY;
@@ -2659,11 +2118,11 @@ INLINE void generate_proposals_7_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->K;
-        const T_wide_t top_k_keys_2_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
         const T_wide_t last = test ? top_k_keys_2_read : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->K;
-        const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
         const T_wide_t rival = test_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
@@ -2671,19 +2130,19 @@ INLINE void generate_proposals_7_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->K;
-    const T_wide_t top_k_keys_2_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_2_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
     const T_wide_t chosen_2 = test_3 ? top_k_keys_2_read_3 : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->K;
-    const T_wide_t top_k_keys_2_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_2_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
     const T_wide_t chosen_3 = test_4 ? top_k_keys_2_read_4 : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->K;
     const truth test_6 = g->host_3 != 0 && test_5;
-    const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const i32_v top_k_places_2_read = READ_WHEN(i32_v, top_k_places_2, AT(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step, STEP_OF(g->top_k_places_2_at_2), test_6);
@@ -2906,7 +2365,7 @@ INLINE void generate_proposals_7_general_at(
         const truth test = 0 <= value_2 && value_2 < g->K;
         T_wide_t last;
         if (test) {
-            const T_wide_t top_k_keys_2_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_2_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_2 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
             last = top_k_keys_2_read;
         } else {
             last = (T_wide_t)0.0f;
@@ -2915,7 +2374,7 @@ INLINE void generate_proposals_7_general_at(
         const truth test_2 = 0 <= value_3 && value_3 < g->K;
         T_wide_t rival;
         if (test_2) {
-            const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_3 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
             rival = top_k_keys_2_read_2;
         } else {
             rival = (T_wide_t)0.0f;
@@ -2928,7 +2387,7 @@ INLINE void generate_proposals_7_general_at(
     const truth test_3 = 0 <= value_4 && value_4 < g->K;
     T_wide_t chosen_2;
     if (test_3) {
-        const T_wide_t top_k_keys_2_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_4 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
         chosen_2 = top_k_keys_2_read_3;
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -2938,7 +2397,7 @@ INLINE void generate_proposals_7_general_at(
     const truth test_4 = 0 <= value_5 && value_5 < g->K;
     T_wide_t chosen_3;
     if (test_4) {
-        const T_wide_t top_k_keys_2_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_5 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
         chosen_3 = top_k_keys_2_read_4;
     } else {
         chosen_3 = (T_wide_t)0.0f;
@@ -2950,14 +2409,14 @@ INLINE void generate_proposals_7_general_at(
     const truth test_6 = g->host_3 != 0 && test_5;
     T_wide_t chosen_4;
     if (test_5) {
-        const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_2_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at_2) + value_6 * g->top_k_keys_2_per_step) : FILLER((T_wide_t)0.0f);
         chosen_4 = top_k_keys_2_read_5;
     } else {
         chosen_4 = (T_wide_t)0.0f;
     }
     i32 chosen_5;
     if (test_5) {
-        const i32 top_k_places_2_read = test_6 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step) : 0;
+        const i32 top_k_places_2_read = test_6 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at_2) + value_6 * g->top_k_places_2_per_step) : FILLER(0);
         chosen_5 = top_k_places_2_read;
     } else {
         chosen_5 = 0;
@@ -2984,7 +2443,7 @@ __kernel void generate_proposals_7_general(const Geometry geometry, __global T_w
 #endif
 
 // ======== Stage 8: top_k_values_2, by the fast kernels ========
-#if BUILD_generate_proposals_8_transpose || BUILD_generate_proposals_8_map
+#if BUILD_generate_proposals_8_map
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -2997,7 +2456,7 @@ typedef struct __attribute__((aligned(8))) {
     ix host, host_2;
 } Geometry;
 
-#if BUILD_generate_proposals_8_transpose || BUILD_generate_proposals_8_map
+#if BUILD_generate_proposals_8_map
 INLINE T_wide_t_v generate_proposals_8_map_at(
     const Geometry *g, __global const T_wide_t *restrict top_k_keys_2, __global T_wide_t *restrict top_k_values_2, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
@@ -3005,92 +2464,6 @@ INLINE T_wide_t_v generate_proposals_8_map_at(
     const T_wide_t_v top_k_keys_2_read = READ_WHEN(T_wide_t_v, top_k_keys_2, AT(g->top_k_keys_2_at), STEP_OF(g->top_k_keys_2_at), g->host != 0);
     REPORT(interior ? 0 : g->host_2 != 0 ? 0 : 1);
     return top_k_keys_2_read;
-}
-#endif
-
-#if BUILD_generate_proposals_8_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(generate_proposals_8_transpose)(const Geometry geometry, __global const T_wide_t *restrict top_k_keys_2, __global T_wide_t *restrict top_k_values_2, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at), g->top_k_values_2_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_wide_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_wide_t_v, top_k_values_2, AT(g->top_k_values_2_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_wide_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->top_k_values_2_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false);
-                TRANSPOSE(T_wide_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, top_k_values_2, at + column * STEP_OF(g->top_k_values_2_at), g->top_k_values_2_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_8_map_at(g, top_k_keys_2, top_k_values_2, status, token, p, live, false) : FILLER((T_wide_t_v)0);
-                TRANSPOSE(T_wide_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, top_k_values_2, at + column * STEP_OF(g->top_k_values_2_at), g->top_k_values_2_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
 }
 #endif
 
@@ -3166,7 +2539,7 @@ INLINE void generate_proposals_8_general_at(
     const Geometry *g, __global const T_wide_t *restrict top_k_keys_2, __global T_wide_t *restrict top_k_values_2, __global uint *status, const uint token,
     const Point p
 ) {
-    const T_wide_t top_k_keys_2_read = g->host != 0 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at)) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_2_read = g->host != 0 ? ELEMENT(T_wide_t, top_k_keys_2, AT(g->top_k_keys_2_at)) : FILLER((T_wide_t)0.0f);
     REPORT(g->host_2 != 0 ? 0 : 1);
     SET(T_wide_t, top_k_values_2, AT(g->top_k_values_2_at), top_k_keys_2_read);
 }
@@ -3189,7 +2562,7 @@ __kernel void generate_proposals_8_general(const Geometry geometry, __global con
 #endif
 
 // ======== Stage 9: nms_corners, by the fast kernels ========
-#if BUILD_generate_proposals_9_transpose || BUILD_generate_proposals_9_map || BUILD_generate_proposals_9_map_masked
+#if BUILD_generate_proposals_9_map || BUILD_generate_proposals_9_map_masked
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -3201,132 +2574,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
     ix host, host_2, K, boxes_per_step, boxes_per_step_2;
 } Geometry;
-
-#if BUILD_generate_proposals_9_transpose
-INLINE T_wide_t_v generate_proposals_9_transpose_at(
-    const Geometry *g, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const ix_v d = AT_LANES(g->d_at);
-    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
-    const i32_v top_k_places_2_read = READ_IF(i32_v, top_k_places_2, AT(g->top_k_places_2_at), STEP_OF(g->top_k_places_2_at), (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
-    const i32_v box = CAST(i32_v, SELECT(i64_v, test, CAST(i64_v, top_k_places_2_read), SPLAT(i64_v, (i64)-1)));
-    const ix_v value = CAST(ix_v, box);
-    const truth_v test_2 = MASK(ix_v, 0 <= value);
-    const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
-    const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
-    const truth_v test_4 = test_3;
-    T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_4)) {
-        const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
-        my_p = boxes_read + CAST(T_wide_t_v, FLOORDIV(ix_v, mod_of, SPLAT(ix_v, 2)));
-    }
-    if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_5 = test_3;
-    T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_5)) {
-        const ix_v sum = mod_of + 2;
-        const T_wide_t_v boxes_read_2 = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
-        q = boxes_read_2 + CAST(T_wide_t_v, FLOORDIV(ix_v, sum, SPLAT(ix_v, 2)));
-    }
-    if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    i32_v chosen_2;
-    if (interior) {
-        chosen_2 = SPLAT(i32_v, 0);
-    } else {
-        const i32_v chosen = test ? SPLAT(i32_v, g->host_2 != 0 ? 0 : 1) : SPLAT(i32_v, 0);
-        chosen_2 = MAX(i32_v, MAX(i32_v, chosen, test_2 ? chosen : SPLAT(i32_v, 0)), test_3 ? chosen : SPLAT(i32_v, 0));
-    }
-    REPORT_LANES(chosen_2);
-    return SELECT(T_wide_t_v, MASK(ix_v, d < 2), MIN(T_wide_t_v, my_p, q), MAX(T_wide_t_v, my_p, q));
-}
-#endif
-
-#if BUILD_generate_proposals_9_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(generate_proposals_9_transpose)(const Geometry geometry, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = generate_proposals_9_transpose_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_wide_t_v, nms_corners, AT(g->nms_corners_at), g->nms_corners_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_wide_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = generate_proposals_9_transpose_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_wide_t_v, nms_corners, AT(g->nms_corners_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_wide_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->nms_corners_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = generate_proposals_9_transpose_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false);
-                TRANSPOSE(T_wide_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, nms_corners, at + column * STEP_OF(g->nms_corners_at), g->nms_corners_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_9_transpose_at(g, top_k_places_2, boxes, nms_corners, status, token, p, live, false) : FILLER((T_wide_t_v)0);
-                TRANSPOSE(T_wide_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, nms_corners, at + column * STEP_OF(g->nms_corners_at), g->nms_corners_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_generate_proposals_9_map
 INLINE void generate_proposals_9_map_at(
@@ -3541,7 +2788,7 @@ INLINE void generate_proposals_9_general_at(
     const truth test = n < g->K;
     i64 chosen;
     if (test) {
-        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at)) : 0;
+        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at)) : FILLER(0);
         chosen = CAST(i64, top_k_places_2_read);
     } else {
         chosen = (i64)-1;
@@ -3553,7 +2800,7 @@ INLINE void generate_proposals_9_general_at(
     const ix mod_of = MOD(ix, d, 2);
     T_wide_t my_p;
     if (test_3) {
-        const T_wide_t boxes_read = test_3 && (0 <= mod_of && mod_of < 4) ? ELEMENT(T_wide_t, boxes, AT(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : (T_wide_t)0.0f;
+        const T_wide_t boxes_read = test_3 && (0 <= mod_of && mod_of < 4) ? ELEMENT(T_wide_t, boxes, AT(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : FILLER((T_wide_t)0.0f);
         my_p = boxes_read + CAST(T_wide_t, FLOORDIV(ix, mod_of, 2));
     } else {
         my_p = (T_wide_t)0.0f;
@@ -3561,7 +2808,7 @@ INLINE void generate_proposals_9_general_at(
     T_wide_t q;
     if (test_3) {
         const ix sum = mod_of + 2;
-        const T_wide_t boxes_read_2 = test_3 && (0 <= sum && sum < 4) ? ELEMENT(T_wide_t, boxes, AT(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : (T_wide_t)0.0f;
+        const T_wide_t boxes_read_2 = test_3 && (0 <= sum && sum < 4) ? ELEMENT(T_wide_t, boxes, AT(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : FILLER((T_wide_t)0.0f);
         q = boxes_read_2 + CAST(T_wide_t, FLOORDIV(ix, sum, 2));
     } else {
         q = (T_wide_t)0.0f;
@@ -3886,7 +3133,7 @@ INLINE void generate_proposals_12_row_at(
     COMBINE(i32, MAX, max_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const truth test_2 = interior || IN_BOX(g->box);
-        const T_wide_t top_k_values_2_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values_2, AT(g->top_k_values_2_at)) : (T_wide_t)0.0f;
+        const T_wide_t top_k_values_2_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values_2, AT(g->top_k_values_2_at)) : FILLER((T_wide_t)0.0f);
         const truth beaten = 0 < max_of;
         SET(b8, nms_open, AT(g->nms_open_at), CONVERT(b8, truth, (T_wide_t)-INFINITY < (test_2 ? top_k_values_2_read : (T_wide_t)-INFINITY) && !beaten, 1.0f, 0));
     }
@@ -4015,7 +3262,7 @@ INLINE void generate_proposals_12_general_at(
     const truth test = sum < g->K;
     T_wide_t chosen;
     if (test) {
-        const T_wide_t top_k_values_2_read = 0 <= sum && test ? ELEMENT(T_wide_t, top_k_values_2, AT(g->top_k_values_2_at)) : (T_wide_t)0.0f;
+        const T_wide_t top_k_values_2_read = 0 <= sum && test ? ELEMENT(T_wide_t, top_k_values_2, AT(g->top_k_values_2_at)) : FILLER((T_wide_t)0.0f);
         chosen = top_k_values_2_read;
     } else {
         chosen = (T_wide_t)-INFINITY;
@@ -4057,7 +3304,7 @@ __kernel void generate_proposals_12_general(const Geometry geometry, __global co
 #endif
 
 // ======== Stage 13: nms_totals, by the fast kernels ========
-#if BUILD_generate_proposals_13_stencil || BUILD_generate_proposals_13_stencil_masked
+#if BUILD_generate_proposals_13_stencil_masked
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -4066,78 +3313,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
     ix zero_up_to_nms_t_minus_one, host, host_2, nms_open_per_e, nms_rivals_per_e;
 } Geometry;
-
-#if BUILD_generate_proposals_13_stencil
-INLINE void generate_proposals_13_stencil_at(
-    const Geometry *g, __global const b8 *restrict nms_open, __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix c = AT(g->c_at);
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at_2), STEP_OF(g->nms_totals_at_2), g->host != 0);
-        u64_v word = SPLAT(u64_v, (u64)0);
-        for (ix e = 0; e < g->host_2; e++) {
-            const b8_v nms_open_read = READ(b8_v, nms_open, AT(g->nms_open_at) + e * g->nms_open_per_e, STEP_OF(g->nms_open_at));
-            const u64_v nms_rivals_read = READ(u64_v, nms_rivals, AT(g->nms_rivals_at) + e * g->nms_rivals_per_e, STEP_OF(g->nms_rivals_at));
-            const u64_v chosen = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, nms_open_read, 1.0f, 0)) & MASK(u64_v, (nms_rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
-            word = chosen;
-        }
-        i32_v sum_of = SPLAT(i32_v, 0);
-        UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
-            sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
-        }
-        WRITE(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), ADD(i32_v, g->zero_up_to_nms_t_minus_one != 0 ? nms_totals_read : SPLAT(i32_v, 0), sum_of));
-    }
-}
-#endif
-
-#if BUILD_generate_proposals_13_stencil
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_13_stencil)(const Geometry geometry, __global const b8 *restrict nms_open, __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
-        const int live = VEC;
-        generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, !ACROSS, 1);
-    } else {
-        const int live = left;
-        generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, false, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
-            if (whole >= VEC) {
-                const int live = VEC;
-                generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                generate_proposals_13_stencil_at(g, nms_open, nms_rivals, nms_totals, p, live, false, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_generate_proposals_13_stencil_masked
 INLINE void generate_proposals_13_stencil_masked_at(
@@ -4228,7 +3403,7 @@ INLINE void generate_proposals_13_general_at(
 ) {
     i32 chosen;
     if (g->zero_up_to_nms_t_minus_one != 0) {
-        const i32 nms_totals_read = g->host != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at_2)) : 0;
+        const i32 nms_totals_read = g->host != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at_2)) : FILLER(0);
         chosen = nms_totals_read;
     } else {
         chosen = 0;
@@ -4266,7 +3441,7 @@ __kernel void generate_proposals_13_general(const Geometry geometry, __global co
 #endif
 
 // ======== Stage 14: nms_kept, nms_kept_corners, by the fast kernels ========
-#if BUILD_generate_proposals_14_stencil || BUILD_generate_proposals_14_stencil_masked
+#if BUILD_generate_proposals_14_stencil_masked
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -4278,88 +3453,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach nms_totals_reach, nms_corners_reach, nms_kept_reach, nms_kept_corners_reach;
     ix nms_totals_per_c, host_2, nms_corners_per_step;
 } Geometry;
-
-#if BUILD_generate_proposals_14_stencil
-INLINE void generate_proposals_14_stencil_at(
-    const Geometry *g, __global const i32 *restrict nms_totals, __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix s = AT(g->s_at);
-    i32 sum_of = 0;
-    UNROLL_SOME for (ix c = 0; c < 64; c++) {
-        const i32 nms_totals_read = ELEMENT(i32, nms_totals, AT(g->nms_totals_at_2) + c * g->nms_totals_per_c);
-        sum_of = ADD(i32, sum_of, CONVERT(i32, truth, SATURATE(ix, i32, nms_totals_read, 1.0f, 0) <= s, 1.0f, 0));
-    }
-    const i32 n = ADD(i32, SCALAR(i32, g->host), sum_of);
-    const ix value = CAST(ix, n);
-    const truth test = 0 <= value && value < g->host_2;
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
-        const i32_v nms_totals_read_2 = READ(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at));
-        const truth_v fills = (nms_kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, nms_totals_read_2, 1.0f, 0));
-        const T_wide_t_v nms_corners_read = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at), test);
-        const T_wide_t_v nms_kept_corners_read = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at));
-        const T_wide_t_v nms_corners_read_2 = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_2), test);
-        const T_wide_t_v nms_kept_corners_read_2 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_2), STEP_OF(g->nms_kept_corners_at_2));
-        const T_wide_t_v nms_corners_read_3 = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_3), test);
-        const T_wide_t_v nms_kept_corners_read_3 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_3), STEP_OF(g->nms_kept_corners_at_3));
-        const T_wide_t_v nms_corners_read_4 = READ_WHEN(T_wide_t_v, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step, STEP_OF(g->nms_corners_at_4), test);
-        const T_wide_t_v nms_kept_corners_read_4 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4), STEP_OF(g->nms_kept_corners_at_4));
-        WRITE(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at), fills ? SPLAT(i32_v, n) : nms_kept_read);
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at), SELECT(T_wide_t_v, fills, test ? nms_corners_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read));
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_2), STEP_OF(g->nms_kept_corners_at_2), SELECT(T_wide_t_v, fills, test ? nms_corners_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read_2));
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_3), STEP_OF(g->nms_kept_corners_at_3), SELECT(T_wide_t_v, fills, test ? nms_corners_read_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read_3));
-        WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4), STEP_OF(g->nms_kept_corners_at_4), SELECT(T_wide_t_v, fills, test ? nms_corners_read_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), nms_kept_corners_read_4));
-    }
-}
-#endif
-
-#if BUILD_generate_proposals_14_stencil
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_14_stencil)(const Geometry geometry, __global const i32 *restrict nms_totals, __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        generate_proposals_14_stencil_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true, 1);
-    } else {
-        const int live = left;
-        generate_proposals_14_stencil_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                generate_proposals_14_stencil_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                generate_proposals_14_stencil_at(g, nms_totals, nms_corners, nms_kept, nms_kept_corners, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_generate_proposals_14_stencil_masked
 INLINE void generate_proposals_14_stencil_masked_at(
@@ -4533,7 +3626,7 @@ INLINE void generate_proposals_14_general_at(
     T_wide_t chosen_2;
     if (fills) {
         if (test) {
-            const T_wide_t nms_corners_read = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t nms_corners_read = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at) + value * g->nms_corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_2 = nms_corners_read;
         } else {
             chosen_2 = (T_wide_t)0.0f;
@@ -4545,7 +3638,7 @@ INLINE void generate_proposals_14_general_at(
     T_wide_t chosen_4;
     if (fills) {
         if (test) {
-            const T_wide_t nms_corners_read_2 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t nms_corners_read_2 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_2) + value * g->nms_corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_4 = nms_corners_read_2;
         } else {
             chosen_4 = (T_wide_t)0.0f;
@@ -4557,7 +3650,7 @@ INLINE void generate_proposals_14_general_at(
     T_wide_t chosen_6;
     if (fills) {
         if (test) {
-            const T_wide_t nms_corners_read_3 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t nms_corners_read_3 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_3) + value * g->nms_corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_6 = nms_corners_read_3;
         } else {
             chosen_6 = (T_wide_t)0.0f;
@@ -4569,7 +3662,7 @@ INLINE void generate_proposals_14_general_at(
     T_wide_t chosen_8;
     if (fills) {
         if (test) {
-            const T_wide_t nms_corners_read_4 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t nms_corners_read_4 = test ? ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_4) + value * g->nms_corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_8 = nms_corners_read_4;
         } else {
             chosen_8 = (T_wide_t)0.0f;
@@ -4603,7 +3696,7 @@ __kernel void generate_proposals_14_general(const Geometry geometry, __global co
 #endif
 
 // ======== Stage 15: proposals, by the fast kernels ========
-#if BUILD_generate_proposals_15_transpose || BUILD_generate_proposals_15_map || BUILD_generate_proposals_15_map_masked
+#if BUILD_generate_proposals_15_map || BUILD_generate_proposals_15_map_masked
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -4618,129 +3711,6 @@ typedef struct __attribute__((aligned(8))) {
     ix K, top_k_places_2_per_step, host, host_2, boxes_per_step;
 } Geometry;
 
-#if BUILD_generate_proposals_15_transpose
-INLINE T_t_v generate_proposals_15_transpose_at(
-    const Geometry *g, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
-    const ix_v value = CAST(ix_v, nms_kept_read);
-    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
-    const truth_v test_2 = test;
-    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
-    if (ANY(test_2)) {
-        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
-        chosen = CAST(i64_v, top_k_places_2_read);
-    }
-    if (ANY(!test_2)) chosen = SELECT(i64_v, test_2, chosen, SPLAT(i64_v, (i64)-1));
-    const ix_v value_2 = SATURATE(ix_v, i64_v, chosen, 1.0f, 0);
-    const truth_v test_3 = MASK(ix_v, 0 <= value_2);
-    const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
-    const truth_v test_5 = test_4;
-    T_wide_t_v chosen_2 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_5)) {
-        const T_wide_t_v boxes_read = GATHER(T_wide_t_v, boxes, AT_LANES(g->boxes_at) + value_2 * g->boxes_per_step, test_4);
-        chosen_2 = boxes_read;
-    }
-    if (ANY(!test_5)) chosen_2 = SELECT(T_wide_t_v, test_5, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    i32_v chosen_4;
-    if (interior) {
-        chosen_4 = SPLAT(i32_v, 0);
-    } else {
-        const i32_v chosen_3 = test ? SPLAT(i32_v, g->host_2 != 0 ? 0 : 1) : SPLAT(i32_v, 0);
-        chosen_4 = MAX(i32_v, MAX(i32_v, chosen_3, test_3 ? chosen_3 : SPLAT(i32_v, 0)), test_4 ? chosen_3 : SPLAT(i32_v, 0));
-    }
-    REPORT_LANES(chosen_4);
-    return CONVERT(T_t_v, T_wide_t_v, chosen_2, 1.0f, 0);
-}
-#endif
-
-#if BUILD_generate_proposals_15_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(generate_proposals_15_transpose)(const Geometry geometry, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = generate_proposals_15_transpose_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_t_v, proposals, AT(g->proposals_at), g->proposals_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = generate_proposals_15_transpose_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_t_v, proposals, AT(g->proposals_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->proposals_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = generate_proposals_15_transpose_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false);
-                TRANSPOSE(T_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, proposals, at + column * STEP_OF(g->proposals_at), g->proposals_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_15_transpose_at(g, nms_kept, top_k_places_2, boxes, proposals, status, token, p, live, false) : FILLER((T_t_v)0);
-                TRANSPOSE(T_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, proposals, at + column * STEP_OF(g->proposals_at), g->proposals_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
 #if BUILD_generate_proposals_15_map
 INLINE void generate_proposals_15_map_at(
     const Geometry *g, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global uint *status, const uint token,
@@ -4749,7 +3719,7 @@ INLINE void generate_proposals_15_map_at(
     const i32 nms_kept_read = ELEMENT(i32, nms_kept, AT(g->nms_kept_at));
     const ix value = CAST(ix, nms_kept_read);
     const truth test = 0 <= value && value < g->K;
-    const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
+    const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : FILLER(0);
     const ix value_2 = SATURATE(ix, i64, test ? CAST(i64, top_k_places_2_read) : (i64)-1, 1.0f, 0);
     const truth test_2 = 0 <= value_2;
     const truth test_3 = test_2 && value_2 < g->K;
@@ -4932,7 +3902,7 @@ INLINE void generate_proposals_15_general_at(
     const truth test = 0 <= value && value < g->K;
     i64 chosen;
     if (test) {
-        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
+        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : FILLER(0);
         chosen = CAST(i64, top_k_places_2_read);
     } else {
         chosen = (i64)-1;
@@ -4942,7 +3912,7 @@ INLINE void generate_proposals_15_general_at(
     const truth test_3 = test_2 && value_2 < g->K;
     T_wide_t chosen_2;
     if (test_3) {
-        const T_wide_t boxes_read = test_3 ? ELEMENT(T_wide_t, boxes, AT(g->boxes_at) + value_2 * g->boxes_per_step) : (T_wide_t)0.0f;
+        const T_wide_t boxes_read = test_3 ? ELEMENT(T_wide_t, boxes, AT(g->boxes_at) + value_2 * g->boxes_per_step) : FILLER((T_wide_t)0.0f);
         chosen_2 = boxes_read;
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -4970,7 +3940,7 @@ __kernel void generate_proposals_15_general(const Geometry geometry, __global co
 #endif
 
 // ======== Stage 16: confidences, by the fast kernels ========
-#if BUILD_generate_proposals_16_transpose || BUILD_generate_proposals_16_map || BUILD_generate_proposals_16_map_masked
+#if BUILD_generate_proposals_16_map || BUILD_generate_proposals_16_map_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -4985,129 +3955,6 @@ typedef struct __attribute__((aligned(8))) {
     ix K, top_k_places_2_per_step, host, host_2, top_k_keys_per_step, host_3, my_P_times_Q_times_R;
 } Geometry;
 
-#if BUILD_generate_proposals_16_transpose
-INLINE T_t_v generate_proposals_16_transpose_at(
-    const Geometry *g, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
-    const ix_v value = CAST(ix_v, nms_kept_read);
-    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->K);
-    const truth_v test_2 = test;
-    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
-    if (ANY(test_2)) {
-        const i32_v top_k_places_2_read = GATHER(i32_v, top_k_places_2, AT_LANES(g->top_k_places_2_at) + value * g->top_k_places_2_per_step, (SPLAT(truth_v, g->host != 0) & test) & SPLAT(truth_v, g->host_2 != 0));
-        chosen = CAST(i64_v, top_k_places_2_read);
-    }
-    if (ANY(!test_2)) chosen = SELECT(i64_v, test_2, chosen, SPLAT(i64_v, (i64)-1));
-    const ix_v value_2 = SATURATE(ix_v, i64_v, chosen, 1.0f, 0);
-    const truth_v test_3 = MASK(ix_v, 0 <= value_2);
-    const truth_v test_4 = test_3 & MASK(ix_v, value_2 < g->K);
-    const truth_v test_5 = test_4;
-    T_t_v chosen_2 = FILLER(SPLAT(T_t_v, (T_t)0));
-    if (ANY(test_5)) {
-        const T_t_v top_k_keys_read = GATHER(T_t_v, top_k_keys, AT_LANES(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step, (SPLAT(truth_v, g->host_3 != 0) & (test_3 & MASK(ix_v, value_2 < g->my_P_times_Q_times_R))) & SPLAT(truth_v, g->host_2 != 0));
-        chosen_2 = top_k_keys_read;
-    }
-    if (ANY(!test_5)) chosen_2 = SELECT(T_t_v, test_5, chosen_2, SPLAT(T_t_v, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0)));
-    i32_v chosen_4;
-    if (interior) {
-        chosen_4 = SPLAT(i32_v, 0);
-    } else {
-        const i32_v chosen_3 = test ? SPLAT(i32_v, g->host_2 != 0 ? 0 : 2) : SPLAT(i32_v, 0);
-        chosen_4 = MAX(i32_v, MAX(i32_v, chosen_3, test_3 ? chosen_3 : SPLAT(i32_v, 0)), test_4 ? (g->host_2 != 0 ? chosen_3 : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0));
-    }
-    REPORT_LANES(chosen_4);
-    return chosen_2;
-}
-#endif
-
-#if BUILD_generate_proposals_16_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(generate_proposals_16_transpose)(const Geometry geometry, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = generate_proposals_16_transpose_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_t_v, confidences, AT(g->confidences_at), g->confidences_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = generate_proposals_16_transpose_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_t_v, confidences, AT(g->confidences_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->confidences_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = generate_proposals_16_transpose_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false);
-                TRANSPOSE(T_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, confidences, at + column * STEP_OF(g->confidences_at), g->confidences_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_16_transpose_at(g, nms_kept, top_k_places_2, top_k_keys, confidences, status, token, p, live, false) : FILLER((T_t_v)0);
-                TRANSPOSE(T_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, confidences, at + column * STEP_OF(g->confidences_at), g->confidences_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
 #if BUILD_generate_proposals_16_map
 INLINE void generate_proposals_16_map_at(
     const Geometry *g, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global uint *status, const uint token,
@@ -5116,7 +3963,7 @@ INLINE void generate_proposals_16_map_at(
     const i32 nms_kept_read = ELEMENT(i32, nms_kept, AT(g->nms_kept_at));
     const ix value = CAST(ix, nms_kept_read);
     const truth test = 0 <= value && value < g->K;
-    const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
+    const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : FILLER(0);
     const ix value_2 = SATURATE(ix, i64, test ? CAST(i64, top_k_places_2_read) : (i64)-1, 1.0f, 0);
     const truth test_2 = 0 <= value_2;
     const truth test_3 = test_2 && value_2 < g->K;
@@ -5299,7 +4146,7 @@ INLINE void generate_proposals_16_general_at(
     const truth test = 0 <= value && value < g->K;
     i64 chosen;
     if (test) {
-        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : 0;
+        const i32 top_k_places_2_read = g->host != 0 && test && g->host_2 != 0 ? ELEMENT(i32, top_k_places_2, AT(g->top_k_places_2_at) + value * g->top_k_places_2_per_step) : FILLER(0);
         chosen = CAST(i64, top_k_places_2_read);
     } else {
         chosen = (i64)-1;
@@ -5309,7 +4156,7 @@ INLINE void generate_proposals_16_general_at(
     const truth test_3 = test_2 && value_2 < g->K;
     T_t chosen_2;
     if (test_3) {
-        const T_t top_k_keys_read = g->host_3 != 0 && (test_2 && value_2 < g->my_P_times_Q_times_R) && g->host_2 != 0 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step) : (T_t)0;
+        const T_t top_k_keys_read = g->host_3 != 0 && (test_2 && value_2 < g->my_P_times_Q_times_R) && g->host_2 != 0 ? ELEMENT(T_t, top_k_keys, AT(g->top_k_keys_at) + value_2 * g->top_k_keys_per_step) : FILLER((T_t)0);
         chosen_2 = top_k_keys_read;
     } else {
         chosen_2 = CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0);
@@ -5337,7 +4184,7 @@ __kernel void generate_proposals_16_general(const Geometry geometry, __global co
 #endif
 
 // ======== Stage 17: count, by the fast kernels ========
-#if BUILD_generate_proposals_17_transpose || BUILD_generate_proposals_17_map
+#if BUILD_generate_proposals_17_map
 
 typedef struct __attribute__((aligned(8))) {
     Slot host;
@@ -5348,99 +4195,13 @@ typedef struct __attribute__((aligned(8))) {
     ix zero_up_to_nms_Words_minus_one, host_2;
 } Geometry;
 
-#if BUILD_generate_proposals_17_transpose || BUILD_generate_proposals_17_map
+#if BUILD_generate_proposals_17_map
 INLINE i64_v generate_proposals_17_map_at(
     const Geometry *g, __global const i32 *restrict nms_totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
     const i32_v nms_totals_read = READ_WHEN(i32_v, nms_totals, AT(g->nms_totals_at), STEP_OF(g->nms_totals_at), g->host_2 != 0);
     return CAST(i64_v, MIN(i32_v, g->zero_up_to_nms_Words_minus_one != 0 ? nms_totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->host))));
-}
-#endif
-
-#if BUILD_generate_proposals_17_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(generate_proposals_17_transpose)(const Geometry geometry, __global const i32 *restrict nms_totals, __global i64 *restrict count) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(i64_v) all; SCALAR_OF(i64_v) row[STACKED]; } Stack;
-    __local WORD_OF(i64_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(i64_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = generate_proposals_17_map_at(g, nms_totals, count, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(i64_v, count, AT(g->count_at), g->count_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(i64_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = generate_proposals_17_map_at(g, nms_totals, count, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(i64_v, count, AT(g->count_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            i64_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->count_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = generate_proposals_17_map_at(g, nms_totals, count, p, live, false);
-                TRANSPOSE(i64_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? generate_proposals_17_map_at(g, nms_totals, count, p, live, false) : FILLER((i64_v)0);
-                TRANSPOSE(i64_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
 }
 #endif
 
@@ -5516,7 +4277,7 @@ INLINE void generate_proposals_17_general_at(
 ) {
     i32 chosen;
     if (g->zero_up_to_nms_Words_minus_one != 0) {
-        const i32 nms_totals_read = g->host_2 != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at)) : 0;
+        const i32 nms_totals_read = g->host_2 != 0 ? ELEMENT(i32, nms_totals, AT(g->nms_totals_at)) : FILLER(0);
         chosen = nms_totals_read;
     } else {
         chosen = 0;

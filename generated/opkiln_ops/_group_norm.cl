@@ -40,7 +40,7 @@ INLINE void group_norm_1_row_at(
     const ix my_g = AT(g->g_at);
     const ix product = my_g * g->M;
     const truth test = interior || IN_BOX(g->box);
-    const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+    const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
     const T_wide_t origin = test && g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
@@ -488,7 +488,7 @@ INLINE void group_norm_1_general_at(
     const truth test = product < g->C;
     T_wide_t origin;
     if (test && g->host_2 != 0) {
-        const T_t x_read = 0 <= product && test && g->host_2 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+        const T_t x_read = 0 <= product && test && g->host_2 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;
@@ -503,7 +503,7 @@ INLINE void group_norm_1_general_at(
             for (ix axis = 0; axis < g->host; axis++) {
                 sum_of_3 = sum_of_3 + MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), pick_S(g, axis)) * pick_table_2(g, axis);
             }
-            const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + m * g->x_per_m + sum_of_3) : (T_t)0;
+            const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + m * g->x_per_m + sum_of_3) : FILLER((T_t)0);
             CLIMB(T_wide_t, sum_of_2_so_far, WIDEN(T_t, x_read_2, 1.0f, 0) - origin);
         }
         T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
@@ -521,7 +521,7 @@ INLINE void group_norm_1_general_at(
             for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
                 sum_of_6 = sum_of_6 + MOD(ix, FLOORDIV(ix, s2, pick_table(g, axis_2)), pick_S(g, axis_2)) * pick_table_2(g, axis_2);
             }
-            const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + m2 * g->x_per_m + sum_of_6) : (T_t)0;
+            const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + m2 * g->x_per_m + sum_of_6) : FILLER((T_t)0);
             const T_wide_t difference = WIDEN(T_t, x_read_3, 1.0f, 0) - origin - centre;
             CLIMB(T_wide_t, sum_of_5_so_far, difference * difference);
         }
@@ -920,25 +920,25 @@ INLINE void group_norm_2_general_at(
     const truth test = product < g->C;
     T_wide_t origin;
     if (test && g->host != 0) {
-        const T_t x_read_2 = 0 <= product && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2) + my_g * g->x_per_g) : (T_t)0;
+        const T_t x_read_2 = 0 <= product && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2) + my_g * g->x_per_g) : FILLER((T_t)0);
         origin = WIDEN(T_t, x_read_2, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;
     }
     const truth test_2 = my_g < g->groups;
     const truth test_3 = 0 <= my_g && test_2;
-    const T_wide_t centres_read = test_3 ? ELEMENT(T_wide_t, centres, AT(g->centres_at) + my_g * g->centres_per_g) : (T_wide_t)0.0f;
-    const T_wide_t factors_read = test_3 ? ELEMENT(T_wide_t, factors, AT(g->factors_at) + my_g * g->factors_per_g) : (T_wide_t)0.0f;
+    const T_wide_t centres_read = test_3 ? ELEMENT(T_wide_t, centres, AT(g->centres_at) + my_g * g->centres_per_g) : FILLER((T_wide_t)0.0f);
+    const T_wide_t factors_read = test_3 ? ELEMENT(T_wide_t, factors, AT(g->factors_at) + my_g * g->factors_per_g) : FILLER((T_wide_t)0.0f);
     T_wide_t chosen;
     if (OPT_has_weight) {
-        const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at)) : (T_t)0;
+        const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, weight_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)1.0f;
     }
     T_wide_t chosen_2;
     if (OPT_has_bias) {
-        const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
+        const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : FILLER((T_t)0);
         chosen_2 = WIDEN(T_t, bias_read, 1.0f, 0);
     } else {
         chosen_2 = (T_wide_t)0.0f;

@@ -37,7 +37,7 @@ INLINE void layer_norm_row_at(
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
     ALIGN_TO(g->y_at);
-    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
@@ -355,7 +355,7 @@ INLINE void layer_norm_general_at(
 ) {
     T_wide_t origin;
     if (g->zero_below_N != 0) {
-        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;
@@ -379,14 +379,14 @@ INLINE void layer_norm_general_at(
         const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         T_wide_t chosen;
         if (OPT_has_weight) {
-            const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at) + n * g->weight_per_n) : (T_t)0;
+            const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at) + n * g->weight_per_n) : FILLER((T_t)0);
             chosen = WIDEN(T_t, weight_read, 1.0f, 0);
         } else {
             chosen = (T_wide_t)1.0f;
         }
         T_wide_t chosen_2;
         if (OPT_has_bias) {
-            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + n * g->bias_per_n) : (T_t)0;
+            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + n * g->bias_per_n) : FILLER((T_t)0);
             chosen_2 = WIDEN(T_t, bias_read, 1.0f, 0);
         } else {
             chosen_2 = (T_wide_t)0.0f;

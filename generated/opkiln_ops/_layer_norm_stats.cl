@@ -34,7 +34,7 @@ INLINE void layer_norm_stats_row_at(
 ) {
     HOLD(T_wide_t_v, difference_held);
     ALIGN_TO(g->x_at);
-    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
@@ -274,7 +274,7 @@ INLINE void layer_norm_stats_general_at(
 ) {
     T_wide_t origin;
     if (g->zero_below_N != 0) {
-        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;

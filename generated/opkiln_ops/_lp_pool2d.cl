@@ -234,7 +234,7 @@ INLINE void lp_pool2d_general_at(
             const truth test_2 = test && (0 <= sum_2 && sum_2 < g->W);
             T_wide_t chosen;
             if (test_2) {
-                const T_t x_read = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
+                const T_t x_read = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
                 chosen = WIDEN(T_t, x_read, 1.0f, 0);
             } else {
                 chosen = (T_wide_t)0.0f;

@@ -272,7 +272,7 @@ INLINE void lrn_general_at(
                 const truth test_3 = test_2 && (0 <= difference_3 && difference_3 < g->R);
                 T_wide_t chosen;
                 if (test_3) {
-                    const T_t x_read_2 = test_3 ? ELEMENT(T_t, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
+                    const T_t x_read_2 = test_3 ? ELEMENT(T_t, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
                     chosen = WIDEN(T_t, x_read_2, 1.0f, 0);
                 } else {
                     chosen = (T_wide_t)0.0f;

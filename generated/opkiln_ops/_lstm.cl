@@ -437,7 +437,7 @@ INLINE void lstm_1_row_at(
         if (OPT_has_norm) {
             chosen_2 = (T_wide_t)0.0f;
         } else if (OPT_has_bias) {
-            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
+            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : FILLER((T_t)0);
             chosen_2 = WIDEN(T_t, bias_read, 1.0f, 0);
         } else {
             chosen_2 = (T_wide_t)0.0f;
@@ -642,7 +642,7 @@ INLINE void lstm_1_general_at(
     if (OPT_has_norm) {
         chosen_2 = (T_wide_t)0.0f;
     } else if (OPT_has_bias) {
-        const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
+        const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : FILLER((T_t)0);
         chosen_2 = WIDEN(T_t, bias_read, 1.0f, 0);
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -857,7 +857,7 @@ INLINE void lstm_2_general_at(
 ) {
     T_wide_t chosen;
     if (OPT_has_h0) {
-        const T_t h0_read = OPT_has_h0 ? ELEMENT(T_t, h0, AT(g->h0_at)) : (T_t)0;
+        const T_t h0_read = OPT_has_h0 ? ELEMENT(T_t, h0, AT(g->h0_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, h0_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)0.0f;
@@ -1072,7 +1072,7 @@ INLINE void lstm_3_general_at(
 ) {
     T_wide_t chosen;
     if (OPT_has_c0) {
-        const T_t c0_read = OPT_has_c0 ? ELEMENT(T_t, c0, AT(g->c0_at)) : (T_t)0;
+        const T_t c0_read = OPT_has_c0 ? ELEMENT(T_t, c0, AT(g->c0_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, c0_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)0.0f;
@@ -1805,13 +1805,13 @@ INLINE void lstm_5_general_at(
     const ix sum = g->f_times_H + j;
     const truth test_2 = 0 <= sum;
     const truth test_3 = sum < g->G;
-    const T_wide_t own = test_2 && test_3 ? ELEMENT(T_wide_t, summed, AT(g->summed_at)) : (T_wide_t)0.0f;
+    const T_wide_t own = test_2 && test_3 ? ELEMENT(T_wide_t, summed, AT(g->summed_at)) : FILLER((T_wide_t)0.0f);
     const truth test_4 = sum < g->host_2;
     const truth test_5 = j < g->H;
-    const T_wide_t cell_read = test_5 ? ELEMENT(T_wide_t, cell, AT(g->cell_at)) : (T_wide_t)0.0f;
+    const T_wide_t cell_read = test_5 ? ELEMENT(T_wide_t, cell, AT(g->cell_at)) : FILLER((T_wide_t)0.0f);
     T_wide_t forget;
     if (test) {
-        const T_t peephole_read = OPT_has_peephole && (test_2 && test_4) ? ELEMENT(T_t, peephole, AT(g->peephole_at)) : (T_t)0;
+        const T_t peephole_read = OPT_has_peephole && (test_2 && test_4) ? ELEMENT(T_t, peephole, AT(g->peephole_at)) : FILLER((T_t)0);
         forget = own + WIDEN(T_t, peephole_read, 1.0f, 0) * cell_read;
     } else {
         forget = own;
@@ -1823,10 +1823,10 @@ INLINE void lstm_5_general_at(
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -neg_of));
     } else {
-        const T_wide_t own_2 = test_6 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_2)) : (T_wide_t)0.0f;
+        const T_wide_t own_2 = test_6 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_2)) : FILLER((T_wide_t)0.0f);
         T_wide_t input;
         if (OPT_has_peephole) {
-            const T_t peephole_read_2 = OPT_has_peephole && test_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2)) : (T_t)0;
+            const T_t peephole_read_2 = OPT_has_peephole && test_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2)) : FILLER((T_t)0);
             input = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * cell_read;
         } else {
             input = own_2;
@@ -1836,16 +1836,16 @@ INLINE void lstm_5_general_at(
     const ix sum_2 = g->f_plus_one_times_H + j;
     const truth test_8 = 0 <= sum_2;
     const truth test_9 = sum_2 < g->G;
-    const T_wide_t summed_read = test_8 && test_9 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_3)) : (T_wide_t)0.0f;
+    const T_wide_t summed_read = test_8 && test_9 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_3)) : FILLER((T_wide_t)0.0f);
     const T_wide_t sum_3 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of)) * cell_read + admitted * TANH(T_wide_t, summed_read);
     const T_wide_t next = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_3, -SCALAR(T_wide_t, g->cell_clip)), SCALAR(T_wide_t, g->cell_clip)) : sum_3;
     const ix sum_4 = g->f_plus_two_times_H + j;
     const truth test_10 = sum_4 < g->G;
-    const T_wide_t summed_read_2 = 0 <= sum_4 && test_10 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_4)) : (T_wide_t)0.0f;
+    const T_wide_t summed_read_2 = 0 <= sum_4 && test_10 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_4)) : FILLER((T_wide_t)0.0f);
     const truth test_11 = sum_2 < g->host_2;
     T_wide_t looked;
     if (OPT_has_peephole) {
-        const T_t peephole_read_3 = OPT_has_peephole && (test_8 && test_11) ? ELEMENT(T_t, peephole, AT(g->peephole_at_3)) : (T_t)0;
+        const T_t peephole_read_3 = OPT_has_peephole && (test_8 && test_11) ? ELEMENT(T_t, peephole, AT(g->peephole_at_3)) : FILLER((T_t)0);
         looked = WIDEN(T_t, peephole_read_3, 1.0f, 0) * next;
     } else {
         looked = (T_wide_t)0.0f;
@@ -2507,7 +2507,7 @@ INLINE void lstm_6_general_at(
         T_wide_t chosen;
         if (test) {
             const ix sum = g->f_times_H + k;
-            const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k * g->cell_per_j);
             chosen = own + WIDEN(T_t, peephole_read, 1.0f, 0) * cell_read;
         } else {
@@ -2523,7 +2523,7 @@ INLINE void lstm_6_general_at(
         T_wide_t chosen_2;
         if (test) {
             const ix sum_2 = g->f_times_H + k2;
-            const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read_2 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k2 * g->cell_per_j);
             chosen_2 = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * cell_read_2;
         } else {
@@ -2540,7 +2540,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k3 * g->summed_per_j);
         T_wide_t chosen_3;
         if (OPT_has_peephole) {
-            const T_t peephole_read_3 = OPT_has_peephole && k3 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_3 = OPT_has_peephole && k3 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read_3 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k3 * g->cell_per_j);
             chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * cell_read_3;
         } else {
@@ -2555,7 +2555,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k4 * g->summed_per_j);
         T_wide_t chosen_4;
         if (OPT_has_peephole) {
-            const T_t peephole_read_4 = OPT_has_peephole && k4 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_4 = OPT_has_peephole && k4 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read_4 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k4 * g->cell_per_j);
             chosen_4 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * cell_read_4;
         } else {
@@ -2599,7 +2599,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j);
         T_wide_t own_8;
         if (test) {
-            const T_t peephole_read_5 = OPT_has_peephole && (0 <= sum_3 && test_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_5 = OPT_has_peephole && (0 <= sum_3 && test_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
             own_8 = own_7 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * cell_read_5;
         } else {
             own_8 = own_7;
@@ -2607,10 +2607,10 @@ INLINE void lstm_6_general_at(
         T_wide_t forget;
         if (OPT_has_norm) {
             const T_wide_t standard = (own_8 - centre) * rsqrt_of;
-            const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : (T_t)0;
+            const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((T_t)0);
             T_wide_t chosen_13;
             if (OPT_has_bias) {
-                const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : (T_t)0;
+                const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER((T_t)0);
                 chosen_13 = WIDEN(T_t, bias_read, 1.0f, 0);
             } else {
                 chosen_13 = (T_wide_t)0.0f;
@@ -2628,7 +2628,7 @@ INLINE void lstm_6_general_at(
             const T_wide_t own_9 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j * g->summed_per_j);
             T_wide_t own_10;
             if (OPT_has_peephole) {
-                const T_t peephole_read_6 = OPT_has_peephole && test_3 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : (T_t)0;
+                const T_t peephole_read_6 = OPT_has_peephole && test_3 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((T_t)0);
                 own_10 = own_9 + WIDEN(T_t, peephole_read_6, 1.0f, 0) * cell_read_5;
             } else {
                 own_10 = own_9;
@@ -2636,10 +2636,10 @@ INLINE void lstm_6_general_at(
             T_wide_t input;
             if (OPT_has_norm) {
                 const T_wide_t standard_2 = (own_10 - centre_2) * rsqrt_of_2;
-                const T_t norm_read_2 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_2) + j * g->norm_per_j) : (T_t)0;
+                const T_t norm_read_2 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_2) + j * g->norm_per_j) : FILLER((T_t)0);
                 T_wide_t chosen_14;
                 if (OPT_has_bias) {
-                    const T_t bias_read_2 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_2) + j * g->bias_per_j) : (T_t)0;
+                    const T_t bias_read_2 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_2) + j * g->bias_per_j) : FILLER((T_t)0);
                     chosen_14 = WIDEN(T_t, bias_read_2, 1.0f, 0);
                 } else {
                     chosen_14 = (T_wide_t)0.0f;
@@ -2654,10 +2654,10 @@ INLINE void lstm_6_general_at(
         T_wide_t candidate;
         if (OPT_has_norm) {
             const T_wide_t standard_3 = (own_11 - centre_3) * rsqrt_of_3;
-            const T_t norm_read_3 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_3) + j * g->norm_per_j) : (T_t)0;
+            const T_t norm_read_3 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_3) + j * g->norm_per_j) : FILLER((T_t)0);
             T_wide_t chosen_15;
             if (OPT_has_bias) {
-                const T_t bias_read_3 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_3) + j * g->bias_per_j) : (T_t)0;
+                const T_t bias_read_3 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_3) + j * g->bias_per_j) : FILLER((T_t)0);
                 chosen_15 = WIDEN(T_t, bias_read_3, 1.0f, 0);
             } else {
                 chosen_15 = (T_wide_t)0.0f;
@@ -2993,7 +2993,7 @@ INLINE void lstm_7_general_at(
         const T_wide_t own = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k * g->summed_per_j);
         T_wide_t chosen;
         if (test) {
-            const T_t peephole_read = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t fresh_read = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k * g->fresh_per_j);
             chosen = own + WIDEN(T_t, peephole_read, 1.0f, 0) * fresh_read;
         } else {
@@ -3008,7 +3008,7 @@ INLINE void lstm_7_general_at(
         const T_wide_t own_2 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k2 * g->summed_per_j);
         T_wide_t chosen_2;
         if (test) {
-            const T_t peephole_read_2 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_2 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t fresh_read_2 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k2 * g->fresh_per_j);
             chosen_2 = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * fresh_read_2;
         } else {
@@ -3025,7 +3025,7 @@ INLINE void lstm_7_general_at(
         const T_wide_t fresh_read_3 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j);
         T_wide_t own_4;
         if (test) {
-            const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : (T_t)0;
+            const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
             own_4 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * fresh_read_3;
         } else {
             own_4 = own_3;
@@ -3033,10 +3033,10 @@ INLINE void lstm_7_general_at(
         T_wide_t output;
         if (OPT_has_norm) {
             const T_wide_t standard = (own_4 - centre) * rsqrt_of;
-            const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : (T_t)0;
+            const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((T_t)0);
             T_wide_t chosen_3;
             if (OPT_has_bias) {
-                const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : (T_t)0;
+                const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER((T_t)0);
                 chosen_3 = WIDEN(T_t, bias_read, 1.0f, 0);
             } else {
                 chosen_3 = (T_wide_t)0.0f;
@@ -3481,7 +3481,7 @@ INLINE void lstm_8_row_at(
     if (RUNS(1) && LEADS) {
         T_wide_t chosen;
         if (OPT_has_projection_bias) {
-            const T_t projection_bias_read = OPT_has_projection_bias ? ELEMENT(T_t, projection_bias, AT(g->projection_bias_at)) : (T_t)0;
+            const T_t projection_bias_read = OPT_has_projection_bias ? ELEMENT(T_t, projection_bias, AT(g->projection_bias_at)) : FILLER((T_t)0);
             chosen = WIDEN(T_t, projection_bias_read, 1.0f, 0);
         } else {
             chosen = (T_wide_t)0.0f;
@@ -3615,13 +3615,13 @@ INLINE void lstm_8_general_at(
     LADDER(T_wide_t, sum_of_so_far);
     for (ix k = 0; k < g->H; k++) {
         const T_wide_t hidden_read = ELEMENT(T_wide_t, hidden, AT(g->hidden_at) + k * g->hidden_per_k);
-        const T_t projection_read = OPT_has_projection ? ELEMENT(T_t, projection, AT(g->projection_at) + k * g->projection_per_k) : (T_t)0;
+        const T_t projection_read = OPT_has_projection ? ELEMENT(T_t, projection, AT(g->projection_at) + k * g->projection_per_k) : FILLER((T_t)0);
         CLIMB(T_wide_t, sum_of_so_far, hidden_read * WIDEN(T_t, projection_read, 1.0f, 0));
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     T_wide_t chosen;
     if (OPT_has_projection_bias) {
-        const T_t projection_bias_read = OPT_has_projection_bias ? ELEMENT(T_t, projection_bias, AT(g->projection_bias_at)) : (T_t)0;
+        const T_t projection_bias_read = OPT_has_projection_bias ? ELEMENT(T_t, projection_bias, AT(g->projection_bias_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, projection_bias_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)0.0f;
@@ -3748,7 +3748,7 @@ INLINE void lstm_9_general_at(
 ) {
     const ix my_p = AT(g->p_at);
     const truth test = my_p < g->H;
-    const T_wide_t hidden_read = test ? ELEMENT(T_wide_t, hidden, AT(g->hidden_at)) : (T_wide_t)0.0f;
+    const T_wide_t hidden_read = test ? ELEMENT(T_wide_t, hidden, AT(g->hidden_at)) : FILLER((T_wide_t)0.0f);
     REPORT(MAX(i32, test ? 0 : 1, test ? 0 : 2));
     SET(T_wide_t, state, AT(g->state_at), hidden_read);
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, hidden_read, 1.0f, 0));

@@ -879,7 +879,7 @@ INLINE void matmul_general_at(
     const truth test_3 = 0 < min_of_4;
     LADDER(T_derived1_t, total_so_far);
     for (ix k = 0; k < g->K; k++) {
-        const T_t a_read = test && k < g->host_4 ? ELEMENT(T_t, a, AT(g->a_at) + k * g->a_per_k) : (T_t)0;
+        const T_t a_read = test && k < g->host_4 ? ELEMENT(T_t, a, AT(g->a_at) + k * g->a_per_k) : FILLER((T_t)0);
         T_derived1_t chosen;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, a_read), SCALAR(i32, g->a_zero_point));
@@ -887,7 +887,7 @@ INLINE void matmul_general_at(
         } else {
             chosen = CONVERT(T_derived1_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0);
         }
-        const T_t b_read = test_2 && k < g->my_B_element && test_3 ? ELEMENT(T_t, b, AT(g->b_at) + k * g->b_per_k) : (T_t)0;
+        const T_t b_read = test_2 && k < g->my_B_element && test_3 ? ELEMENT(T_t, b, AT(g->b_at) + k * g->b_per_k) : FILLER((T_t)0);
         T_derived1_t chosen_2;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, b_read), SCALAR(i32, g->b_zero_point));

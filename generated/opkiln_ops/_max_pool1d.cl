@@ -301,7 +301,7 @@ INLINE void max_pool1d_general_at(
             const truth test = 0 <= sum && sum < g->W;
             i32 chosen;
             if (test) {
-                const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + v * g->my_x_per_v0) : (T_t)0;
+                const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + v * g->my_x_per_v0) : FILLER((T_t)0);
                 chosen = CODE(T_t, x_read);
             } else {
                 chosen = (i32)(-2147483648L);
@@ -335,7 +335,7 @@ INLINE void max_pool1d_general_at(
             const truth test_2 = 0 <= sum_2 && sum_2 < g->W;
             T_wide_t chosen_7;
             if (test_2) {
-                const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + v2 * g->my_x_per_v0) : (T_t)0;
+                const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + v2 * g->my_x_per_v0) : FILLER((T_t)0);
                 chosen_7 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             } else {
                 chosen_7 = chosen_6;

@@ -338,7 +338,7 @@ INLINE void max_pool2d_general_at(
                 const truth test_2 = test && (0 <= sum_2 && sum_2 < g->W);
                 i32 chosen;
                 if (test_2) {
-                    const T_t x_read = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0) : (T_t)0;
+                    const T_t x_read = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
                     chosen = CODE(T_t, x_read);
                 } else {
                     chosen = (i32)(-2147483648L);
@@ -378,7 +378,7 @@ INLINE void max_pool2d_general_at(
                 const truth test_4 = test_3 && (0 <= sum_4 && sum_4 < g->W);
                 T_wide_t chosen_7;
                 if (test_4) {
-                    const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0) : (T_t)0;
+                    const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0) : FILLER((T_t)0);
                     chosen_7 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
                     chosen_7 = chosen_6;

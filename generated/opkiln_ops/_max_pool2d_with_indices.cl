@@ -73,7 +73,7 @@ INLINE void max_pool2d_with_indices_stencil_at(
         const ix sum = top + floordiv_of * (ix)OPT_dilation_0;
         const ix sum_2 = left + mod_of * (ix)OPT_dilation_1;
         const truth test = 0 <= sum && sum < g->H && (0 <= sum_2 && sum_2 < g->W);
-        const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + mod_of * g->x_per_step_2) : (T_t)0;
+        const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + mod_of * g->x_per_step_2) : FILLER((T_t)0);
         CONSIDER(T_wide_t, MAX, argmax_of_best, argmax_of, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), uv, test);
     }
     const truth test_2 = argmax_of < 0;
@@ -83,7 +83,7 @@ INLINE void max_pool2d_with_indices_stencil_at(
     const ix across = test_2 ? -1 : MOD(ix, argmax_of, (ix)OPT_kernel_1);
     const ix column = left + across * (ix)OPT_dilation_1;
     const truth test_4 = 0 <= row && row < g->H && (0 <= column && column < g->W);
-    const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : (T_t)0;
+    const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : FILLER((T_t)0);
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
     T_wide_t chosen_4;
     if (IS_INTEGER(T_t)) {
@@ -320,7 +320,7 @@ INLINE void max_pool2d_with_indices_general_at(
         const ix sum = top + floordiv_of * (ix)OPT_dilation_0;
         const ix sum_2 = left + mod_of * (ix)OPT_dilation_1;
         const truth test = 0 <= sum && sum < g->H && (0 <= sum_2 && sum_2 < g->W);
-        const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + mod_of * g->x_per_step_2) : (T_t)0;
+        const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + mod_of * g->x_per_step_2) : FILLER((T_t)0);
         CONSIDER(T_wide_t, MAX, argmax_of_best, argmax_of, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), uv, test);
     }
     const truth test_2 = argmax_of < 0;
@@ -333,7 +333,7 @@ INLINE void max_pool2d_with_indices_general_at(
     if (test_3) {
         const truth test_4 = 0 <= row && row < g->H && (0 <= column && column < g->W);
         if (test_4) {
-            const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : (T_t)0;
+            const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + down * g->x_per_step + across * g->x_per_step_2) : FILLER((T_t)0);
             const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
             chosen_6 = chosen;
         } else {

@@ -141,7 +141,7 @@ INLINE void max_unpool2d_2_general_at(
     const ix chosen = g->host != 0 ? 0 : k - value * g->W;
     const truth test = value < g->H;
     const truth test_2 = chosen < g->W;
-    const I_t indices_read = 0 <= value && test && (0 <= chosen && test_2) ? ELEMENT(I_t, indices, AT(g->indices_at) + value * g->indices_per_step + chosen * g->indices_per_step_2) : (I_t)0;
+    const I_t indices_read = 0 <= value && test && (0 <= chosen && test_2) ? ELEMENT(I_t, indices, AT(g->indices_at) + value * g->indices_per_step + chosen * g->indices_per_step_2) : FILLER((I_t)0);
     const ix value_2 = CAST(ix, WIDEN(I_t, indices_read, 1.0f, 0));
     const truth test_3 = 0 <= value_2;
     const truth test_4 = test_3 && value_2 < g->my_OH_times_OW;
@@ -483,7 +483,7 @@ INLINE void max_unpool2d_3_general_at(
         const ix chosen = g->host != 0 ? 0 : source - value_2 * g->W;
         const truth test_2 = chosen < g->W;
         if (test && test_2) {
-            const T_t x_read = test && (0 <= chosen && test_2) ? ELEMENT(T_t, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2) : (T_t)0;
+            const T_t x_read = test && (0 <= chosen && test_2) ? ELEMENT(T_t, x, AT(g->x_at) + value_2 * g->x_per_step + chosen * g->x_per_step_2) : FILLER((T_t)0);
             const T_t chosen_2 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
             chosen_4 = chosen_2;
         } else {

@@ -35,7 +35,7 @@ INLINE void mean_std_norm_row_at(
     HOLD(T_wide_t_v, difference_held);
     HOLD(T_wide_t_v, difference_3_held);
     ALIGN_TO(g->y_at);
-    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
@@ -323,7 +323,7 @@ INLINE void mean_std_norm_general_at(
 ) {
     T_wide_t origin;
     if (g->zero_below_N != 0) {
-        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : (T_t)0;
+        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;

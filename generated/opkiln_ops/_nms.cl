@@ -233,11 +233,11 @@ INLINE void nms_2_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
-        const T_wide_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
         const T_wide_t last = test ? top_k_keys_read : (T_wide_t)0.0f;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
-        const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
         const T_wide_t rival = test_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
         const i32 chosen = more <= min_of && !(last < rival || (isnan(rival) && !isnan(last))) ? more : found;
         found = chosen;
@@ -245,19 +245,19 @@ INLINE void nms_2_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_3 = 0 <= value_4 && value_4 < g->N;
-    const T_wide_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
     const T_wide_t chosen_2 = test_3 ? top_k_keys_read_3 : (T_wide_t)0.0f;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_4 = 0 <= value_5 && value_5 < g->N;
-    const T_wide_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
     const T_wide_t chosen_3 = test_4 ? top_k_keys_read_4 : (T_wide_t)0.0f;
     const truth overtakes = chosen_2 < chosen_3 || (isnan(chosen_3) && !isnan(chosen_2));
     const i32 source = found == lefts || (SUB(i32, before, found) < rights && overtakes) ? q : my_p;
     const ix value_6 = CAST(ix, source);
     const truth test_5 = 0 <= value_6 && value_6 < g->N;
     const truth test_6 = g->host_3 != 0 && test_5;
-    const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const i32_v top_k_places_read = READ_WHEN(i32_v, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step, STEP_OF(g->top_k_places_at_2), test_6);
@@ -480,7 +480,7 @@ INLINE void nms_2_general_at(
         const truth test = 0 <= value_2 && value_2 < g->N;
         T_wide_t last;
         if (test) {
-            const T_wide_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_read = g->host_3 != 0 && test ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_2 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
             last = top_k_keys_read;
         } else {
             last = (T_wide_t)0.0f;
@@ -489,7 +489,7 @@ INLINE void nms_2_general_at(
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
         T_wide_t rival;
         if (test_2) {
-            const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+            const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_3 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
             rival = top_k_keys_read_2;
         } else {
             rival = (T_wide_t)0.0f;
@@ -502,7 +502,7 @@ INLINE void nms_2_general_at(
     const truth test_3 = 0 <= value_4 && value_4 < g->N;
     T_wide_t chosen_2;
     if (test_3) {
-        const T_wide_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read_3 = g->host_3 != 0 && test_3 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_4 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
         chosen_2 = top_k_keys_read_3;
     } else {
         chosen_2 = (T_wide_t)0.0f;
@@ -512,7 +512,7 @@ INLINE void nms_2_general_at(
     const truth test_4 = 0 <= value_5 && value_5 < g->N;
     T_wide_t chosen_3;
     if (test_4) {
-        const T_wide_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read_4 = g->host_3 != 0 && test_4 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_5 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
         chosen_3 = top_k_keys_read_4;
     } else {
         chosen_3 = (T_wide_t)0.0f;
@@ -524,14 +524,14 @@ INLINE void nms_2_general_at(
     const truth test_6 = g->host_3 != 0 && test_5;
     T_wide_t chosen_4;
     if (test_5) {
-        const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : (T_wide_t)0.0f;
+        const T_wide_t top_k_keys_read_5 = test_6 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at_2) + value_6 * g->top_k_keys_per_step) : FILLER((T_wide_t)0.0f);
         chosen_4 = top_k_keys_read_5;
     } else {
         chosen_4 = (T_wide_t)0.0f;
     }
     i32 chosen_5;
     if (test_5) {
-        const i32 top_k_places_read = test_6 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step) : 0;
+        const i32 top_k_places_read = test_6 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at_2) + value_6 * g->top_k_places_per_step) : FILLER(0);
         chosen_5 = top_k_places_read;
     } else {
         chosen_5 = 0;
@@ -558,7 +558,7 @@ __kernel void nms_2_general(const Geometry geometry, __global T_wide_t *restrict
 #endif
 
 // ======== Stage 3: top_k_values, by the fast kernels ========
-#if BUILD_nms_3_transpose || BUILD_nms_3_map
+#if BUILD_nms_3_map
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -571,7 +571,7 @@ typedef struct __attribute__((aligned(8))) {
     ix host, host_2;
 } Geometry;
 
-#if BUILD_nms_3_transpose || BUILD_nms_3_map
+#if BUILD_nms_3_map
 INLINE T_wide_t_v nms_3_map_at(
     const Geometry *g, __global const T_wide_t *restrict top_k_keys, __global T_wide_t *restrict top_k_values, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
@@ -579,92 +579,6 @@ INLINE T_wide_t_v nms_3_map_at(
     const T_wide_t_v top_k_keys_read = READ_IF(T_wide_t_v, top_k_keys, AT(g->top_k_keys_at), STEP_OF(g->top_k_keys_at), (SPLAT(truth_v, g->host != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_2 != 0));
     REPORT(interior ? 0 : g->host_2 != 0 ? 0 : 1);
     return top_k_keys_read;
-}
-#endif
-
-#if BUILD_nms_3_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(nms_3_transpose)(const Geometry geometry, __global const T_wide_t *restrict top_k_keys, __global T_wide_t *restrict top_k_values, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at), g->top_k_values_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_wide_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_wide_t_v, top_k_values, AT(g->top_k_values_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_wide_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->top_k_values_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false);
-                TRANSPOSE(T_wide_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, top_k_values, at + column * STEP_OF(g->top_k_values_at), g->top_k_values_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_3_map_at(g, top_k_keys, top_k_values, status, token, p, live, false) : FILLER((T_wide_t_v)0);
-                TRANSPOSE(T_wide_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, top_k_values, at + column * STEP_OF(g->top_k_values_at), g->top_k_values_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
 }
 #endif
 
@@ -741,7 +655,7 @@ INLINE void nms_3_general_at(
     const Point p
 ) {
     const ix n = AT(g->n_at);
-    const T_wide_t top_k_keys_read = g->host != 0 && n < g->N && g->host_2 != 0 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at)) : (T_wide_t)0.0f;
+    const T_wide_t top_k_keys_read = g->host != 0 && n < g->N && g->host_2 != 0 ? ELEMENT(T_wide_t, top_k_keys, AT(g->top_k_keys_at)) : FILLER((T_wide_t)0.0f);
     REPORT(g->host_2 != 0 ? 0 : 1);
     SET(T_wide_t, top_k_values, AT(g->top_k_values_at), top_k_keys_read);
 }
@@ -764,7 +678,7 @@ __kernel void nms_3_general(const Geometry geometry, __global const T_wide_t *re
 #endif
 
 // ======== Stage 4: corners, by the fast kernels ========
-#if BUILD_nms_4_transpose || BUILD_nms_4_map || BUILD_nms_4_map_masked
+#if BUILD_nms_4_map_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
@@ -778,232 +692,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach top_k_places_reach, boxes_reach, corners_reach;
     ix K, host, host_2, N, boxes_per_step, boxes_per_step_2;
 } Geometry;
-
-#if BUILD_nms_4_transpose
-INLINE T_wide_t_v nms_4_transpose_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes, __global T_wide_t *restrict corners, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const ix_v d = AT_LANES(g->d_at);
-    const ix_v n = AT_LANES(g->n_at);
-    const truth_v test = MASK(ix_v, n < g->K);
-    const i32_v top_k_places_read = READ_IF(i32_v, top_k_places, AT(g->top_k_places_at), STEP_OF(g->top_k_places_at), (SPLAT(truth_v, g->host != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_2 != 0));
-    const i32_v box = CAST(i32_v, SELECT(i64_v, test, CAST(i64_v, top_k_places_read), SPLAT(i64_v, (i64)-1)));
-    const ix_v value = CAST(ix_v, box);
-    const truth_v test_2 = MASK(ix_v, 0 <= value);
-    const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
-    const ix_v mod_of = MOD(ix_v, d, SPLAT(ix_v, 2));
-    const truth_v test_4 = test_3;
-    T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_4)) {
-        const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= mod_of) & MASK(ix_v, mod_of < 4)));
-        my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
-    }
-    if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_5 = test_3;
-    T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_5)) {
-        const ix_v sum = mod_of + 2;
-        const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & (MASK(ix_v, 0 <= sum) & MASK(ix_v, sum < 4)));
-        q = WIDEN(T_t_v, boxes_read_2, 1.0f, 0);
-    }
-    if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    i32_v chosen_2;
-    if (interior) {
-        chosen_2 = SPLAT(i32_v, 0);
-    } else {
-        const i32_v chosen = test ? SPLAT(i32_v, g->host_2 != 0 ? 0 : 1) : SPLAT(i32_v, 0);
-        chosen_2 = MAX(i32_v, MAX(i32_v, chosen, test_2 ? chosen : SPLAT(i32_v, 0)), test_3 ? chosen : SPLAT(i32_v, 0));
-    }
-    REPORT_LANES(chosen_2);
-    return SELECT(T_wide_t_v, MASK(ix_v, d < 2), MIN(T_wide_t_v, my_p, q), MAX(T_wide_t_v, my_p, q));
-}
-#endif
-
-#if BUILD_nms_4_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(nms_4_transpose)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes, __global T_wide_t *restrict corners, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_wide_t_v) all; SCALAR_OF(T_wide_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_wide_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_wide_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = nms_4_transpose_at(g, top_k_places, boxes, corners, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_wide_t_v, corners, AT(g->corners_at), g->corners_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_wide_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = nms_4_transpose_at(g, top_k_places, boxes, corners, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_wide_t_v, corners, AT(g->corners_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_wide_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->corners_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = nms_4_transpose_at(g, top_k_places, boxes, corners, status, token, p, live, false);
-                TRANSPOSE(T_wide_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_wide_t_v, corners, at + column * STEP_OF(g->corners_at), g->corners_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_4_transpose_at(g, top_k_places, boxes, corners, status, token, p, live, false) : FILLER((T_wide_t_v)0);
-                TRANSPOSE(T_wide_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_wide_t_v, corners, at + column * STEP_OF(g->corners_at), g->corners_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_nms_4_map
-INLINE void nms_4_map_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes, __global T_wide_t *restrict corners, __global uint *status, const uint token,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix d = AT(g->d_at);
-    const ix n = AT(g->n_at);
-    const truth test = n < g->K;
-    const ix mod_of = MOD(ix, d, 2);
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        i64_v chosen;
-        if (test) {
-            const i32_v top_k_places_read = GATHER(i32_v, top_k_places, SPLAT(ix_v, AT(g->top_k_places_at)), (SPLAT(truth_v, g->host != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_2 != 0));
-            chosen = CAST(i64_v, top_k_places_read);
-        } else {
-            chosen = SPLAT(i64_v, (i64)-1);
-        }
-        const i32_v box = CAST(i32_v, chosen);
-        const ix_v value = CAST(ix_v, box);
-        const truth_v test_2 = MASK(ix_v, 0 <= value);
-        const truth_v test_3 = test_2 & MASK(ix_v, value < g->N);
-        const truth_v test_4 = test_3;
-        T_wide_t_v my_p = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_4)) {
-            const T_t_v boxes_read = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & SPLAT(truth_v, 0 <= mod_of && mod_of < 4));
-            my_p = WIDEN(T_t_v, boxes_read, 1.0f, 0);
-        }
-        if (ANY(!test_4)) my_p = SELECT(T_wide_t_v, test_4, my_p, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const truth_v test_5 = test_3;
-        T_wide_t_v q = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_5)) {
-            const ix sum = mod_of + 2;
-            const T_t_v boxes_read_2 = GATHER(T_t_v, boxes, AT_LANES(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2, test_3 & SPLAT(truth_v, 0 <= sum && sum < 4));
-            q = WIDEN(T_t_v, boxes_read_2, 1.0f, 0);
-        }
-        if (ANY(!test_5)) q = SELECT(T_wide_t_v, test_5, q, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        i32_v chosen_3;
-        if (interior) {
-            chosen_3 = SPLAT(i32_v, 0);
-        } else {
-            const i32 chosen_2 = test ? (g->host_2 != 0 ? 0 : 1) : 0;
-            chosen_3 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_2), test_2 ? SPLAT(i32_v, chosen_2) : SPLAT(i32_v, 0)), test_3 ? SPLAT(i32_v, chosen_2) : SPLAT(i32_v, 0));
-        }
-        REPORT_LANES(chosen_3);
-        WRITE(T_wide_t_v, corners, AT(g->corners_at), STEP_OF(g->corners_at), d < 2 ? MIN(T_wide_t_v, my_p, q) : MAX(T_wide_t_v, my_p, q));
-    }
-}
-#endif
-
-#if BUILD_nms_4_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(nms_4_map)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes, __global T_wide_t *restrict corners, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
-        const int live = VEC;
-        nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, !ACROSS, 1);
-    } else {
-        const int live = left;
-        nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, false, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
-            if (whole >= VEC) {
-                const int live = VEC;
-                nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                nms_4_map_at(g, top_k_places, boxes, corners, status, token, p, live, false, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_nms_4_map_masked
 INLINE void nms_4_map_masked_at(
@@ -1123,7 +811,7 @@ INLINE void nms_4_general_at(
     const truth test = n < g->K;
     i64 chosen;
     if (test) {
-        const i32 top_k_places_read = g->host != 0 && n < g->N && g->host_2 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : 0;
+        const i32 top_k_places_read = g->host != 0 && n < g->N && g->host_2 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at)) : FILLER(0);
         chosen = CAST(i64, top_k_places_read);
     } else {
         chosen = (i64)-1;
@@ -1135,7 +823,7 @@ INLINE void nms_4_general_at(
     const ix mod_of = MOD(ix, d, 2);
     T_wide_t my_p;
     if (test_3) {
-        const T_t boxes_read = test_3 && (0 <= mod_of && mod_of < 4) ? ELEMENT(T_t, boxes, AT(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : (T_t)0;
+        const T_t boxes_read = test_3 && (0 <= mod_of && mod_of < 4) ? ELEMENT(T_t, boxes, AT(g->boxes_at) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : FILLER((T_t)0);
         my_p = WIDEN(T_t, boxes_read, 1.0f, 0);
     } else {
         my_p = (T_wide_t)0.0f;
@@ -1143,7 +831,7 @@ INLINE void nms_4_general_at(
     T_wide_t q;
     if (test_3) {
         const ix sum = mod_of + 2;
-        const T_t boxes_read_2 = test_3 && (0 <= sum && sum < 4) ? ELEMENT(T_t, boxes, AT(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : (T_t)0;
+        const T_t boxes_read_2 = test_3 && (0 <= sum && sum < 4) ? ELEMENT(T_t, boxes, AT(g->boxes_at_2) + value * g->boxes_per_step + mod_of * g->boxes_per_step_2) : FILLER((T_t)0);
         q = WIDEN(T_t, boxes_read_2, 1.0f, 0);
     } else {
         q = (T_wide_t)0.0f;
@@ -1468,7 +1156,7 @@ INLINE void nms_7_row_at(
     COMBINE(i32, MAX, max_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const truth test_2 = interior || IN_BOX(g->box);
-        const T_wide_t top_k_values_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values, AT(g->top_k_values_at)) : (T_wide_t)0.0f;
+        const T_wide_t top_k_values_read = (interior || IN_BOX(g->box_2)) && test_2 ? ELEMENT(T_wide_t, top_k_values, AT(g->top_k_values_at)) : FILLER((T_wide_t)0.0f);
         const truth beaten = 0 < max_of;
         SET(b8, open, AT(g->open_at), CONVERT(b8, truth, SCALAR(T_wide_t, g->score_threshold) < (test_2 ? top_k_values_read : (T_wide_t)-INFINITY) && !beaten, 1.0f, 0));
     }
@@ -1597,7 +1285,7 @@ INLINE void nms_7_general_at(
     const truth test = sum < g->K;
     T_wide_t chosen;
     if (test) {
-        const T_wide_t top_k_values_read = 0 <= sum && test ? ELEMENT(T_wide_t, top_k_values, AT(g->top_k_values_at)) : (T_wide_t)0.0f;
+        const T_wide_t top_k_values_read = 0 <= sum && test ? ELEMENT(T_wide_t, top_k_values, AT(g->top_k_values_at)) : FILLER((T_wide_t)0.0f);
         chosen = top_k_values_read;
     } else {
         chosen = (T_wide_t)-INFINITY;
@@ -1639,7 +1327,7 @@ __kernel void nms_7_general(const Geometry geometry, __global const T_wide_t *re
 #endif
 
 // ======== Stage 8: totals, by the fast kernels ========
-#if BUILD_nms_8_stencil || BUILD_nms_8_stencil_masked
+#if BUILD_nms_8_stencil_masked
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -1648,78 +1336,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach open_reach, rivals_reach, totals_reach;
     ix zero_up_to_t_minus_one, host, host_2, open_per_e, rivals_per_e;
 } Geometry;
-
-#if BUILD_nms_8_stencil
-INLINE void nms_8_stencil_at(
-    const Geometry *g, __global const b8 *restrict open, __global const u64 *restrict rivals, __global i32 *restrict totals,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix c = AT(g->c_at);
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at_2), STEP_OF(g->totals_at_2), g->host != 0);
-        u64_v word = SPLAT(u64_v, (u64)0);
-        for (ix e = 0; e < g->host_2; e++) {
-            const b8_v open_read = READ(b8_v, open, AT(g->open_at) + e * g->open_per_e, STEP_OF(g->open_at));
-            const u64_v rivals_read = READ(u64_v, rivals, AT(g->rivals_at) + e * g->rivals_per_e, STEP_OF(g->rivals_at));
-            const u64_v chosen = SELECT(u64_v, (SPLAT(truth_v, e <= c) & WIDEN(b8_v, open_read, 1.0f, 0)) & MASK(u64_v, (rivals_read & word) == (u64)0), word | SHL(u64, (u64)1, CAST(u64, e)), word);
-            word = chosen;
-        }
-        i32_v sum_of = SPLAT(i32_v, 0);
-        UNROLL_SOME for (ix e2 = 0; e2 < 64; e2++) {
-            sum_of = ADD(i32_v, sum_of, CAST(i32_v, SHR(u64_v, word, SPLAT(u64_v, CAST(u64, e2))) & (u64)1));
-        }
-        WRITE(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), ADD(i32_v, g->zero_up_to_t_minus_one != 0 ? totals_read : SPLAT(i32_v, 0), sum_of));
-    }
-}
-#endif
-
-#if BUILD_nms_8_stencil
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(nms_8_stencil)(const Geometry geometry, __global const b8 *restrict open, __global const u64 *restrict rivals, __global i32 *restrict totals) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
-        const int live = VEC;
-        nms_8_stencil_at(g, open, rivals, totals, p, live, !ACROSS, 1);
-    } else {
-        const int live = left;
-        nms_8_stencil_at(g, open, rivals, totals, p, live, false, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
-            if (whole >= VEC) {
-                const int live = VEC;
-                nms_8_stencil_at(g, open, rivals, totals, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                nms_8_stencil_at(g, open, rivals, totals, p, live, false, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_nms_8_stencil_masked
 INLINE void nms_8_stencil_masked_at(
@@ -1810,7 +1426,7 @@ INLINE void nms_8_general_at(
 ) {
     i32 chosen;
     if (g->zero_up_to_t_minus_one != 0) {
-        const i32 totals_read = g->host != 0 ? ELEMENT(i32, totals, AT(g->totals_at_2)) : 0;
+        const i32 totals_read = g->host != 0 ? ELEMENT(i32, totals, AT(g->totals_at_2)) : FILLER(0);
         chosen = totals_read;
     } else {
         chosen = 0;
@@ -1848,7 +1464,7 @@ __kernel void nms_8_general(const Geometry geometry, __global const b8 *restrict
 #endif
 
 // ======== Stage 9: kept, kept_corners, by the fast kernels ========
-#if BUILD_nms_9_stencil || BUILD_nms_9_stencil_masked
+#if BUILD_nms_9_stencil_masked
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
@@ -1860,88 +1476,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach totals_reach, corners_reach, kept_reach, kept_corners_reach;
     ix totals_per_c, host_2, corners_per_step;
 } Geometry;
-
-#if BUILD_nms_9_stencil
-INLINE void nms_9_stencil_at(
-    const Geometry *g, __global const i32 *restrict totals, __global const T_wide_t *restrict corners, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix s = AT(g->s_at);
-    i32 sum_of = 0;
-    UNROLL_SOME for (ix c = 0; c < 64; c++) {
-        const i32 totals_read = ELEMENT(i32, totals, AT(g->totals_at_2) + c * g->totals_per_c);
-        sum_of = ADD(i32, sum_of, CONVERT(i32, truth, SATURATE(ix, i32, totals_read, 1.0f, 0) <= s, 1.0f, 0));
-    }
-    const i32 n = ADD(i32, SCALAR(i32, g->host), sum_of);
-    const ix value = CAST(ix, n);
-    const truth test = 0 <= value && value < g->host_2;
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const i32_v kept_read = READ(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at));
-        const i32_v totals_read_2 = READ(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at));
-        const truth_v fills = (kept_read < 0) & MASK(ix_v, s < SATURATE(ix_v, i32_v, totals_read_2, 1.0f, 0));
-        const T_wide_t_v corners_read = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at) + value * g->corners_per_step, STEP_OF(g->corners_at), test);
-        const T_wide_t_v kept_corners_read = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at));
-        const T_wide_t_v corners_read_2 = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at_2) + value * g->corners_per_step, STEP_OF(g->corners_at_2), test);
-        const T_wide_t_v kept_corners_read_2 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2), STEP_OF(g->kept_corners_at_2));
-        const T_wide_t_v corners_read_3 = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at_3) + value * g->corners_per_step, STEP_OF(g->corners_at_3), test);
-        const T_wide_t_v kept_corners_read_3 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3), STEP_OF(g->kept_corners_at_3));
-        const T_wide_t_v corners_read_4 = READ_WHEN(T_wide_t_v, corners, AT(g->corners_at_4) + value * g->corners_per_step, STEP_OF(g->corners_at_4), test);
-        const T_wide_t_v kept_corners_read_4 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4), STEP_OF(g->kept_corners_at_4));
-        WRITE(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), fills ? SPLAT(i32_v, n) : kept_read);
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at), SELECT(T_wide_t_v, fills, test ? corners_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read));
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2), STEP_OF(g->kept_corners_at_2), SELECT(T_wide_t_v, fills, test ? corners_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read_2));
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3), STEP_OF(g->kept_corners_at_3), SELECT(T_wide_t_v, fills, test ? corners_read_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read_3));
-        WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4), STEP_OF(g->kept_corners_at_4), SELECT(T_wide_t_v, fills, test ? corners_read_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f), kept_corners_read_4));
-    }
-}
-#endif
-
-#if BUILD_nms_9_stencil
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(nms_9_stencil)(const Geometry geometry, __global const i32 *restrict totals, __global const T_wide_t *restrict corners, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        nms_9_stencil_at(g, totals, corners, kept, kept_corners, p, live, true, 1);
-    } else {
-        const int live = left;
-        nms_9_stencil_at(g, totals, corners, kept, kept_corners, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                nms_9_stencil_at(g, totals, corners, kept, kept_corners, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                nms_9_stencil_at(g, totals, corners, kept, kept_corners, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_nms_9_stencil_masked
 INLINE void nms_9_stencil_masked_at(
@@ -2115,7 +1649,7 @@ INLINE void nms_9_general_at(
     T_wide_t chosen_2;
     if (fills) {
         if (test) {
-            const T_wide_t corners_read = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at) + value * g->corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t corners_read = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at) + value * g->corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_2 = corners_read;
         } else {
             chosen_2 = (T_wide_t)0.0f;
@@ -2127,7 +1661,7 @@ INLINE void nms_9_general_at(
     T_wide_t chosen_4;
     if (fills) {
         if (test) {
-            const T_wide_t corners_read_2 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_2) + value * g->corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t corners_read_2 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_2) + value * g->corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_4 = corners_read_2;
         } else {
             chosen_4 = (T_wide_t)0.0f;
@@ -2139,7 +1673,7 @@ INLINE void nms_9_general_at(
     T_wide_t chosen_6;
     if (fills) {
         if (test) {
-            const T_wide_t corners_read_3 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_3) + value * g->corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t corners_read_3 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_3) + value * g->corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_6 = corners_read_3;
         } else {
             chosen_6 = (T_wide_t)0.0f;
@@ -2151,7 +1685,7 @@ INLINE void nms_9_general_at(
     T_wide_t chosen_8;
     if (fills) {
         if (test) {
-            const T_wide_t corners_read_4 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_4) + value * g->corners_per_step) : (T_wide_t)0.0f;
+            const T_wide_t corners_read_4 = test ? ELEMENT(T_wide_t, corners, AT(g->corners_at_4) + value * g->corners_per_step) : FILLER((T_wide_t)0.0f);
             chosen_8 = corners_read_4;
         } else {
             chosen_8 = (T_wide_t)0.0f;
@@ -2185,7 +1719,7 @@ __kernel void nms_9_general(const Geometry geometry, __global const i32 *restric
 #endif
 
 // ======== Stage 10: indices, by the fast kernels ========
-#if BUILD_nms_10_transpose || BUILD_nms_10_map || BUILD_nms_10_map_masked
+#if BUILD_nms_10_map || BUILD_nms_10_map_masked
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -2194,114 +1728,6 @@ typedef struct __attribute__((aligned(8))) {
     Reach kept_reach, top_k_places_reach, indices_reach;
     ix K, top_k_places_per_step, host, N, host_2;
 } Geometry;
-
-#if BUILD_nms_10_transpose
-INLINE i64_v nms_10_transpose_at(
-    const Geometry *g, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
-    const i32_v kept_read = READ_IF(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), test);
-    const ix_v value = CAST(ix_v, test ? kept_read : SPLAT(i32_v, -1));
-    const truth_v test_2 = MASK(ix_v, 0 <= value);
-    const truth_v test_3 = test_2 & MASK(ix_v, value < g->K);
-    const truth_v test_4 = test_3;
-    i64_v chosen = FILLER(SPLAT(i64_v, (i64)0));
-    if (ANY(test_4)) {
-        const i32_v top_k_places_read = GATHER(i32_v, top_k_places, AT_LANES(g->top_k_places_at) + value * g->top_k_places_per_step, (SPLAT(truth_v, g->host != 0) & (test_2 & MASK(ix_v, value < g->N))) & SPLAT(truth_v, g->host_2 != 0));
-        chosen = CAST(i64_v, top_k_places_read);
-    }
-    if (ANY(!test_4)) chosen = SELECT(i64_v, test_4, chosen, SPLAT(i64_v, (i64)-1));
-    REPORT_LANES(interior ? SPLAT(i32_v, 0) : test_3 ? SPLAT(i32_v, g->host_2 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
-    return chosen;
-}
-#endif
-
-#if BUILD_nms_10_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(nms_10_transpose)(const Geometry geometry, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(i64_v) all; SCALAR_OF(i64_v) row[STACKED]; } Stack;
-    __local WORD_OF(i64_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(i64_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = nms_10_transpose_at(g, kept, top_k_places, indices, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(i64_v, indices, AT(g->indices_at), g->indices_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(i64_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = nms_10_transpose_at(g, kept, top_k_places, indices, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(i64_v, indices, AT(g->indices_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            i64_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->indices_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = nms_10_transpose_at(g, kept, top_k_places, indices, status, token, p, live, false);
-                TRANSPOSE(i64_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(i64_v, indices, at + column * STEP_OF(g->indices_at), g->indices_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_10_transpose_at(g, kept, top_k_places, indices, status, token, p, live, false) : FILLER((i64_v)0);
-                TRANSPOSE(i64_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(i64_v, indices, at + column * STEP_OF(g->indices_at), g->indices_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
 
 #if BUILD_nms_10_map
 INLINE void nms_10_map_at(
@@ -2468,7 +1894,7 @@ INLINE void nms_10_general_at(
     const truth test = s < g->Slots;
     i32 chosen;
     if (test) {
-        const i32 kept_read = test ? ELEMENT(i32, kept, AT(g->kept_at)) : 0;
+        const i32 kept_read = test ? ELEMENT(i32, kept, AT(g->kept_at)) : FILLER(0);
         chosen = kept_read;
     } else {
         chosen = -1;
@@ -2478,7 +1904,7 @@ INLINE void nms_10_general_at(
     const truth test_3 = test_2 && value < g->K;
     i64 chosen_2;
     if (test_3) {
-        const i32 top_k_places_read = g->host != 0 && (test_2 && value < g->N) && g->host_2 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at) + value * g->top_k_places_per_step) : 0;
+        const i32 top_k_places_read = g->host != 0 && (test_2 && value < g->N) && g->host_2 != 0 ? ELEMENT(i32, top_k_places, AT(g->top_k_places_at) + value * g->top_k_places_per_step) : FILLER(0);
         chosen_2 = CAST(i64, top_k_places_read);
     } else {
         chosen_2 = (i64)-1;
@@ -2505,7 +1931,7 @@ __kernel void nms_10_general(const Geometry geometry, __global const i32 *restri
 #endif
 
 // ======== Stage 11: count, by the fast kernels ========
-#if BUILD_nms_11_transpose || BUILD_nms_11_map
+#if BUILD_nms_11_map
 
 typedef struct __attribute__((aligned(8))) {
     Slot Slots;
@@ -2516,99 +1942,13 @@ typedef struct __attribute__((aligned(8))) {
     ix zero_up_to_Words_minus_one, host;
 } Geometry;
 
-#if BUILD_nms_11_transpose || BUILD_nms_11_map
+#if BUILD_nms_11_map
 INLINE i64_v nms_11_map_at(
     const Geometry *g, __global const i32 *restrict totals, __global i64 *restrict count,
     const Point p, const int live, const bool interior
 ) {
     const i32_v totals_read = READ_WHEN(i32_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), g->host != 0);
     return CAST(i64_v, MIN(i32_v, g->zero_up_to_Words_minus_one != 0 ? totals_read : SPLAT(i32_v, 0), SPLAT(i32_v, SCALAR(i32, g->Slots))));
-}
-#endif
-
-#if BUILD_nms_11_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(nms_11_transpose)(const Geometry geometry, __global const i32 *restrict totals, __global i64 *restrict count) {
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(i64_v) all; SCALAR_OF(i64_v) row[STACKED]; } Stack;
-    __local WORD_OF(i64_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(i64_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = nms_11_map_at(g, totals, count, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(i64_v, count, AT(g->count_at), g->count_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(i64_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = nms_11_map_at(g, totals, count, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(i64_v, count, AT(g->count_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            i64_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->count_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = nms_11_map_at(g, totals, count, p, live, false);
-                TRANSPOSE(i64_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? nms_11_map_at(g, totals, count, p, live, false) : FILLER((i64_v)0);
-                TRANSPOSE(i64_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(i64_v, count, at + column * STEP_OF(g->count_at), g->count_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
 }
 #endif
 
@@ -2684,7 +2024,7 @@ INLINE void nms_11_general_at(
 ) {
     i32 chosen;
     if (g->zero_up_to_Words_minus_one != 0) {
-        const i32 totals_read = g->host != 0 ? ELEMENT(i32, totals, AT(g->totals_at)) : 0;
+        const i32 totals_read = g->host != 0 ? ELEMENT(i32, totals, AT(g->totals_at)) : FILLER(0);
         chosen = totals_read;
     } else {
         chosen = 0;

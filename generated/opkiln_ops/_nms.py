@@ -334,90 +334,45 @@ def plan(call: Call) -> None:
             values = (rounds % 2 >= 0 and rounds % 2 < 2 and part, part)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values))
             fields = (*planning.reach((2, 1, N, 1), top_k_keys.strides, top_k_keys.offset), 1, 0, *values)
-            read_axis = planning.unit_axis(axes, extent, top_k_keys_at)
-            axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, top_k_keys_at, 0) == 1 and planning.step(axes, top_k_values_at, 0) == 1
-            widest = 4 if planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 else 8
-            vec = call.knob(f"nms_3_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, top_k_values_at, 1, (), widest) and planning.aligned(axes_2, top_k_keys_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, top_k_values_at, 1, (), 4) and planning.aligned(axes_2, top_k_keys_at, 1, (), 4) else 1) if target.gpu else 16 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 8)
-            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, top_k_values_at, 1, (), vec) and planning.aligned(axes_2, top_k_keys_at, 1, (), vec)))
-            step = call.knob(f"nms_3_transpose_{form_name}", "STEP", 1 if dense else 0)
-            side = 128 if planning.BYTES[planning.WIDE[call.types["T"]]] < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
-            tile = call.knob(f"nms_3_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * planning.BYTES[planning.WIDE[call.types["T"]]] <= target.local_bytes * 3 // 4 else 32)
-            weaves = not target.gpu and planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes_2, top_k_values_at, 0) == planning.at(axes_2, 1)
-            woven = call.knob(f"nms_3_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
-            index = call.knob(f"nms_3_transpose_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"nms_3_transpose_{form_name}",
-                legal=(
-                    (planning.is_exact(box), "a subscript mixes several axes"),
-                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
-                    (not target.gpu or (tile + 4) * tile * planning.BYTES[planning.WIDE[call.types["T"]]] <= target.local_bytes, "its tile does not fit in local memory"),
-                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
-                ),
-                profitable=(
-                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
-                ),
-            ):
-                ragged = call.knob(f"nms_3_transpose_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_3_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * planning.BYTES[planning.WIDE[call.types["T"]]] >= 64 and planning.aligned(axes, top_k_values_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                run = 4096 if woven > 0 else tile
-                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
-                rank = call.knob(f"nms_3_transpose_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"nms_3_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_nms_3_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
-                    groups=planning.tile_count(axes_2, run, tile),
-                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "$workspace"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
-                    may_fault=not planning.covers(my_interior, extent),
-                )
-                return
-
-            widest_2 = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
+            widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
             part_2 = planning.step(axes, top_k_keys_at, 0) == 0
             part_3 = planning.step(axes, top_k_values_at, 0) == 0
-            in_words = widest_2 <= planning.at(axes, 0) and ((part_2 or planning.step(axes, top_k_keys_at, 0) == 1) and (part_3 or planning.step(axes, top_k_values_at, 0) == 1)) and ((part_2 or planning.aligned(axes, top_k_keys_at, 1, (), widest_2)) and (part_3 or planning.aligned(axes, top_k_values_at, 1, (), widest_2)))
+            in_words = widest <= planning.at(axes, 0) and ((part_2 or planning.step(axes, top_k_keys_at, 0) == 1) and (part_3 or planning.step(axes, top_k_values_at, 0) == 1)) and ((part_2 or planning.aligned(axes, top_k_keys_at, 1, (), widest)) and (part_3 or planning.aligned(axes, top_k_values_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"nms_3_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"nms_3_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense_2 = planning.step(axes_3, top_k_values_at, 0) == 1 and planning.step(axes_3, top_k_keys_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, top_k_keys_at, 1, (), vec_2) and planning.aligned(axes_3, top_k_values_at, 1, (), vec_2)))
-            step_2 = call.knob(f"nms_3_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"nms_3_map_{form_name}", "INDEX", 32) if narrow else 64
+            vec = call.knob(f"nms_3_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, top_k_values_at, 0) == 1 and planning.step(axes_2, top_k_keys_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, top_k_keys_at, 1, (), vec) and planning.aligned(axes_2, top_k_values_at, 1, (), vec)))
+            step = call.knob(f"nms_3_map_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"nms_3_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"nms_3_map_{form_name}",
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"nms_3_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, top_k_values_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"nms_3_map_{form_name}", "LAYERS", 2 if step_2 == 0 else 1)
+                stream = call.knob(f"nms_3_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, top_k_values_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                layers = call.knob(f"nms_3_map_{form_name}", "LAYERS", 2 if step == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
-                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
-                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                part_4 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_4
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"nms_3_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_3_map_{form_name}",
                     "map",
-                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_nms_3_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace"),
                     faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
@@ -426,22 +381,22 @@ def plan(call: Call) -> None:
 
             n_at = planning.form(0, (1,), start)
             forms_2 = (*top_k_values_at, *n_at, *top_k_keys_at)
-            axes_5 = planning.collapse(extent, forms_2, ())
-            if len(axes_5) != 24:
+            axes_4 = planning.collapse(extent, forms_2, ())
+            if len(axes_4) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             values_2 = (rounds % 2 >= 0 and rounds % 2 < 2 and part, N, part)
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *planning.reach(extent, (1,), 0)))
             fields_2 = (*planning.reach((2, 1, N, 1), top_k_keys.strides, top_k_keys.offset), 1, 0, *values_2)
-            index_3 = call.knob("nms_3_general", "INDEX", 32) if narrow_2 else 64
+            index_2 = call.knob("nms_3_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "nms_3_general",
                 "general",
-                {"BUILD_nms_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
+                {"BUILD_nms_3_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_2, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace"),
                 faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                 may_fault=True,
@@ -478,158 +433,68 @@ def plan(call: Call) -> None:
             part_2 = planning.reach(extent, (1, 0), 0)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_2, 2, 2, *planning.reach(extent, (0, 1), 0), 0, 0, -2147483648, 2147483647, *planning.span_mod(part_2, (2, 2)), 4, 4, *planning.span_add(planning.span_mod(part_2, (2, 2)), (2, 2))))
             fields = (*planning.reach((2, 1, N, 1), top_k_places.strides, top_k_places.offset), *planning.reach((N, 4), boxes.strides, boxes.offset), 1, 0, *values)
-            read_axis = planning.unit_axis(axes, extent, top_k_places_at)
-            axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, top_k_places_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1
-            item = max(4, planning.BYTES[planning.WIDE[call.types["T"]]])
-            widest = 4 if item >= 4 else 8
-            vec = call.knob(f"nms_4_transpose_{form_name}", "VEC", (widest if unit_steps and planning.aligned(axes, corners_at, 1, (), widest) and planning.aligned(axes_2, top_k_places_at, 1, (), widest) and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if unit_steps and planning.aligned(axes, corners_at, 1, (), 4) and planning.aligned(axes_2, top_k_places_at, 1, (), 4) else 1) if target.gpu else 16 if item <= 4 else 8)
-            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, corners_at, 1, (), vec) and planning.aligned(axes_2, top_k_places_at, 1, (), vec)))
-            step = call.knob(f"nms_4_transpose_{form_name}", "STEP", 1 if dense else 0)
-            side = 128 if item < 4 and vec > 1 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 128 else 64
-            tile = call.knob(f"nms_4_transpose_{form_name}", "TILE", 64 if not target.gpu else side if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and (side + 4) * side * item <= target.local_bytes * 3 // 4 else 32)
-            weaves = not target.gpu and planning.step(axes, corners_at, 0) == 1 and planning.step(axes_2, corners_at, 0) == planning.at(axes_2, 1)
-            woven = call.knob(f"nms_4_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
-            index = call.knob(f"nms_4_transpose_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"nms_4_transpose_{form_name}",
-                legal=(
-                    (planning.is_exact(box), "a subscript mixes several axes"),
-                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
-                    (not target.gpu or (tile + 4) * tile * item <= target.local_bytes, "its tile does not fit in local memory"),
-                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
-                ),
-                profitable=(
-                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
-                ),
-            ):
-                ragged = call.knob(f"nms_4_transpose_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_4_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * item >= 64 and planning.aligned(axes, corners_at, 1, (), vec))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                run = 4096 if woven > 0 else tile
-                stacked = planning.floordiv(4, planning.BYTES[planning.WIDE[call.types["T"]]]) if target.gpu and vec >= 4 and planning.BYTES[planning.WIDE[call.types["T"]]] < 4 else 1
-                rank = call.knob(f"nms_4_transpose_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"nms_4_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_nms_4_transpose": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": stacked},
-                    groups=planning.tile_count(axes_2, run, tile),
-                    group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "boxes", "$workspace"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
-                    may_fault=not planning.covers(my_interior, extent),
-                )
-                return
-
-            steady = (*d_at, *n_at, *top_k_places_at)
-            widest_2 = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
-            part_3 = planning.step(axes, corners_at, 0) == 0
-            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and (part_3 or planning.step(axes, corners_at, 0) == 1) and (part_3 or planning.aligned(axes, corners_at, 1, (), widest_2))
-            lane_axis = planning.steady_axis(axes, extent, steady)
-            across = call.knob(f"nms_4_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"nms_4_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense_2 = planning.step(axes_3, corners_at, 0) == 1 and (not target.gpu or planning.aligned(axes_3, corners_at, 1, (), vec_2))
-            step_2 = call.knob(f"nms_4_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"nms_4_map_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"nms_4_map_{form_name}",
-                legal=(
-                    (planning.is_exact(box), "a subscript mixes several axes"),
-                    (planning.is_steady(axes_3, extent, steady, 0), "its subscripts change along the innermost axis"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
-                ragged = call.knob(f"nms_4_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_4_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, corners_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
-                layers = call.knob(f"nms_4_map_{form_name}", "LAYERS", 2)
-                wanted = (layers if across == 0 else 1) if target.gpu else 8
-                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
-                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
-                rank = call.knob(f"nms_4_map_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"nms_4_map_{form_name}",
-                    "map",
-                    {"BUILD_nms_4_map": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "boxes", "$workspace"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
-                    may_fault=not planning.covers(my_interior, extent),
-                )
-                return
-
-            widest_3 = planning.floordiv(16, max(item, 1))
-            part_5 = planning.step(axes, top_k_places_at, 0) == 0
-            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_5 or planning.step(axes, top_k_places_at, 0) == 1) and (part_3 or planning.step(axes, corners_at, 0) == 1)) and ((part_5 or planning.aligned(axes, top_k_places_at, 1, (), widest_3)) and (part_3 or planning.aligned(axes, corners_at, 1, (), widest_3)))
-            lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_2 = call.knob(f"nms_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"nms_4_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            dense_3 = planning.step(axes_5, corners_at, 0) == 1 and planning.step(axes_5, top_k_places_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_5, top_k_places_at, 1, (), vec_3) and planning.aligned(axes_5, corners_at, 1, (), vec_3)))
-            step_3 = call.knob(f"nms_4_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            index_3 = call.knob(f"nms_4_map_masked_{form_name}", "INDEX", 32) if narrow else 64
+            widest = planning.floordiv(16, max(max(4, planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
+            part_3 = planning.step(axes, top_k_places_at, 0) == 0
+            part_4 = planning.step(axes, corners_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and ((part_3 or planning.step(axes, top_k_places_at, 0) == 1) and (part_4 or planning.step(axes, corners_at, 0) == 1)) and ((part_3 or planning.aligned(axes, top_k_places_at, 1, (), widest)) and (part_4 or planning.aligned(axes, corners_at, 1, (), widest)))
+            lane_axis = planning.steady_axis(axes, extent, ())
+            across = call.knob(f"nms_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"nms_4_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, corners_at, 0) == 1 and planning.step(axes_2, top_k_places_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, top_k_places_at, 1, (), vec) and planning.aligned(axes_2, corners_at, 1, (), vec)))
+            step = call.knob(f"nms_4_map_masked_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"nms_4_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"nms_4_map_masked_{form_name}",
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
+                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"nms_4_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, corners_at, 1, (), vec_3)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                stream = call.knob(f"nms_4_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, corners_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 layers = call.knob(f"nms_4_map_masked_{form_name}", "LAYERS", 2)
-                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
-                three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
-                axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_4 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_4
-                tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
+                wanted = (layers if across == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                steady = (*d_at, *n_at, *top_k_places_at)
+                part_5 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"nms_4_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_4_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
+                    {"BUILD_nms_4_map_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, boxes_2), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "boxes", "$workspace"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            axes_7 = planning.collapse(extent, forms, ())
-            if len(axes_7) != 24:
+            axes_4 = planning.collapse(extent, forms, ())
+            if len(axes_4) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             values_2 = (K, rounds % 2 >= 0 and rounds % 2 < 2 and part, N, part, planning.at(boxes.strides, 0), planning.at(boxes.strides, 1))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values_2, *part_2, 2, 2, *planning.reach(extent, (0, 1), 0), 0, 0, -2147483648, 2147483647, *planning.span_mod(part_2, (2, 2)), 4, 4, *planning.span_add(planning.span_mod(part_2, (2, 2)), (2, 2))))
             fields_2 = (*planning.reach((2, 1, N, 1), top_k_places.strides, top_k_places.offset), *planning.reach((N, 4), boxes.strides, boxes.offset), 1, 0, *values_2)
-            index_4 = call.knob("nms_4_general", "INDEX", 32) if narrow_2 else 64
+            index_2 = call.knob("nms_4_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_7, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "nms_4_general",
                 "general",
-                {"BUILD_nms_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
+                {"BUILD_nms_4_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_2, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
                 buffers=("$workspace", "boxes", "$workspace"),
                 faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
@@ -947,27 +812,27 @@ def plan(call: Call) -> None:
                 part_2 = planning.step(axes, open_at, 0) == 0
                 part_3 = planning.step(axes, rivals_at, 0) == 0
                 part_4 = planning.step(axes, totals_at, 0) == 0
-                in_words = planning.at(axes, 0) >= 2 and planning.is_steady(axes, extent, c_at, 0) and ((part or planning.step(axes, totals_at_2, 0) == 1) and (part_2 or planning.step(axes, open_at, 0) == 1) and (part_3 or planning.step(axes, rivals_at, 0) == 1) and (part_4 or planning.step(axes, totals_at, 0) == 1)) and ((part or planning.aligned(axes, totals_at_2, 1, (), 2)) and (part_2 or planning.aligned(axes, open_at, 1, (planning.at(open.strides, 0),), 2)) and (part_3 or planning.aligned(axes, rivals_at, 1, (planning.at(rivals.strides, 1),), 2)) and (part_4 or planning.aligned(axes, totals_at, 1, (), 2)))
-                lane_axis = planning.steady_axis(axes, extent, c_at)
-                across = call.knob(f"nms_8_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-                vec = call.knob(f"nms_8_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                in_words = planning.at(axes, 0) >= 2 and ((part or planning.step(axes, totals_at_2, 0) == 1) and (part_2 or planning.step(axes, open_at, 0) == 1) and (part_3 or planning.step(axes, rivals_at, 0) == 1) and (part_4 or planning.step(axes, totals_at, 0) == 1)) and ((part or planning.aligned(axes, totals_at_2, 1, (), 2)) and (part_2 or planning.aligned(axes, open_at, 1, (planning.at(open.strides, 0),), 2)) and (part_3 or planning.aligned(axes, rivals_at, 1, (planning.at(rivals.strides, 1),), 2)) and (part_4 or planning.aligned(axes, totals_at, 1, (), 2)))
+                lane_axis = planning.steady_axis(axes, extent, ())
+                across = call.knob(f"nms_8_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+                vec = call.knob(f"nms_8_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
                 dense = planning.step(axes_2, totals_at, 0) == 1 and (planning.step(axes_2, totals_at_2, 0) == 1 and planning.step(axes_2, open_at, 0) == 1 and planning.step(axes_2, rivals_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, totals_at_2, 1, (), vec) and planning.aligned(axes_2, open_at, 1, (planning.at(open.strides, 0),), vec) and planning.aligned(axes_2, rivals_at, 1, (planning.at(rivals.strides, 1),), vec) and planning.aligned(axes_2, totals_at, 1, (), vec)))
-                step = call.knob(f"nms_8_stencil_{form_name}", "STEP", 1 if dense else 0)
-                index = call.knob(f"nms_8_stencil_{form_name}", "INDEX", 32) if narrow else 64
+                halves = not target.gpu and planning.step(axes_2, totals_at, 0) == 1 and (planning.step(axes_2, totals_at_2, 0) == 2 and planning.step(axes_2, open_at, 0) == 2 and planning.step(axes_2, rivals_at, 0) == 2)
+                step = call.knob(f"nms_8_stencil_masked_{form_name}", "STEP", 1 if dense else 2 if halves else 0)
+                index = call.knob(f"nms_8_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
-                    f"nms_8_stencil_{form_name}",
+                    f"nms_8_stencil_masked_{form_name}",
                     legal=(
-                        (planning.is_steady(axes_2, extent, c_at, 0), "its subscripts change along the innermost axis"),
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (step == 0 or (step == 1 and dense) or (step == 2 and halves), "the strides do not have the pinned STEP"),
                     ),
                 ):
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
-                    ragged = call.knob(f"nms_8_stencil_{form_name}", "RAGGED", 0)
-                    stream = call.knob(f"nms_8_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_8_stencil_{form_name}", "LAYERS", 1)
+                    ragged = call.knob(f"nms_8_stencil_masked_{form_name}", "RAGGED", 0)
+                    stream = call.knob(f"nms_8_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_at, 1, (), vec)) and math.prod(extent) * 4 >= 12582912 else 0)
+                    layers = call.knob(f"nms_8_stencil_masked_{form_name}", "LAYERS", 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
@@ -975,11 +840,11 @@ def plan(call: Call) -> None:
                     layers_2 = 1 if not planning.is_steady(axes_3, extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_5
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                    rank = call.knob(f"nms_8_stencil_{form_name}", "RANK", 1)
+                    rank = call.knob(f"nms_8_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
-                        f"nms_8_stencil_{form_name}",
+                        f"nms_8_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_8_stencil": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
@@ -987,59 +852,19 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                in_words_2 = planning.at(axes, 0) >= 2 and ((part or planning.step(axes, totals_at_2, 0) == 1) and (part_2 or planning.step(axes, open_at, 0) == 1) and (part_3 or planning.step(axes, rivals_at, 0) == 1) and (part_4 or planning.step(axes, totals_at, 0) == 1)) and ((part or planning.aligned(axes, totals_at_2, 1, (), 2)) and (part_2 or planning.aligned(axes, open_at, 1, (planning.at(open.strides, 0),), 2)) and (part_3 or planning.aligned(axes, rivals_at, 1, (planning.at(rivals.strides, 1),), 2)) and (part_4 or planning.aligned(axes, totals_at, 1, (), 2)))
-                lane_axis_2 = planning.steady_axis(axes, extent, ())
-                across_2 = call.knob(f"nms_8_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-                vec_2 = call.knob(f"nms_8_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else 2 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-                dense_2 = planning.step(axes_4, totals_at, 0) == 1 and (planning.step(axes_4, totals_at_2, 0) == 1 and planning.step(axes_4, open_at, 0) == 1 and planning.step(axes_4, rivals_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_4, totals_at_2, 1, (), vec_2) and planning.aligned(axes_4, open_at, 1, (planning.at(open.strides, 0),), vec_2) and planning.aligned(axes_4, rivals_at, 1, (planning.at(rivals.strides, 1),), vec_2) and planning.aligned(axes_4, totals_at, 1, (), vec_2)))
-                halves = not target.gpu and planning.step(axes_4, totals_at, 0) == 1 and (planning.step(axes_4, totals_at_2, 0) == 2 and planning.step(axes_4, open_at, 0) == 2 and planning.step(axes_4, rivals_at, 0) == 2)
-                step_2 = call.knob(f"nms_8_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
-                index_2 = call.knob(f"nms_8_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
-                if choice.takes(
-                    f"nms_8_stencil_masked_{form_name}",
-                    legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense_2) or (step_2 == 2 and halves), "the strides do not have the pinned STEP"),
-                    ),
-                ):
-                    group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                    tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                    run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
-                    ragged = call.knob(f"nms_8_stencil_masked_{form_name}", "RAGGED", 0)
-                    stream = call.knob(f"nms_8_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, totals_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_8_stencil_masked_{form_name}", "LAYERS", 1)
-                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
-                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
-                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                    part_5 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    layers_2 = 1 if not planning.is_steady(axes_5, extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_5
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                    rank = call.knob(f"nms_8_stencil_masked_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"nms_8_stencil_masked_{form_name}",
-                        "stencil",
-                        {"BUILD_nms_8_stencil_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                        groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
-                        group_size=group,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
-                        buffers=("$workspace", "$workspace", "$workspace"),
-                    )
-                    return
-
-                axes_6 = planning.collapse(extent, forms, ())
-                if len(axes_6) != 24:
+                axes_4 = planning.collapse(extent, forms, ())
+                if len(axes_4) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                index_3 = call.knob("nms_8_general", "INDEX", 32) if narrow else 64
+                index_2 = call.knob("nms_8_general", "INDEX", 32) if narrow else 64
                 group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-                run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+                run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 choice.launch(
                     "nms_8_general",
                     "general",
-                    {"BUILD_nms_8_general": 1, "INDEX": index_3, "GROUP": group},
-                    groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
+                    {"BUILD_nms_8_general": 1, "INDEX": index_2, "GROUP": group},
+                    groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1071,56 +896,53 @@ def plan(call: Call) -> None:
                 values = (planning.at(totals.strides, 1), Words * 64, planning.at(corners.strides, 1))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.reach(extent, (1,), 0), -2147483648, 2147483647, 64, 64, 0, 63, 0, 0))
                 fields = (*planning.reach((Words, 64), totals.strides, totals.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), 1, 0, 1, 0, *values)
-                steady = (*s_at, *totals_at_2)
                 widest = planning.floordiv(16, max(max(4, planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
                 part = planning.step(axes, kept_at, 0) == 0
                 part_2 = planning.step(axes, totals_at, 0) == 0
-                part_3 = planning.step(axes, corners_at, 0) == 0
+                part_3 = planning.step(axes, totals_at_2, 0) == 0
                 part_4 = planning.step(axes, kept_corners_at, 0) == 0
-                part_5 = planning.step(axes, corners_at_2, 0) == 0
-                part_6 = planning.step(axes, kept_corners_at_2, 0) == 0
-                part_7 = planning.step(axes, corners_at_3, 0) == 0
-                part_8 = planning.step(axes, kept_corners_at_3, 0) == 0
-                part_9 = planning.step(axes, corners_at_4, 0) == 0
-                part_10 = planning.step(axes, kept_corners_at_4, 0) == 0
-                in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, steady, 0) and ((part or planning.step(axes, kept_at, 0) == 1) and (part_2 or planning.step(axes, totals_at, 0) == 1) and (part_3 or planning.step(axes, corners_at, 0) == 1) and (part_4 or planning.step(axes, kept_corners_at, 0) == 1) and (part_5 or planning.step(axes, corners_at_2, 0) == 1) and (part_6 or planning.step(axes, kept_corners_at_2, 0) == 1) and (part_7 or planning.step(axes, corners_at_3, 0) == 1) and (part_8 or planning.step(axes, kept_corners_at_3, 0) == 1) and (part_9 or planning.step(axes, corners_at_4, 0) == 1) and (part_10 or planning.step(axes, kept_corners_at_4, 0) == 1)) and ((part or planning.aligned(axes, kept_at, 1, (), widest)) and (part_2 or planning.aligned(axes, totals_at, 1, (), widest)) and (part_3 or planning.aligned(axes, corners_at, 1, (planning.at(corners.strides, 1),), widest)) and (part_4 or planning.aligned(axes, kept_corners_at, 1, (), widest)) and (part_5 or planning.aligned(axes, corners_at_2, 1, (planning.at(corners.strides, 1),), widest)) and (part_6 or planning.aligned(axes, kept_corners_at_2, 1, (), widest)) and (part_7 or planning.aligned(axes, corners_at_3, 1, (planning.at(corners.strides, 1),), widest)) and (part_8 or planning.aligned(axes, kept_corners_at_3, 1, (), widest)) and (part_9 or planning.aligned(axes, corners_at_4, 1, (planning.at(corners.strides, 1),), widest)) and (part_10 or planning.aligned(axes, kept_corners_at_4, 1, (), widest)))
-                lane_axis = planning.steady_axis(axes, extent, steady)
-                across = call.knob(f"nms_9_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-                vec = call.knob(f"nms_9_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                part_5 = planning.step(axes, kept_corners_at_2, 0) == 0
+                part_6 = planning.step(axes, kept_corners_at_3, 0) == 0
+                part_7 = planning.step(axes, kept_corners_at_4, 0) == 0
+                in_words = widest <= planning.at(axes, 0) and ((part or planning.step(axes, kept_at, 0) == 1) and (part_2 or planning.step(axes, totals_at, 0) == 1) and (part_3 or planning.step(axes, totals_at_2, 0) == 1) and (part_4 or planning.step(axes, kept_corners_at, 0) == 1) and (part_5 or planning.step(axes, kept_corners_at_2, 0) == 1) and (part_6 or planning.step(axes, kept_corners_at_3, 0) == 1) and (part_7 or planning.step(axes, kept_corners_at_4, 0) == 1)) and ((part or planning.aligned(axes, kept_at, 1, (), widest)) and (part_2 or planning.aligned(axes, totals_at, 1, (), widest)) and (part_3 or planning.aligned(axes, totals_at_2, 1, (planning.at(totals.strides, 1),), widest)) and (part_4 or planning.aligned(axes, kept_corners_at, 1, (), widest)) and (part_5 or planning.aligned(axes, kept_corners_at_2, 1, (), widest)) and (part_6 or planning.aligned(axes, kept_corners_at_3, 1, (), widest)) and (part_7 or planning.aligned(axes, kept_corners_at_4, 1, (), widest)))
+                lane_axis = planning.steady_axis(axes, extent, ())
+                across = call.knob(f"nms_9_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+                vec = call.knob(f"nms_9_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-                part_11 = planning.step(axes_2, kept_at, 0) == 1
-                part_12 = planning.step(axes_2, kept_corners_at, 0) == 1
-                part_13 = planning.step(axes_2, kept_corners_at_2, 0) == 1
-                part_14 = planning.step(axes_2, kept_corners_at_3, 0) == 1
-                part_15 = planning.step(axes_2, kept_corners_at_4, 0) == 1
-                dense = part_11 and part_12 and part_13 and part_14 and part_15 and (part_11 and planning.step(axes_2, totals_at, 0) == 1 and planning.step(axes_2, corners_at, 0) == 1 and part_12 and planning.step(axes_2, corners_at_2, 0) == 1 and part_13 and planning.step(axes_2, corners_at_3, 0) == 1 and part_14 and planning.step(axes_2, corners_at_4, 0) == 1 and part_15) and (not target.gpu or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, totals_at, 1, (), vec) and planning.aligned(axes_2, corners_at, 1, (planning.at(corners.strides, 1),), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, corners_at_2, 1, (planning.at(corners.strides, 1),), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, corners_at_3, 1, (planning.at(corners.strides, 1),), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, corners_at_4, 1, (planning.at(corners.strides, 1),), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec)))
-                step = call.knob(f"nms_9_stencil_{form_name}", "STEP", 1 if dense else 0)
-                index = call.knob(f"nms_9_stencil_{form_name}", "INDEX", 32) if narrow else 64
+                part_8 = planning.step(axes_2, kept_at, 0) == 1
+                part_9 = planning.step(axes_2, kept_corners_at, 0) == 1
+                part_10 = planning.step(axes_2, kept_corners_at_2, 0) == 1
+                part_11 = planning.step(axes_2, kept_corners_at_3, 0) == 1
+                part_12 = planning.step(axes_2, kept_corners_at_4, 0) == 1
+                dense = part_8 and part_9 and part_10 and part_11 and part_12 and (part_8 and planning.step(axes_2, totals_at, 0) == 1 and planning.step(axes_2, totals_at_2, 0) == 1 and part_9 and part_10 and part_11 and part_12) and (not target.gpu or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, totals_at, 1, (), vec) and planning.aligned(axes_2, totals_at_2, 1, (planning.at(totals.strides, 1),), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec)))
+                halves = not target.gpu and (part_8 and part_9 and part_10 and part_11 and part_12) and (planning.step(axes_2, kept_at, 0) == 2 and planning.step(axes_2, totals_at, 0) == 2 and planning.step(axes_2, totals_at_2, 0) == 2 and planning.step(axes_2, kept_corners_at, 0) == 2 and planning.step(axes_2, kept_corners_at_2, 0) == 2 and planning.step(axes_2, kept_corners_at_3, 0) == 2 and planning.step(axes_2, kept_corners_at_4, 0) == 2)
+                step = call.knob(f"nms_9_stencil_masked_{form_name}", "STEP", 1 if dense else 2 if halves else 0)
+                index = call.knob(f"nms_9_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
-                    f"nms_9_stencil_{form_name}",
+                    f"nms_9_stencil_masked_{form_name}",
                     legal=(
-                        (planning.is_steady(axes_2, extent, steady, 0), "its subscripts change along the innermost axis"),
-                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (step == 0 or (step == 1 and dense) or (step == 2 and halves), "the strides do not have the pinned STEP"),
                     ),
                 ):
                     group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                     tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                     run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
-                    ragged = call.knob(f"nms_9_stencil_{form_name}", "RAGGED", 0)
-                    stream = call.knob(f"nms_9_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_9_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
+                    ragged = call.knob(f"nms_9_stencil_masked_{form_name}", "RAGGED", 0)
+                    stream = call.knob(f"nms_9_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, kept_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_2, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_3, 1, (), vec) and planning.aligned(axes_2, kept_corners_at_4, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
+                    layers = call.knob(f"nms_9_stencil_masked_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                     wanted = (layers if across == 0 else 1) if target.gpu else 8
                     three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                     axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                    part_16 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                    layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_16
+                    steady = (*s_at, *totals_at_2)
+                    part_13 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                    layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_13
                     tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                    rank = call.knob(f"nms_9_stencil_{form_name}", "RANK", 1)
+                    rank = call.knob(f"nms_9_stencil_masked_{form_name}", "RANK", 1)
                     choice.launch(
-                        f"nms_9_stencil_{form_name}",
+                        f"nms_9_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
                         geometry=planning.geometry(index, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -1128,64 +950,18 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                part_17 = planning.step(axes, totals_at_2, 0) == 0
-                in_words_2 = widest <= planning.at(axes, 0) and ((part or planning.step(axes, kept_at, 0) == 1) and (part_2 or planning.step(axes, totals_at, 0) == 1) and (part_17 or planning.step(axes, totals_at_2, 0) == 1) and (part_4 or planning.step(axes, kept_corners_at, 0) == 1) and (part_6 or planning.step(axes, kept_corners_at_2, 0) == 1) and (part_8 or planning.step(axes, kept_corners_at_3, 0) == 1) and (part_10 or planning.step(axes, kept_corners_at_4, 0) == 1)) and ((part or planning.aligned(axes, kept_at, 1, (), widest)) and (part_2 or planning.aligned(axes, totals_at, 1, (), widest)) and (part_17 or planning.aligned(axes, totals_at_2, 1, (planning.at(totals.strides, 1),), widest)) and (part_4 or planning.aligned(axes, kept_corners_at, 1, (), widest)) and (part_6 or planning.aligned(axes, kept_corners_at_2, 1, (), widest)) and (part_8 or planning.aligned(axes, kept_corners_at_3, 1, (), widest)) and (part_10 or planning.aligned(axes, kept_corners_at_4, 1, (), widest)))
-                lane_axis_2 = planning.steady_axis(axes, extent, ())
-                across_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-                vec_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-                part_18 = planning.step(axes_4, kept_at, 0) == 1
-                part_19 = planning.step(axes_4, kept_corners_at, 0) == 1
-                part_20 = planning.step(axes_4, kept_corners_at_2, 0) == 1
-                part_21 = planning.step(axes_4, kept_corners_at_3, 0) == 1
-                part_22 = planning.step(axes_4, kept_corners_at_4, 0) == 1
-                dense_2 = part_18 and part_19 and part_20 and part_21 and part_22 and (part_18 and planning.step(axes_4, totals_at, 0) == 1 and planning.step(axes_4, totals_at_2, 0) == 1 and part_19 and part_20 and part_21 and part_22) and (not target.gpu or (planning.aligned(axes_4, kept_at, 1, (), vec_2) and planning.aligned(axes_4, totals_at, 1, (), vec_2) and planning.aligned(axes_4, totals_at_2, 1, (planning.at(totals.strides, 1),), vec_2) and planning.aligned(axes_4, kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_4, 1, (), vec_2)))
-                halves = not target.gpu and (part_18 and part_19 and part_20 and part_21 and part_22) and (planning.step(axes_4, kept_at, 0) == 2 and planning.step(axes_4, totals_at, 0) == 2 and planning.step(axes_4, totals_at_2, 0) == 2 and planning.step(axes_4, kept_corners_at, 0) == 2 and planning.step(axes_4, kept_corners_at_2, 0) == 2 and planning.step(axes_4, kept_corners_at_3, 0) == 2 and planning.step(axes_4, kept_corners_at_4, 0) == 2)
-                step_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
-                index_2 = call.knob(f"nms_9_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
-                if choice.takes(
-                    f"nms_9_stencil_masked_{form_name}",
-                    legal=(
-                        (step_2 == 0 or (step_2 == 1 and dense_2) or (step_2 == 2 and halves), "the strides do not have the pinned STEP"),
-                    ),
-                ):
-                    group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                    tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                    run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
-                    ragged = call.knob(f"nms_9_stencil_masked_{form_name}", "RAGGED", 0)
-                    stream = call.knob(f"nms_9_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, kept_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_2, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_3, 1, (), vec_2) and planning.aligned(axes_4, kept_corners_at_4, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
-                    layers = call.knob(f"nms_9_stencil_masked_{form_name}", "LAYERS", 4 if widest == 16 else 1)
-                    wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
-                    three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
-                    axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                    part_16 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                    layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_16
-                    tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
-                    rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
-                    rank = call.knob(f"nms_9_stencil_masked_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"nms_9_stencil_masked_{form_name}",
-                        "stencil",
-                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
-                        groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
-                        group_size=group,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
-                        buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
-                    )
-                    return
-
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                index_3 = call.knob("nms_9_general", "INDEX", 32) if narrow else 64
+                index_2 = call.knob("nms_9_general", "INDEX", 32) if narrow else 64
                 group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 choice.launch(
                     "nms_9_general",
                     "general",
-                    {"BUILD_nms_9_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_3, "GROUP": group},
+                    {"BUILD_nms_9_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1214,77 +990,70 @@ def plan(call: Call) -> None:
             values = (K, planning.at(top_k_places.strides, 2), rounds % 2 >= 0 and rounds % 2 < 2 and part, N, part)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, 0, -2147483648, 2147483647))
             fields = (*planning.reach((Slots,), kept.strides, kept.offset), *planning.reach((2, 1, N, 1), top_k_places.strides, top_k_places.offset), 1, 0, *values)
-            read_axis = planning.unit_axis(axes, extent, kept_at)
-            axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, kept_at, 0) == 1 and planning.step(axes, indices_at, 0) == 1
-            part_2 = unit_steps and planning.aligned(axes, indices_at, 1, (), 4) and planning.aligned(axes_2, kept_at, 1, (), 4)
-            vec = call.knob(f"nms_10_transpose_{form_name}", "VEC", (4 if part_2 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_2 else 1) if target.gpu else 8)
-            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, indices_at, 1, (), vec) and planning.aligned(axes_2, kept_at, 1, (), vec)))
-            step = call.knob(f"nms_10_transpose_{form_name}", "STEP", 1 if dense else 0)
-            tile = call.knob(f"nms_10_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 34816 else 32)
-            weaves = not target.gpu and planning.step(axes, indices_at, 0) == 1 and planning.step(axes_2, indices_at, 0) == planning.at(axes_2, 1)
-            woven = call.knob(f"nms_10_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
-            index = call.knob(f"nms_10_transpose_{form_name}", "INDEX", 32) if narrow else 64
+            part_2 = planning.step(axes, indices_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 2 and planning.is_steady(axes, extent, kept_at, 0) and (part_2 or planning.step(axes, indices_at, 0) == 1) and (part_2 or planning.aligned(axes, indices_at, 1, (), 2))
+            lane_axis = planning.steady_axis(axes, extent, kept_at)
+            across = call.knob(f"nms_10_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec = call.knob(f"nms_10_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (4 if lane_axis == 0 and planning.at(axes, 0) % 4 == 0 else 2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, indices_at, 0) == 1 and (not target.gpu or planning.aligned(axes_2, indices_at, 1, (), vec))
+            step = call.knob(f"nms_10_map_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"nms_10_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"nms_10_transpose_{form_name}",
+                f"nms_10_map_{form_name}",
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
-                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
-                    (not target.gpu or (tile + 4) * tile * 8 <= target.local_bytes, "its tile does not fit in local memory"),
-                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
-                ),
-                profitable=(
-                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
+                    (planning.is_steady(axes_2, extent, kept_at, 0), "its subscripts change along the innermost axis"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
-                ragged = call.knob(f"nms_10_transpose_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_10_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 8 >= 64 and planning.aligned(axes, indices_at, 1, (), vec))) and math.prod(extent) * 8 >= 12582912 else 0)
-                run = 4096 if woven > 0 else tile
-                rank = call.knob(f"nms_10_transpose_{form_name}", "RANK", 1)
+                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
+                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
+                ragged = call.knob(f"nms_10_map_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"nms_10_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, indices_at, 1, (), vec)) and math.prod(extent) * 8 >= 12582912 else 0)
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"nms_10_map_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"nms_10_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_nms_10_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
-                    groups=planning.tile_count(axes_2, run, tile),
-                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
+                    f"nms_10_map_{form_name}",
+                    "map",
+                    {"BUILD_nms_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
+                    group_size=group,
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "indices"),
                     faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            part_3 = planning.step(axes, indices_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 2 and planning.is_steady(axes, extent, kept_at, 0) and (part_3 or planning.step(axes, indices_at, 0) == 1) and (part_3 or planning.aligned(axes, indices_at, 1, (), 2))
-            lane_axis = planning.steady_axis(axes, extent, kept_at)
-            across = call.knob(f"nms_10_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"nms_10_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (4 if lane_axis == 0 and planning.at(axes, 0) % 4 == 0 else 2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense_2 = planning.step(axes_3, indices_at, 0) == 1 and (not target.gpu or planning.aligned(axes_3, indices_at, 1, (), vec_2))
-            step_2 = call.knob(f"nms_10_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"nms_10_map_{form_name}", "INDEX", 32) if narrow else 64
+            part_3 = planning.step(axes, kept_at, 0) == 0
+            in_words_2 = planning.at(axes, 0) >= 2 and ((part_3 or planning.step(axes, kept_at, 0) == 1) and (part_2 or planning.step(axes, indices_at, 0) == 1)) and ((part_3 or planning.aligned(axes, kept_at, 1, (), 2)) and (part_2 or planning.aligned(axes, indices_at, 1, (), 2)))
+            lane_axis_2 = planning.steady_axis(axes, extent, ())
+            across_2 = call.knob(f"nms_10_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"nms_10_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else 2 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_3 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
+            dense_2 = planning.step(axes_3, indices_at, 0) == 1 and planning.step(axes_3, kept_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, kept_at, 1, (), vec_2) and planning.aligned(axes_3, indices_at, 1, (), vec_2)))
+            step_2 = call.knob(f"nms_10_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"nms_10_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"nms_10_map_{form_name}",
+                f"nms_10_map_masked_{form_name}",
                 legal=(
                     (planning.is_exact(box), "a subscript mixes several axes"),
-                    (planning.is_steady(axes_3, extent, kept_at, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
-                ragged = call.knob(f"nms_10_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_10_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, indices_at, 1, (), vec_2)) and math.prod(extent) * 8 >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                rank = call.knob(f"nms_10_map_{form_name}", "RANK", 1)
+                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"nms_10_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"nms_10_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, indices_at, 1, (), vec_2)) and math.prod(extent) * 8 >= 12582912 else 0)
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                rank = call.knob(f"nms_10_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"nms_10_map_{form_name}",
+                    f"nms_10_map_masked_{form_name}",
                     "map",
-                    {"BUILD_nms_10_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_nms_10_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
@@ -1294,58 +1063,22 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_4 = planning.step(axes, kept_at, 0) == 0
-            in_words_2 = planning.at(axes, 0) >= 2 and ((part_4 or planning.step(axes, kept_at, 0) == 1) and (part_3 or planning.step(axes, indices_at, 0) == 1)) and ((part_4 or planning.aligned(axes, kept_at, 1, (), 2)) and (part_3 or planning.aligned(axes, indices_at, 1, (), 2)))
-            lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_2 = call.knob(f"nms_10_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"nms_10_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else 2 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            dense_3 = planning.step(axes_4, indices_at, 0) == 1 and planning.step(axes_4, kept_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, kept_at, 1, (), vec_3) and planning.aligned(axes_4, indices_at, 1, (), vec_3)))
-            step_3 = call.knob(f"nms_10_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            index_3 = call.knob(f"nms_10_map_masked_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"nms_10_map_masked_{form_name}",
-                legal=(
-                    (planning.is_exact(box), "a subscript mixes several axes"),
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                ),
-            ):
-                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
-                run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile_2), vec_3) * vec_3
-                ragged = call.knob(f"nms_10_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_10_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, indices_at, 1, (), vec_3)) and math.prod(extent) * 8 >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run), 1)
-                rank = call.knob(f"nms_10_map_masked_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"nms_10_map_masked_{form_name}",
-                    "map",
-                    {"BUILD_nms_10_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_4, run, rows), group),
-                    group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, rows, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "$workspace", "indices"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
-                    may_fault=not planning.covers(my_interior, extent),
-                )
-                return
-
             s_at = planning.form(0, (1,), start)
             forms_2 = (*indices_at, *s_at, *kept_at, *top_k_places_at)
-            axes_5 = planning.collapse(extent, forms_2, ())
+            axes_4 = planning.collapse(extent, forms_2, ())
             values_2 = (Slots, K, planning.at(top_k_places.strides, 2), rounds % 2 >= 0 and rounds % 2 < 2 and part, N, part)
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *planning.reach(extent, (1,), 0), 0, 0, -2147483648, 2147483647))
             fields_2 = (*planning.reach((Slots,), kept.strides, kept.offset), *planning.reach((2, 1, N, 1), top_k_places.strides, top_k_places.offset), 1, 0, *values_2)
-            index_4 = call.knob("nms_10_general", "INDEX", 32) if narrow_2 else 64
+            index_3 = call.knob("nms_10_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "nms_10_general",
                 "general",
-                {"BUILD_nms_10_general": 1, "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
+                {"BUILD_nms_10_general": 1, "INDEX": index_3, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "indices"),
                 faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
@@ -1367,98 +1100,58 @@ def plan(call: Call) -> None:
             values = (Words - 1 >= 0, Words - 1 >= 0 and Words - 1 < Words)
             narrow = planning.fits_32_bits((1048577, *forms, *reaches, *values))
             fields = (*planning.reach((Words, 64), totals.strides, totals.offset), 1, 0, *values)
-            read_axis = planning.unit_axis(axes, (), totals_at)
-            axes_2 = planning.lead_with(axes, read_axis)
-            unit_steps = planning.step(axes_2, totals_at, 0) == 1 and planning.step(axes, count_at, 0) == 1
-            part = unit_steps and planning.aligned(axes, count_at, 1, (), 4) and planning.aligned(axes_2, totals_at, 1, (), 4)
-            vec = call.knob(f"nms_11_transpose_{form_name}", "VEC", (4 if part and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part else 1) if target.gpu else 8)
-            dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, count_at, 1, (), vec) and planning.aligned(axes_2, totals_at, 1, (), vec)))
-            step = call.knob(f"nms_11_transpose_{form_name}", "STEP", 1 if dense else 0)
-            tile = call.knob(f"nms_11_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 34816 else 32)
-            weaves = not target.gpu and planning.step(axes, count_at, 0) == 1 and planning.step(axes_2, count_at, 0) == planning.at(axes_2, 1)
-            woven = call.knob(f"nms_11_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
-            index = call.knob(f"nms_11_transpose_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"nms_11_transpose_{form_name}",
-                legal=(
-                    (read_axis > 0, "its reads and its write are contiguous along the same axis"),
-                    (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
-                    (step == 0 or dense, "the strides do not have the pinned STEP"),
-                    (not target.gpu or target.largest_group >= 256, "the device's work-groups are too small"),
-                    (not target.gpu or (tile + 4) * tile * 8 <= target.local_bytes, "its tile does not fit in local memory"),
-                    (not target.gpu or tile <= 64 * vec, "the pinned VEC is too narrow for the tile"),
-                ),
-                profitable=(
-                    (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
-                ),
-            ):
-                ragged = call.knob(f"nms_11_transpose_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"nms_11_transpose_{form_name}", "STREAM", 0)
-                run = 4096 if woven > 0 else tile
-                rank = call.knob(f"nms_11_transpose_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"nms_11_transpose_{form_name}",
-                    "transpose",
-                    {"BUILD_nms_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
-                    groups=planning.tile_count(axes_2, run, tile),
-                    group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
-                    geometry=planning.geometry(index, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, (), forms), *planning.place_boxes(axes_2, (), my_interior), *fields)),
-                    buffers=("$workspace", "count"),
-                )
-                return
-
-            part_2 = planning.step(axes, totals_at, 0) == 0
-            part_3 = planning.step(axes, count_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 2 and ((part_2 or planning.step(axes, totals_at, 0) == 1) and (part_3 or planning.step(axes, count_at, 0) == 1)) and ((part_2 or planning.aligned(axes, totals_at, 1, (), 2)) and (part_3 or planning.aligned(axes, count_at, 1, (), 2)))
+            part = planning.step(axes, totals_at, 0) == 0
+            part_2 = planning.step(axes, count_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 2 and ((part or planning.step(axes, totals_at, 0) == 1) and (part_2 or planning.step(axes, count_at, 0) == 1)) and ((part or planning.aligned(axes, totals_at, 1, (), 2)) and (part_2 or planning.aligned(axes, count_at, 1, (), 2)))
             lane_axis = planning.steady_axis(axes, (), ())
             across = call.knob(f"nms_11_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"nms_11_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense_2 = planning.step(axes_3, count_at, 0) == 1 and planning.step(axes_3, totals_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_3, totals_at, 1, (), vec_2) and planning.aligned(axes_3, count_at, 1, (), vec_2)))
-            step_2 = call.knob(f"nms_11_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"nms_11_map_{form_name}", "INDEX", 32) if narrow else 64
+            vec = call.knob(f"nms_11_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
+            dense = planning.step(axes_2, count_at, 0) == 1 and planning.step(axes_2, totals_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, totals_at, 1, (), vec) and planning.aligned(axes_2, count_at, 1, (), vec)))
+            step = call.knob(f"nms_11_map_{form_name}", "STEP", 1 if dense else 0)
+            index = call.knob(f"nms_11_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"nms_11_map_{form_name}",
                 legal=(
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
-                tile_2 = max(min(planning.floordiv(1, 4 * target.compute_units), 16384), 1024)
-                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
+                tile = max(min(planning.floordiv(1, 4 * target.compute_units), 16384), 1024)
+                run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"nms_11_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"nms_11_map_{form_name}", "STREAM", 0)
-                layers = call.knob(f"nms_11_map_{form_name}", "LAYERS", 2 if step_2 == 0 else 1)
+                layers = call.knob(f"nms_11_map_{form_name}", "LAYERS", 2 if step == 0 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
-                three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
-                axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_4 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_4) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_4
-                tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
-                rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                part_3 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_3) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_3
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"nms_11_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"nms_11_map_{form_name}",
                     "map",
-                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_nms_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), my_interior), *fields)),
+                    geometry=planning.geometry(index, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, (), forms), *planning.place_boxes(axes_3, (), my_interior), *fields)),
                     buffers=("$workspace", "count"),
                 )
                 return
 
-            axes_5 = planning.collapse((), forms, ())
-            index_3 = call.knob("nms_11_general", "INDEX", 32) if narrow else 64
+            axes_4 = planning.collapse((), forms, ())
+            index_2 = call.knob("nms_11_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes_5, 0), 1024), planning.ceildiv(1, 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(1, 4 * target.compute_units))
             choice.launch(
                 "nms_11_general",
                 "general",
-                {"BUILD_nms_11_general": 1, "INDEX": index_3, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes_5, run, 1), group),
+                {"BUILD_nms_11_general": 1, "INDEX": index_2, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, (), forms), *planning.place_boxes(axes_5, (), ()), *fields)),
+                geometry=planning.geometry(index_2, (("i32", planning.convert(Slots, "i32")),), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, (), forms), *planning.place_boxes(axes_4, (), ()), *fields)),
                 buffers=("$workspace", "count"),
             )
 

@@ -720,7 +720,7 @@ INLINE void pad_general_at(
     const truth test = 0 < min_of;
     T_t chosen_7;
     if (test) {
-        const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+        const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
         const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         chosen_7 = chosen;
     } else {
@@ -764,7 +764,7 @@ INLINE void pad_general_at(
                     const ix product = MAX(ix, MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, pick_table(g, axis_6)), pick_P(g, axis_6)) - pick_before(g, axis_6), pick_table_3(g, axis_6)), pick_table_4(g, axis_6)) * pick_table_8(g, axis_6);
                     sum_of_4 = sum_of_4 + product;
                 }
-                const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4) : (T_t)0;
+                const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at_2) + sum_of + sum_of_2 + sum_of_3 + sum_of_4) : FILLER((T_t)0);
                 const T_t chosen_4 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read_2;
                 chosen_7 = chosen_4;
             } else {

@@ -431,7 +431,7 @@ INLINE void qlstm_1_row_at(
         if (OPT_has_norm) {
             chosen_2 = 0;
         } else if (OPT_has_bias) {
-            const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : 0;
+            const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : FILLER(0);
             chosen_2 = bias_read;
         } else {
             chosen_2 = 0;
@@ -634,7 +634,7 @@ INLINE void qlstm_1_general_at(
     if (OPT_has_norm) {
         chosen_2 = 0;
     } else if (OPT_has_bias) {
-        const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : 0;
+        const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at)) : FILLER(0);
         chosen_2 = bias_read;
     } else {
         chosen_2 = 0;
@@ -2284,7 +2284,7 @@ INLINE void qlstm_5_general_at(
         i32 product;
         if (test) {
             const ix sum = g->f_times_H + k;
-            const qi16 peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_6) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_6) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 cell_read = ELEMENT(qi16, cell, AT(g->cell_at) + k * g->cell_per_j);
             product = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2300,7 +2300,7 @@ INLINE void qlstm_5_general_at(
         i32 product_2;
         if (test) {
             const ix sum_2 = g->f_times_H + k2;
-            const qi16 peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_6) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_6) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 cell_read_2 = ELEMENT(qi16, cell, AT(g->cell_at) + k2 * g->cell_per_j);
             product_2 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_2), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read_2), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2322,7 +2322,7 @@ INLINE void qlstm_5_general_at(
         const i32 own_3 = WIDEN(i16, summed_read_3, 1.0f, 0);
         i32 product_3;
         if (OPT_has_peephole) {
-            const qi16 peephole_read_3 = OPT_has_peephole && k3 < g->host_6 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_3 = OPT_has_peephole && k3 < g->host_6 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 cell_read_3 = ELEMENT(qi16, cell, AT(g->cell_at) + k3 * g->cell_per_j);
             product_3 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_3), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read_3), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2337,7 +2337,7 @@ INLINE void qlstm_5_general_at(
         const i32 own_4 = WIDEN(i16, summed_read_4, 1.0f, 0);
         i32 product_4;
         if (OPT_has_peephole) {
-            const qi16 peephole_read_4 = OPT_has_peephole && k4 < g->host_6 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_4 = OPT_has_peephole && k4 < g->host_6 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 cell_read_4 = ELEMENT(qi16, cell, AT(g->cell_at) + k4 * g->cell_per_j);
             product_4 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_4), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read_4), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2400,7 +2400,7 @@ INLINE void qlstm_5_general_at(
         const i32 value_13 = CAST(i32, SUB(i32, CODE(qi16, cell_read_5), SCALAR(i32, g->c0_zero_point)));
         i32 product_5;
         if (test) {
-            const qi16 peephole_read_5 = OPT_has_peephole && (0 <= sum_11 && test_2) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_5 = OPT_has_peephole && (0 <= sum_11 && test_2) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((qi16)0);
             product_5 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_5), SCALAR(i32, g->peephole_zero_point))), value_13);
         } else {
             product_5 = 0;
@@ -2412,10 +2412,10 @@ INLINE void qlstm_5_general_at(
             i64 weighted;
             if (OPT_has_norm) {
                 const i32 standard = CAST(i32, FLOORDIV(i64, MUL(i64, SUB(i64, MUL(i64, CAST(i64, own_8), SCALAR(i64, g->H)), total), (i64)1024), root));
-                const qi16 norm_read = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at) + j * g->norm_per_j) : (qi16)0;
+                const qi16 norm_read = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((qi16)0);
                 i64 chosen_3;
                 if (OPT_has_bias) {
-                    const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at) + j * g->bias_per_j) : 0;
+                    const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER(0);
                     chosen_3 = CAST(i64, bias_read);
                 } else {
                     chosen_3 = CAST(i64, 0);
@@ -2444,7 +2444,7 @@ INLINE void qlstm_5_general_at(
         const truth test_3 = j < g->host_6;
         i32 product_7;
         if (OPT_has_peephole) {
-            const qi16 peephole_read_6 = OPT_has_peephole && test_3 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_6 = OPT_has_peephole && test_3 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((qi16)0);
             product_7 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_6), SCALAR(i32, g->peephole_zero_point))), value_13);
         } else {
             product_7 = 0;
@@ -2456,10 +2456,10 @@ INLINE void qlstm_5_general_at(
             i64 weighted_2;
             if (OPT_has_norm) {
                 const i32 standard_2 = CAST(i32, FLOORDIV(i64, MUL(i64, SUB(i64, MUL(i64, CAST(i64, own_10), SCALAR(i64, g->H)), total_2), (i64)1024), root_2));
-                const qi16 norm_read_2 = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at_2) + j * g->norm_per_j) : (qi16)0;
+                const qi16 norm_read_2 = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at_2) + j * g->norm_per_j) : FILLER((qi16)0);
                 i64 chosen_5;
                 if (OPT_has_bias) {
-                    const i32 bias_read_2 = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at_2) + j * g->bias_per_j) : 0;
+                    const i32 bias_read_2 = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at_2) + j * g->bias_per_j) : FILLER(0);
                     chosen_5 = CAST(i64, bias_read_2);
                 } else {
                     chosen_5 = CAST(i64, 0);
@@ -2497,10 +2497,10 @@ INLINE void qlstm_5_general_at(
             i64 weighted_3;
             if (OPT_has_norm) {
                 const i32 standard_3 = CAST(i32, FLOORDIV(i64, MUL(i64, SUB(i64, MUL(i64, CAST(i64, own_12), SCALAR(i64, g->H)), total_3), (i64)1024), root_3));
-                const qi16 norm_read_3 = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at_3) + j * g->norm_per_j) : (qi16)0;
+                const qi16 norm_read_3 = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at_3) + j * g->norm_per_j) : FILLER((qi16)0);
                 i64 chosen_8;
                 if (OPT_has_bias) {
-                    const i32 bias_read_3 = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at_3) + j * g->bias_per_j) : 0;
+                    const i32 bias_read_3 = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at_3) + j * g->bias_per_j) : FILLER(0);
                     chosen_8 = CAST(i64, bias_read_3);
                 } else {
                     chosen_8 = CAST(i64, 0);
@@ -2896,7 +2896,7 @@ INLINE void qlstm_6_general_at(
         const i32 own = WIDEN(i16, summed_read, 1.0f, 0);
         i32 product;
         if (test) {
-            const qi16 peephole_read = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 fresh_read = ELEMENT(qi16, fresh, AT(g->fresh_at) + k * g->fresh_per_j);
             product = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, fresh_read), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2911,7 +2911,7 @@ INLINE void qlstm_6_general_at(
         const i32 own_2 = WIDEN(i16, summed_read_2, 1.0f, 0);
         i32 product_2;
         if (test) {
-            const qi16 peephole_read_2 = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_2 = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 fresh_read_2 = ELEMENT(qi16, fresh, AT(g->fresh_at) + k2 * g->fresh_per_j);
             product_2 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_2), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, fresh_read_2), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2936,7 +2936,7 @@ INLINE void qlstm_6_general_at(
         const i32 value_5 = CAST(i32, SUB(i32, CODE(qi16, fresh_read_3), SCALAR(i32, g->c0_zero_point)));
         i32 product_3;
         if (test) {
-            const qi16 peephole_read_3 = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : (qi16)0;
+            const qi16 peephole_read_3 = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((qi16)0);
             product_3 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_3), SCALAR(i32, g->peephole_zero_point))), value_5);
         } else {
             product_3 = 0;
@@ -2948,10 +2948,10 @@ INLINE void qlstm_6_general_at(
             i64 weighted;
             if (OPT_has_norm) {
                 const i32 standard = CAST(i32, FLOORDIV(i64, MUL(i64, SUB(i64, MUL(i64, CAST(i64, own_4), SCALAR(i64, g->H)), total), (i64)1024), root));
-                const qi16 norm_read = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at) + j * g->norm_per_j) : (qi16)0;
+                const qi16 norm_read = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((qi16)0);
                 i64 chosen;
                 if (OPT_has_bias) {
-                    const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at) + j * g->bias_per_j) : 0;
+                    const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER(0);
                     chosen = CAST(i64, bias_read);
                 } else {
                     chosen = CAST(i64, 0);
@@ -3412,7 +3412,7 @@ INLINE void qlstm_7_row_at(
     if (RUNS(1) && LEADS) {
         i32 chosen;
         if (OPT_has_projection_bias) {
-            const i32 projection_bias_read = OPT_has_projection_bias ? ELEMENT(i32, projection_bias, AT(g->projection_bias_at)) : 0;
+            const i32 projection_bias_read = OPT_has_projection_bias ? ELEMENT(i32, projection_bias, AT(g->projection_bias_at)) : FILLER(0);
             chosen = projection_bias_read;
         } else {
             chosen = 0;
@@ -3540,12 +3540,12 @@ INLINE void qlstm_7_general_at(
     i32 total = 0;
     for (ix k = 0; k < g->H; k++) {
         const i8 hidden_read = ELEMENT(i8, hidden, AT(g->hidden_at) + k * g->hidden_per_k);
-        const qi8 projection_read = OPT_has_projection ? ELEMENT(qi8, projection, AT(g->projection_at) + k * g->projection_per_k) : (qi8)0;
+        const qi8 projection_read = OPT_has_projection ? ELEMENT(qi8, projection, AT(g->projection_at) + k * g->projection_per_k) : FILLER((qi8)0);
         total = ADD(i32, total, MUL(i32, SUB(i32, WIDEN(i8, hidden_read, 1.0f, 0), SCALAR(i32, g->hidden_zero_point)), CAST(i32, SUB(i32, CODE(qi8, projection_read), SCALAR(i32, g->projection_zero_point)))));
     }
     i32 chosen;
     if (OPT_has_projection_bias) {
-        const i32 projection_bias_read = OPT_has_projection_bias ? ELEMENT(i32, projection_bias, AT(g->projection_bias_at)) : 0;
+        const i32 projection_bias_read = OPT_has_projection_bias ? ELEMENT(i32, projection_bias, AT(g->projection_bias_at)) : FILLER(0);
         chosen = projection_bias_read;
     } else {
         chosen = 0;
@@ -3752,7 +3752,7 @@ INLINE void qlstm_8_general_at(
 ) {
     const ix my_p = AT(g->p_at);
     const truth test = my_p < g->H;
-    const i8 hidden_read = test ? ELEMENT(i8, hidden, AT(g->hidden_at)) : (i8)0;
+    const i8 hidden_read = test ? ELEMENT(i8, hidden, AT(g->hidden_at)) : FILLER((i8)0);
     REPORT(test ? 0 : 1);
     SET(qi8, states, AT(g->states_at), FROM_CODE(qi8, WIDEN(i8, hidden_read, 1.0f, 0)));
 }

@@ -266,7 +266,7 @@ INLINE void reshape_general_at(
     for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
         sum_of_2 = sum_of_2 + MOD(ix, FLOORDIV(ix, sum_of, pick_table_2(g, axis_2)), pick_S(g, axis_2)) * pick_x_strides(g, axis_2);
     }
-    const T_t x_read = g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : (T_t)0;
+    const T_t x_read = g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : FILLER((T_t)0);
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(g->zero_below_size_of_S != 0 ? 0 : 1);
     SET(T_t, y, AT(g->y_at), chosen);

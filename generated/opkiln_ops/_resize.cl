@@ -224,7 +224,7 @@ INLINE void resize_1_general_at(
     const truth test = 0 <= row && row < g->H;
     const truth test_2 = 0 <= column;
     const truth test_3 = column < g->W;
-    const T_t x_read = test && (test_2 && test_3) ? ELEMENT(T_t, x, AT(g->x_at) + row * g->x_per_row + column * g->x_per_column) : (T_t)0;
+    const T_t x_read = test && (test_2 && test_3) ? ELEMENT(T_t, x, AT(g->x_at) + row * g->x_per_row + column * g->x_per_column) : FILLER((T_t)0);
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(test && test_2 && test_3 ? 0 : 1);
     SET(T_t, y, AT(g->y_at), chosen);
@@ -560,7 +560,7 @@ INLINE void resize_2_general_at(
     const truth test_4 = 0 <= first_2;
     const truth test_5 = first_2 < g->W;
     const truth test_6 = test_4 && test_5;
-    const T_t x_read = test_3 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2) : (T_t)0;
+    const T_t x_read = test_3 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2) : FILLER((T_t)0);
     const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     const T_derived1_t chosen = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value)) : CAST(T_derived1_t, CAST(f32, x_value));
     const T_derived1_t difference_3 = (T_derived1_t)1.0f - across;
@@ -571,7 +571,7 @@ INLINE void resize_2_general_at(
     if (test_2) {
         upper = chosen;
     } else {
-        const T_t x_read_2 = test_3 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2) : (T_t)0;
+        const T_t x_read_2 = test_3 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
         const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         upper = chosen * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value_2)) : CAST(T_derived1_t, CAST(f32, x_value_2))) * across;
     }
@@ -582,14 +582,14 @@ INLINE void resize_2_general_at(
         chosen_3 = upper;
     } else {
         const truth test_10 = test_9 && bottom < g->H;
-        const T_t x_read_3 = test_10 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2) : (T_t)0;
+        const T_t x_read_3 = test_10 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2) : FILLER((T_t)0);
         const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const T_derived1_t chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value_3)) : CAST(T_derived1_t, CAST(f32, x_value_3));
         T_derived1_t lower;
         if (test_2) {
             lower = chosen_2;
         } else {
-            const T_t x_read_4 = test_10 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2) : (T_t)0;
+            const T_t x_read_4 = test_10 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
             const T_wide_t x_value_4 = WIDEN(T_t, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             lower = chosen_2 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value_4)) : CAST(T_derived1_t, CAST(f32, x_value_4))) * across;
         }
@@ -797,7 +797,7 @@ INLINE void resize_3_general_at(
         LADDER(T_derived1_t, sum_of_so_far);
         for (ix v = 0; v < max_of_2; v++) {
             const ix sum_2 = value_2 + v;
-            const T_t x_read = test && (0 <= sum_2 && sum_2 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u * g->x_per_step + value_2 * g->x_per_step_2 + v * g->x_per_step_2) : (T_t)0;
+            const T_t x_read = test && (0 <= sum_2 && sum_2 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u * g->x_per_step + value_2 * g->x_per_step_2 + v * g->x_per_step_2) : FILLER((T_t)0);
             const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
             const T_derived1_t product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value)) : CAST(T_derived1_t, CAST(f32, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));

@@ -304,7 +304,7 @@ INLINE void rms_norm_general_at(
         const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         T_wide_t chosen;
         if (OPT_has_weight) {
-            const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at) + n * g->weight_per_n) : (T_t)0;
+            const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at) + n * g->weight_per_n) : FILLER((T_t)0);
             chosen = WIDEN(T_t, weight_read, 1.0f, 0);
         } else {
             chosen = (T_wide_t)1.0f;

@@ -425,7 +425,7 @@ INLINE void rnn_1_row_at(
     if (RUNS(1) && LEADS) {
         T_wide_t chosen;
         if (OPT_has_bias) {
-            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
+            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : FILLER((T_t)0);
             chosen = WIDEN(T_t, bias_read, 1.0f, 0);
         } else {
             chosen = (T_wide_t)0.0f;
@@ -619,7 +619,7 @@ INLINE void rnn_1_general_at(
 ) {
     T_wide_t chosen;
     if (OPT_has_bias) {
-        const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : (T_t)0;
+        const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : FILLER((T_t)0);
         chosen = WIDEN(T_t, bias_read, 1.0f, 0);
     } else {
         chosen = (T_wide_t)0.0f;
@@ -841,7 +841,7 @@ INLINE void rnn_2_general_at(
 ) {
     T_t chosen;
     if (OPT_has_h0) {
-        const T_t h0_read = OPT_has_h0 ? ELEMENT(T_t, h0, AT(g->h0_at)) : (T_t)0;
+        const T_t h0_read = OPT_has_h0 ? ELEMENT(T_t, h0, AT(g->h0_at)) : FILLER((T_t)0);
         chosen = h0_read;
     } else {
         chosen = CONVERT(T_t, T_wide_t, (T_wide_t)0.0f, 1.0f, 0);

@@ -264,7 +264,7 @@ INLINE void slice_general_at(
         min_of = MIN(i32, min_of, 0 <= sum && sum < pick_S(g, axis) ? 1 : 0);
     }
     const truth test = 0 < min_of;
-    const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at)) : (T_t)0;
+    const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
     REPORT(test ? 0 : 1);
     SET(T_t, y, AT(g->y_at), chosen);

@@ -224,7 +224,7 @@ INLINE void space_to_batch_general_at(
     const truth test_3 = 0 <= column && column < g->W;
     T_t chosen_3;
     if (test && test_2 && test_3) {
-        const T_t x_read = 0 <= chosen && test && test_2 && test_3 ? ELEMENT(T_t, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3) : (T_t)0;
+        const T_t x_read = 0 <= chosen && test && test_2 && test_3 ? ELEMENT(T_t, x, AT(g->x_at) + chosen * g->x_per_step + floordiv_of * g->x_per_step_2 + mod_of * g->x_per_step_3) : FILLER((T_t)0);
         const T_t chosen_2 = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
         chosen_3 = chosen_2;
     } else {

@@ -252,7 +252,7 @@ INLINE void top_k_1_general_at(
     for (ix axis_2 = 0; axis_2 < g->host_2; axis_2++) {
         sum_of_2 = sum_of_2 + MOD(ix, FLOORDIV(ix, b, pick_table_3(g, axis_2)), pick_B(g, axis_2)) * pick_table_4(g, axis_2);
     }
-    const T_t x_read = g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of + sum_of_2) : (T_t)0;
+    const T_t x_read = g->host_3 != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of + sum_of_2) : FILLER((T_t)0);
     const ix n = AT(g->n_at);
     REPORT(g->host_3 != 0 ? 0 : 1);
     SET(T_t, keys, AT(g->keys_at), x_read);
@@ -318,11 +318,11 @@ INLINE void top_k_2_stencil_at(
         const i32 more = ADD(i32, found, SHL(i32, 1, CAST(i32, g->bits_minus_one - e)));
         const ix value_2 = CAST(ix, SUB(i32, ADD(i32, left, more), 1));
         const truth test = 0 <= value_2 && value_2 < g->N;
-        const T_t keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : FILLER((T_t)0);
         const T_wide_t last = test ? WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
         const ix value_3 = CAST(ix, SUB(i32, sum, more));
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
-        const T_t keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : FILLER((T_t)0);
         const T_wide_t rival = test_2 ? WIDEN(T_t, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
         const truth isnan_of = isnan(CAST(T_derived2_t, rival));
         const truth isnan_of_2 = isnan(CAST(T_derived2_t, last));
@@ -339,12 +339,12 @@ INLINE void top_k_2_stencil_at(
     const i32 my_p = ADD(i32, left, found);
     const ix value_4 = CAST(ix, my_p);
     const truth test_5 = 0 <= value_4 && value_4 < g->N;
-    const T_t keys_read_3 = g->host_3 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
+    const T_t keys_read_3 = g->host_3 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : FILLER((T_t)0);
     const T_wide_t chosen_2 = test_5 ? WIDEN(T_t, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
     const i32 q = SUB(i32, sum, found);
     const ix value_5 = CAST(ix, q);
     const truth test_6 = 0 <= value_5 && value_5 < g->N;
-    const T_t keys_read_4 = g->host_3 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
+    const T_t keys_read_4 = g->host_3 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : FILLER((T_t)0);
     const T_wide_t chosen_3 = test_6 ? WIDEN(T_t, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
     const truth isnan_of_3 = isnan(CAST(T_derived2_t, chosen_3));
     const truth isnan_of_4 = isnan(CAST(T_derived2_t, chosen_2));
@@ -360,7 +360,7 @@ INLINE void top_k_2_stencil_at(
     const ix value_6 = CAST(ix, source);
     const truth test_9 = 0 <= value_6 && value_6 < g->N;
     const truth test_10 = g->host_3 != 0 && test_9;
-    const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : (T_t)0;
+    const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : FILLER((T_t)0);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const i32_v places_read = READ_WHEN(i32_v, places, AT(g->places_at_2) + value_6 * g->places_per_step, STEP_OF(g->places_at_2), test_10);
@@ -609,7 +609,7 @@ INLINE void top_k_2_general_at(
         const truth test = 0 <= value_2 && value_2 < g->N;
         T_wide_t last;
         if (test) {
-            const T_t keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : (T_t)0;
+            const T_t keys_read = g->host_3 != 0 && test ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_2 * g->keys_per_step) : FILLER((T_t)0);
             last = WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         } else {
             last = (T_wide_t)0;
@@ -618,7 +618,7 @@ INLINE void top_k_2_general_at(
         const truth test_2 = 0 <= value_3 && value_3 < g->N;
         T_wide_t rival;
         if (test_2) {
-            const T_t keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : (T_t)0;
+            const T_t keys_read_2 = g->host_3 != 0 && test_2 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_3 * g->keys_per_step) : FILLER((T_t)0);
             rival = WIDEN(T_t, keys_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         } else {
             rival = (T_wide_t)0;
@@ -640,7 +640,7 @@ INLINE void top_k_2_general_at(
     const truth test_5 = 0 <= value_4 && value_4 < g->N;
     T_wide_t chosen_2;
     if (test_5) {
-        const T_t keys_read_3 = g->host_3 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read_3 = g->host_3 != 0 && test_5 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_4 * g->keys_per_step) : FILLER((T_t)0);
         chosen_2 = WIDEN(T_t, keys_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     } else {
         chosen_2 = (T_wide_t)0;
@@ -650,7 +650,7 @@ INLINE void top_k_2_general_at(
     const truth test_6 = 0 <= value_5 && value_5 < g->N;
     T_wide_t chosen_3;
     if (test_6) {
-        const T_t keys_read_4 = g->host_3 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read_4 = g->host_3 != 0 && test_6 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_5 * g->keys_per_step) : FILLER((T_t)0);
         chosen_3 = WIDEN(T_t, keys_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     } else {
         chosen_3 = (T_wide_t)0;
@@ -671,14 +671,14 @@ INLINE void top_k_2_general_at(
     const truth test_10 = g->host_3 != 0 && test_9;
     T_t chosen_4;
     if (test_9) {
-        const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : (T_t)0;
+        const T_t keys_read_5 = test_10 ? ELEMENT(T_t, keys, AT(g->keys_at_2) + value_6 * g->keys_per_step) : FILLER((T_t)0);
         chosen_4 = keys_read_5;
     } else {
         chosen_4 = CONVERT(T_t, T_wide_t, (T_wide_t)0, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     }
     i32 chosen_5;
     if (test_9) {
-        const i32 places_read = test_10 ? ELEMENT(i32, places, AT(g->places_at_2) + value_6 * g->places_per_step) : 0;
+        const i32 places_read = test_10 ? ELEMENT(i32, places, AT(g->places_at_2) + value_6 * g->places_per_step) : FILLER(0);
         chosen_5 = places_read;
     } else {
         chosen_5 = 0;
@@ -1027,9 +1027,9 @@ INLINE void top_k_3_general_at(
     const truth test_2 = 0 <= sum_of_2;
     const truth test_3 = sum_of_2 < g->size_of_B;
     const truth test_4 = g->host != 0 && test && n < g->N && (test_2 && test_3);
-    const T_t keys_read = test_4 ? ELEMENT(T_t, keys, AT(g->keys_at)) : (T_t)0;
+    const T_t keys_read = test_4 ? ELEMENT(T_t, keys, AT(g->keys_at)) : FILLER((T_t)0);
     const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, keys_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->values_scale), SCALAR(i32, g->values_zero_point)) : keys_read;
-    const i32 places_read = test_4 ? ELEMENT(i32, places, AT(g->places_at)) : 0;
+    const i32 places_read = test_4 ? ELEMENT(i32, places, AT(g->places_at)) : FILLER(0);
     const truth test_5 = test && test_2 && test_3;
     REPORT(MAX(i32, test_5 ? 0 : 1, test_5 ? 0 : 2));
     SET(T_t, my_values, AT(g->values_at), chosen);

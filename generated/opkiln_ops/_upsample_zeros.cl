@@ -224,7 +224,7 @@ INLINE void upsample_zeros_general_at(
         const ix floordiv_of_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
         const truth test = 0 <= floordiv_of && floordiv_of < g->H && (0 <= floordiv_of_2 && floordiv_of_2 < g->W);
         if (test) {
-            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2) : (T_t)0;
+            const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + floordiv_of * g->x_per_step + floordiv_of_2 * g->x_per_step_2) : FILLER((T_t)0);
             const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
             chosen_3 = chosen;
         } else {

@@ -1171,7 +1171,7 @@ INLINE bool outer_axes_in(const Box *box, const Point p) {
 #define SET(t, buffer, at, value) ((__global UNSIGNED_OF(t) *)buffer)[at] = AS(UNSIGNED_OF(t), (t)(value))
 #define RAISE_TO(buffer, at, value) atomic_max(buffer + (at), value)
 
-// Lanes that are `step` apart; READ_IF and GATHER give zero bits where `mask` is false, and READ_WHEN unless `test`.
+// Lanes that are `step` apart; READ_IF and GATHER give a filler where `mask` is false, and READ_WHEN unless `test`.
 #define READ_WHEN(t, buffer, at, step, test) AS(t, CAT(read_when_, BITS(t))(RAW(t, buffer), at, step, test, live, g->buffer##_reach))
 #define READ(t, buffer, at, step) AS(t, CAT(read_, BITS(t))(RAW(t, buffer), at, step, live, g->buffer##_reach))
 #define READ_IF(t, buffer, at, step, mask) \
@@ -1245,7 +1245,7 @@ INLINE WORDS_8 sealed_8(WORDS_8 words) {
     return parts.all;
 }
 #define load_8(from) load_when_8(true, from)
-#define load_when_8(test, from) AS(u8_v, sealed_8(test ? *(__global const WORDS_8 *)(from) : (WORDS_8)0))
+#define load_when_8(test, from) AS(u8_v, sealed_8(test ? *(__global const WORDS_8 *)(from) : FILLER((WORDS_8)0)))
 #define store_8(value, to) (*(__global WORDS_8 *)(to) = sealed_8(CAT(as_, WORDS_8)(value)))
 #elif GPU
 #define load_8(from) (*(__global const u8_v *)(from))
@@ -1296,10 +1296,10 @@ INLINE u8_v read_whole_8(__global const u8 *buffer, Offset at, ix step) {
 
 INLINE u8_v read_if_8(__global const u8 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
 #if VEC == 1
-    return mask ? buffer[at] : (u8_v)0;
+    return mask ? buffer[at] : FILLER((u8_v)0);
 #else
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u8_v, mask, read_whole_8(buffer, at, step), (u8_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u8_v, mask, read_whole_8(buffer, at, step), FILLER((u8_v)0));
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_8(buffer, at, step);
     return pick_lanes_8(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 #endif
@@ -1317,7 +1317,7 @@ INLINE u8_v read_when_8(__global const u8 *buffer, Offset at, ix step, bool test
 #ifdef load_when_8
     if (STEP == 1 && live == VEC) return load_when_8(test, buffer + at);
 #endif
-    return test ? read_8(buffer, at, step, live, reach) : (u8_v)0;
+    return test ? read_8(buffer, at, step, live, reach) : FILLER((u8_v)0);
 }
 
 RARE void write_lanes_8(__global u8 *buffer, Offset at, ix step, int live, u8_v value) {
@@ -1372,7 +1372,7 @@ INLINE WORDS_16 sealed_16(WORDS_16 words) {
     return parts.all;
 }
 #define load_16(from) load_when_16(true, from)
-#define load_when_16(test, from) AS(u16_v, sealed_16(test ? *(__global const WORDS_16 *)(from) : (WORDS_16)0))
+#define load_when_16(test, from) AS(u16_v, sealed_16(test ? *(__global const WORDS_16 *)(from) : FILLER((WORDS_16)0)))
 #define store_16(value, to) (*(__global WORDS_16 *)(to) = sealed_16(CAT(as_, WORDS_16)(value)))
 #elif GPU
 #define load_16(from) (*(__global const u16_v *)(from))
@@ -1423,10 +1423,10 @@ INLINE u16_v read_whole_16(__global const u16 *buffer, Offset at, ix step) {
 
 INLINE u16_v read_if_16(__global const u16 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
 #if VEC == 1
-    return mask ? buffer[at] : (u16_v)0;
+    return mask ? buffer[at] : FILLER((u16_v)0);
 #else
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u16_v, mask, read_whole_16(buffer, at, step), (u16_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u16_v, mask, read_whole_16(buffer, at, step), FILLER((u16_v)0));
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_16(buffer, at, step);
     return pick_lanes_16(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 #endif
@@ -1444,7 +1444,7 @@ INLINE u16_v read_when_16(__global const u16 *buffer, Offset at, ix step, bool t
 #ifdef load_when_16
     if (STEP == 1 && live == VEC) return load_when_16(test, buffer + at);
 #endif
-    return test ? read_16(buffer, at, step, live, reach) : (u16_v)0;
+    return test ? read_16(buffer, at, step, live, reach) : FILLER((u16_v)0);
 }
 
 RARE void write_lanes_16(__global u16 *buffer, Offset at, ix step, int live, u16_v value) {
@@ -1540,10 +1540,10 @@ INLINE u32_v read_whole_32(__global const u32 *buffer, Offset at, ix step) {
 
 INLINE u32_v read_if_32(__global const u32 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
 #if VEC == 1
-    return mask ? buffer[at] : (u32_v)0;
+    return mask ? buffer[at] : FILLER((u32_v)0);
 #else
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u32_v, mask, read_whole_32(buffer, at, step), (u32_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u32_v, mask, read_whole_32(buffer, at, step), FILLER((u32_v)0));
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_32(buffer, at, step);
     return pick_lanes_32(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 #endif
@@ -1561,7 +1561,7 @@ INLINE u32_v read_when_32(__global const u32 *buffer, Offset at, ix step, bool t
 #ifdef load_when_32
     if (STEP == 1 && live == VEC) return load_when_32(test, buffer + at);
 #endif
-    return test ? read_32(buffer, at, step, live, reach) : (u32_v)0;
+    return test ? read_32(buffer, at, step, live, reach) : FILLER((u32_v)0);
 }
 
 RARE void write_lanes_32(__global u32 *buffer, Offset at, ix step, int live, u32_v value) {
@@ -1648,10 +1648,10 @@ INLINE u64_v read_whole_64(__global const u64 *buffer, Offset at, ix step) {
 
 INLINE u64_v read_if_64(__global const u64 *buffer, Offset at, ix step, truth_v mask, const Reach reach) {
 #if VEC == 1
-    return mask ? buffer[at] : (u64_v)0;
+    return mask ? buffer[at] : FILLER((u64_v)0);
 #else
     if (!GPU && STEP) step = STEP;
-    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u64_v, mask, read_whole_64(buffer, at, step), (u64_v)0);
+    if (ENDS_WITHIN(at, step, reach) && at >= reach.low) return SELECT(u64_v, mask, read_whole_64(buffer, at, step), FILLER((u64_v)0));
     if (!ACROSS && (GPU || !STEP) && !ANY(!mask)) return read_whole_64(buffer, at, step);
     return pick_lanes_64(buffer, (ix)at + CAST(ix_v, LANE) * step, mask);
 #endif
@@ -1669,7 +1669,7 @@ INLINE u64_v read_when_64(__global const u64 *buffer, Offset at, ix step, bool t
 #ifdef load_when_64
     if (STEP == 1 && live == VEC) return load_when_64(test, buffer + at);
 #endif
-    return test ? read_64(buffer, at, step, live, reach) : (u64_v)0;
+    return test ? read_64(buffer, at, step, live, reach) : FILLER((u64_v)0);
 }
 
 RARE void write_lanes_64(__global u64 *buffer, Offset at, ix step, int live, u64_v value) {
@@ -2082,32 +2082,38 @@ INLINE Listed listed_plus(const Listed values, ix more) {
 INLINE u8_v fetch_8(__global const u8 *buffer, const Listed at, truth_v mask, const Reach reach) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u8_v, mask, load_8(buffer + at.first), (u8_v)0);
+        return SELECT(u8_v, mask, load_8(buffer + at.first), FILLER((u8_v)0));
     return pick_lanes_8(buffer, at.all, mask);
 }
 INLINE u16_v fetch_16(__global const u16 *buffer, const Listed at, truth_v mask, const Reach reach) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u16_v, mask, load_16(buffer + at.first), (u16_v)0);
+        return SELECT(u16_v, mask, load_16(buffer + at.first), FILLER((u16_v)0));
     return pick_lanes_16(buffer, at.all, mask);
 }
 INLINE u32_v fetch_32(__global const u32 *buffer, const Listed at, truth_v mask, const Reach reach) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u32_v, mask, load_32(buffer + at.first), (u32_v)0);
+        return SELECT(u32_v, mask, load_32(buffer + at.first), FILLER((u32_v)0));
     return pick_lanes_32(buffer, at.all, mask);
 }
 INLINE u64_v fetch_64(__global const u64 *buffer, const Listed at, truth_v mask, const Reach reach) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
     if (!GPU && at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u64_v, mask, load_64(buffer + at.first), (u64_v)0);
+        return SELECT(u64_v, mask, load_64(buffer + at.first), FILLER((u64_v)0));
     return pick_lanes_64(buffer, at.all, mask);
 }
 
 // A float sum takes RUN terms in a register. It then joins a counter of two digits in memory, each of which carries
 // after RUNG values; so no term goes through more than RUN + 2 * RUNG additions. `runs` is how many went before.
+#if RUNG_SIZE > 8
 #define RUN 192
 #define RUNG 48
+#else
+// With a short ladder, short sums reach the upper digit here too.
+#define RUN 32
+#define RUNG (2 * RUNG_SIZE)
+#endif
 // The loop has no `break`: with one, PoCL 3.0 can lose the upper digit in a GPU form.
 #define CARRY(runs, last, level, add_level) \
     do { \

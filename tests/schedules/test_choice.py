@@ -4,6 +4,7 @@ import pytest
 
 import opkiln
 from opkiln import ops
+from opkiln.testing.subject import kernels_of
 from opkiln_runtime.abi import Layout
 from opkiln_runtime.steering import Steering, steer
 
@@ -135,3 +136,21 @@ def test_a_window_of_three_axes_is_unrolled_along_two():
     general = ops.max_pool3d.files("_max_pool3d.cl").split("max_pool3d_general_at")[1]
     loops = [line.split()[0] for line in general.splitlines() if "OPT_kernel_" in line and "for (" in line]
     assert loops[:3] == ["for", "UNROLL_SOME", "UNROLL_SOME"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "value", "fast"),
+    [
+        ("N", "x[0, i]", {"f_map"}),
+        ("N", "x[0, i] if i % 3 == 0 else 0.0", {"f_map_masked"}),
+        ("M, N", "x[0, i]", {"f_map"}),
+        ("M, N", "x[j, i]", {"f_map", "f_transpose"}),
+        ("M, N", "x[j, i] if i % 3 == 0 else 0.0", {"f_map", "f_map_masked", "f_transpose"}),
+        ("M, N", "x[j, i] if i % 3 == j % 3 else 0.0", {"f_map_masked", "f_transpose"}),
+    ],
+)
+def test_a_kernel_is_left_out_if_the_subscripts_rule_it_out(shape, value, fast):
+    loops, at = ("i in N", "i") if shape == "N" else ("j in M, i in N", "j, i")
+    body = f'require M > 0, "no rows"\n for {loops} {{\n y[{at}] = {value}\n }}'
+    op = opkiln.compile(f"op f(x: f32[M, N]) -> (y: f32[{shape}]) {{\n {body}\n}}\n").f
+    assert {each.name.removesuffix("_cpu") for each in kernels_of(op) if each.form == "cpu"} == fast

@@ -232,7 +232,7 @@ class Apply(Expr):
 
 
 class Load(Expr):
-    """An element as it is stored. Outside the tensor, or in an absent one, its bits are zero.
+    """An element as it is stored. Outside the tensor, or in an absent one, it is a value that no result depends on.
 
     `proved` says that the subscript is inside for all values of the indices, whatever conditions
     enclose the load.

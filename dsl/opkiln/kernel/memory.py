@@ -50,7 +50,8 @@ class Memory:
         at, step = self._address(access)
         if not self._lanes.vary(access):
             found = Helper(type_, "ELEMENT", (TypeOperand(type_), buffer, at))
-            return found if mask is TRUE else Apply(type_, "select", (mask, found, Const(type_, 0)))
+            filler = Helper(type_, "FILLER", (Const(type_, 0),))
+            return found if mask is TRUE else Apply(type_, "select", (mask, found, filler))
         typed = TypeOperand(type_, True)
         if step is None:
             return Helper(type_, "GATHER", (typed, buffer, splat(at), splat(mask)), True)

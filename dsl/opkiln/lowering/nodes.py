@@ -102,7 +102,7 @@ class InBox(Expr):
 
 
 class Access(Expr):
-    """The element at `form + sum(term * factor)` in a tensor's buffer, or zero bits unless `mask`."""
+    """The element at `form + sum(term * factor)` in a tensor's buffer. Unless `mask`, nothing uses its value."""
 
     tensor: Tensor
     form: Form

@@ -34,15 +34,16 @@ def schedule(stage: Stage) -> None:
     )
     steady = ways[0] if ways and ways[0].steady else None
     suffixes = [name, f"{name}_masked"]
-    routines = [
-        stage.routine(suffix, stage.fast, lanes, transposes and not steady, steady)
+    routines = {
+        suffix: stage.routine(suffix, stage.fast, lanes, transposes and not steady, steady)
         for suffix, lanes in zip(suffixes, ways, strict=False)
-    ]
-    if transposes:
-        transpose.attempt(stage, stage.routine("transpose", stage.fast, ways[-1], True) if steady else routines[-1])
+        if Strides(stage, lanes).may_be_steady()
+    }
+    if transposes and Strides(stage, ways[-1]).may_turn():
+        transpose.attempt(stage, stage.routine("transpose", stage.fast, ways[-1], True) if steady else routines[name])
     if transposes and stage.abilities.has("lookup"):
         lookup.attempt(stage, ways[-1])
-    for suffix, routine in zip(suffixes, routines, strict=False):
+    for suffix, routine in routines.items():
         _attempt(stage, name, suffix, routine, steady)
 
 

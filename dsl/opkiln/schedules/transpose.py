@@ -17,8 +17,6 @@ _KNOBS = {
 
 def attempt(stage: Stage, routine: Routine) -> None:
     host, strides = stage.host, Strides(stage, routine.lanes)
-    if not strides.reads:
-        return
     purpose = "Reads along one axis and writes along another, a square tile at a time."
     kernel = Kernel(stage.name("transpose"), "transpose", purpose, routine, _KNOBS)
     written = host("axes")

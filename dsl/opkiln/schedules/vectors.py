@@ -7,10 +7,10 @@ from functools import cached_property, reduce
 from opkiln.host.intrinsics import item_size
 from opkiln.host.statements import Guard
 from opkiln.ir import build
-from opkiln.ir.expressions import Expr, Index, integer
+from opkiln.ir.expressions import TRUE, Const, Expr, Index, integer
 from opkiln.kernel.lanes import Lanes
 from opkiln.kernel.memory import is_strided, lane_factor, leading_access
-from opkiln.lowering.nodes import Access, Position
+from opkiln.lowering.nodes import Access, Form, Position
 from opkiln.lowering.static import needs, to_host
 from opkiln.schedules.stage import Stage
 
@@ -95,15 +95,31 @@ class Strides:
         legal = "step == 0 or (step == 1 and dense)" + (" or (step == 2 and halves)" if largest == 2 else "")
         return host.guard(legal, "the strides do not have the pinned STEP")
 
+    def may_turn(self) -> bool:
+        """Whether a read may move along two axes, as it must to jump along one and be dense along another."""
+        known = [build.elements(access.form.steps) for access in self.reads]
+        return any(steps is None or sum(step is not build.ZERO for step in steps) > 1 for steps in known)
+
+    def may_be_steady(self) -> bool:
+        """False if the lanes would disagree along every axis, in every build."""
+        always = [build.elements(form.steps) for form, built in self._steady_when.items() if built is TRUE]
+        axes = list(zip(*filter(None, always), strict=True))
+        return not axes or not all(any(isinstance(step, Const) and step.value for step in axis) for axis in axes)
+
+    @cached_property
+    def _steady_when(self) -> dict[Form, Expr]:
+        """For each form that lanes must agree on, the host condition under which a build has it."""
+        found = needs(*self._stage.fast.lowered.roots) if self._lanes.steady else {}
+        users = [node for node in found if isinstance(node, Access | Position)]
+        return {
+            form: to_host(build.any_of(found[node] for node in users if node.form == form))
+            for form in self._lanes.steady
+        }
+
     def steady_forms(self) -> Expr:
         """The forms, joined, that the build's lanes must agree on."""
-        stage = self._stage
-        found = needs(*stage.fast.lowered.roots)
-        parts = []
-        for form in self._lanes.steady:
-            users = [node for node in found if isinstance(node, Access | Position) and node.form == form]
-            built = to_host(build.any_of(found[node] for node in users))
-            parts.append(build.select(built, stage.form(stage.fast, form), build.EMPTY))
+        stage, forms = self._stage, self._steady_when.items()
+        parts = [build.select(built, stage.form(stage.fast, form), build.EMPTY) for form, built in forms]
         return stage.host.define("steady", build.join(*parts))
 
     def steady(self) -> Guard:
