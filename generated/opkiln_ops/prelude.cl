@@ -108,6 +108,9 @@
 #if NVIDIA && RAGGED && TEAM > 1
 // Given a group's size, the compiler saves registers by waiting for one read at a time. A long row needs many in flight.
 #define ENTRY(name) __kernel void name##_gpu
+#elif defined(cl_intel_vec_len_hint)
+// Intel's CPU driver can mix up work-items when it runs several of a GPU form's in one vector.
+#define ENTRY(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), intel_vec_len_hint(1))) void name##_gpu
 #else
 #define ENTRY(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_gpu
 #endif

@@ -107,3 +107,11 @@ def test_quantizing_rounds_as_a_division_does(scale):
         expected = np.clip(np.rint(np.nan_to_num(x / scale)), -125, 130) - 3
     codes = pinned(specs.coded, "map")(opkiln.device().tensor(x), out_scale=scale, out_zero_point=-3).numpy()
     np.testing.assert_array_equal(codes, expected)
+
+
+def test_a_tiles_work_items_keep_their_own_rows_and_columns():
+    x = np.uint8([[1, 2, 3]])
+    by_columns = opkiln.device().tensor(np.full(15, 99, np.uint8)).strided((3, 3), (1, 5), 0)
+    pad = pinned(opkiln.ops.pad, "transpose", TILE=64, INDEX=64)
+    pad(opkiln.device().tensor(x), before=(0, 0), after=(2, 0), mode="wrap", out=by_columns)
+    np.testing.assert_array_equal(by_columns.numpy(), [[1, 2, 3]] * 3)
