@@ -39,6 +39,9 @@ class _Finished:
 
 
 DEFAULT_PATIENCE = 300.0
+# A process grows by megabytes with each build, so a new one takes over after this many tasks.
+_MOST_TASKS = 200
+_GRACE = 10.0
 
 
 def _serve(connection: Connection, quiet: bool) -> None:
@@ -67,9 +70,11 @@ class _Worker(Generic[TaskT]):
         self.process = context.Process(target=_serve, args=(theirs, quiet), daemon=True)
         self.process.start()
         theirs.close()
+        self.tasks = 0
 
     def start(self, task: TaskT) -> None:
         self.task, self.patience, self.heard = task, DEFAULT_PATIENCE, time.monotonic()
+        self.tasks += 1
         self.connection.send(task)
 
     def listen(self) -> object | None:
@@ -134,7 +139,10 @@ class Pool(Generic[TaskT]):
                         if message.error is not None:
                             raise message.error
                         busy.remove(worker)
-                        idle.append(worker)
+                        if worker.tasks < _MOST_TASKS:
+                            idle.append(worker)
+                        else:
+                            worker.stop(_GRACE)
                     elif message is not None:
                         if isinstance(message, Lost):
                             busy.remove(worker)
@@ -144,4 +152,4 @@ class Pool(Generic[TaskT]):
             for worker in idle:
                 worker.connection.close()
             for worker in busy + idle:
-                worker.stop(grace=10.0 if worker in idle else 0.0)
+                worker.stop(_GRACE if worker in idle else 0.0)
