@@ -34,7 +34,7 @@ from opkiln.kernel.lanes import Lanes
 from opkiln.kernel.names import Reserved, spelled
 from opkiln.kernel.placement import Pass, Placement
 from opkiln.lowering.blocks import AXIS, lower_exactly, lower_fast
-from opkiln.lowering.nodes import Access, Form, Limit, Lowered
+from opkiln.lowering.nodes import Access, Form, Limit, Lowered, Position
 from opkiln.lowering.spans import Spans
 from opkiln.lowering.static import is_function, needs, to_host
 from opkiln.lowering.widening import widened
@@ -68,10 +68,18 @@ class Lowering:
         return [write.place for write in self.lowered.writes]
 
     @cached_property
+    def _conditions(self) -> Mapping[Expr, Expr]:
+        return needs(*self.lowered.roots)
+
+    @cached_property
     def needs(self) -> dict[Expr, Expr]:
         """For each access, the host condition under which a build has it."""
-        found = needs(*self.lowered.roots)
-        return {access: to_host(found[access]) for access in (*self.reads, *self.writes)}
+        return {access: to_host(self._conditions[access]) for access in (*self.reads, *self.writes)}
+
+    def has_form(self, form: Form) -> Expr:
+        """The host condition under which a build uses a form."""
+        users = [node for node in self._conditions if isinstance(node, Access | Position) and node.form == form]
+        return to_host(build.any_of(self._conditions[node] for node in users))
 
     @cached_property
     def passes(self) -> list[Pass]:
@@ -80,8 +88,8 @@ class Lowering:
     @property
     def is_costly(self) -> Expr:
         """The host condition under which a build calls a function such as `exp`."""
-        found = needs(*self.lowered.roots)
-        return to_host(build.any_of(dict.fromkeys(need for node, need in found.items() if is_function(node))))
+        found = self._conditions.items()
+        return to_host(build.any_of(dict.fromkeys(need for node, need in found if is_function(node))))
 
     @cached_property
     def type_variables(self) -> tuple[TypeVariable, ...]:

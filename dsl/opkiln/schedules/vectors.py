@@ -10,8 +10,8 @@ from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Const, Expr, Index, integer
 from opkiln.kernel.lanes import Lanes
 from opkiln.kernel.memory import is_strided, lane_factor, leading_access
-from opkiln.lowering.nodes import Access, Form, Position
-from opkiln.lowering.static import needs, to_host
+from opkiln.lowering.nodes import Access
+from opkiln.lowering.static import to_host
 from opkiln.schedules.stage import Stage
 
 CPU_WIDTHS = (4, 8, 16)
@@ -102,24 +102,14 @@ class Strides:
 
     def may_be_steady(self) -> bool:
         """False if the lanes would disagree along every axis, in every build."""
-        always = [build.elements(form.steps) for form, built in self._steady_when.items() if built is TRUE]
+        always = [build.elements(form.steps) for form in self._lanes.steady if self._stage.fast.has_form(form) is TRUE]
         axes = list(zip(*filter(None, always), strict=True))
         return not axes or not all(any(isinstance(step, Const) and step.value for step in axis) for axis in axes)
 
-    @cached_property
-    def _steady_when(self) -> dict[Form, Expr]:
-        """For each form that lanes must agree on, the host condition under which a build has it."""
-        found = needs(*self._stage.fast.lowered.roots) if self._lanes.steady else {}
-        users = [node for node in found if isinstance(node, Access | Position)]
-        return {
-            form: to_host(build.any_of(found[node] for node in users if node.form == form))
-            for form in self._lanes.steady
-        }
-
     def steady_forms(self) -> Expr:
         """The forms, joined, that the build's lanes must agree on."""
-        stage, forms = self._stage, self._steady_when.items()
-        parts = [build.select(built, stage.form(stage.fast, form), build.EMPTY) for form, built in forms]
+        stage, fast = self._stage, self._stage.fast
+        parts = [build.select(fast.has_form(form), stage.form(fast, form), build.EMPTY) for form in self._lanes.steady]
         return stage.host.define("steady", build.join(*parts))
 
     def steady(self) -> Guard:
