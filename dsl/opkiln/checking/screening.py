@@ -26,10 +26,10 @@ _SUSPECTS = 3
 _CERTAIN = 2.0
 
 _ITEM = re.compile(rf"^[ \t]*({'|'.join(ITEM_WORDS)})[ \t]+(\w+)", re.MULTILINE)
-_COMMENT_OR_STRING = re.compile(r'#.*|"(?:[^"\\\n]|\\.)*+"')
+_COMMENT_OR_STRING = re.compile(r'#.*|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?')
 _TEST = re.compile(r"^[ \t]*(?:law|example)\b.*", re.MULTILINE)
 _WORD = re.compile(r"\w+")
-_CALL = re.compile(r"\b(\w++)\(")
+_CALL = re.compile(r"\b(\w+)\(")
 _BRACKET = re.compile(r"[][(){}]")
 _OPERATOR = re.compile(r"[-+*/%&|^~<>?]|\b(?:if|and|or|not)\b")
 _TYPE_VARIABLES = re.compile(r"\s*op\s+\w+\s*<([^>]*)")

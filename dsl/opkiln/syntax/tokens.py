@@ -19,14 +19,16 @@ INFIX_WORDS = frozenset({"by", "fails", "in", "is", "while", "with"})
 _ESCAPES = {"\\": "\\", '"': '"', "n": "\n", "t": "\t"}
 
 # A number takes in any letters that touch it, so that `1.0f` is one error; it never takes the dot of a `..`.
+# Python 3.11.0 to 3.11.4 get possessive repeats wrong, so there are none. Some branch matches wherever the blanks end,
+# and a string can be read in only one way, so the time is linear without them.
 _TOKEN = re.compile(
-    r"""[ \t\f]*+(?:
+    r"""[ \t\f]*(?:
       (?P<NAME>[A-Za-z_]\w*)
-    | (?P<NUMBER>0[xX]\w* | \.?\d (?: [eE][-+]\d | \w | \.(?!\.) )*+ )
+    | (?P<NUMBER>0[xX]\w* | \.?\d\w* (?: (?: (?<=[eE])[-+]\d | \.(?!\.) ) \w* )* )
     | (?P<SYMBOL>\*\* | // | << | >> | [<>=!~]= | \?\? | -> | \.\. | [-+*/%&|^~<>=@?:,.()\[\]{}])
     | (?P<NEWLINE>\n)
     | (?P<COMMENT>\#.*)
-    | (?P<STRING>"(?:[^"\\\n]|\\.)*+")
+    | (?P<STRING>"[^"\\\n]*(?:\\.[^"\\\n]*)*")
     | (?P<INVALID>".* | [\u201c-\u201e][^"\u201c-\u201e\n]*["\u201c-\u201e]?
         | ['\u2018\u2019][^'\u2018\u2019\n]*['\u2018\u2019]? | [^\0-\x7f]+ | .)
     | \Z)""",
