@@ -8,9 +8,9 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # The release that the published figures compare with.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint gen docs bench soak mutate setup driver
+.PHONY: demo test lint gen docs bench soak mutate setup
 
-demo: $(VENV)/.has-demo driver
+demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo/demo.py $(if $(IMAGE),"$(IMAGE)") $(ARGS)
 
 test: setup
@@ -37,17 +37,13 @@ bench: setup
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.layers)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.gles)
 
-soak: driver
+soak: $(VENV)/.has-opkiln
 	$(BIN)/opkiln check $(SPECS) --profile soak --jobs $(JOBS) $(ARGS)
 
-mutate: driver
+mutate: $(VENV)/.has-opkiln
 	$(BIN)/opkiln check dsl/ops --mutate --sample 1000 --jobs $(JOBS) $(ARGS)
 
-setup: $(VENV)/.has-test driver
-
-# Probed every time: the environment may have moved to another processor.
-driver: $(VENV)/.has-opkiln
-	@$(BIN)/python scripts/set_up_driver.py
+setup: $(VENV)/.has-test
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "opkiln needs Python 3.11 or newer: make PYTHON=...")'

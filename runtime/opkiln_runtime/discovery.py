@@ -24,9 +24,9 @@ else:
 
 _KINDS = ("gpu", "accelerator", "cpu", "simulator")
 _ADVICE = (
-    "For a GPU, install its maker's OpenCL driver. For the CPU, install one with `pip install 'pyopencl[pocl]'` "
-    "(it needs `ld`, from binutils) or, if that one cannot build for this processor, "
-    "`pip install intel-opencl-rt intel-cmplr-lib-rt`."
+    "For a GPU, install its maker's OpenCL driver. "
+    "For an x86-64 CPU, `pip install intel-opencl-rt intel-cmplr-lib-rt`. "
+    "For any CPU, `micromamba create -y -p ~/.local/opt/pocl -c conda-forge pocl-cpu`."
 )
 
 _lock = threading.RLock()
@@ -105,9 +105,9 @@ def _on_queue(queue: Any) -> Device:
 
 
 def _ranked() -> list[Any]:
-    def rank(each: Any) -> tuple[int, bool]:
+    def rank(each: Any) -> tuple[int, bool, bool]:
         # A GPU with memory of its own is the faster one. Otherwise the loader's order stands.
-        return _KINDS.index(drivers.kind(each)), bool(each.host_unified_memory)
+        return _KINDS.index(drivers.kind(each)), bool(each.host_unified_memory), drivers.is_dated(each)
 
     _need_pyopencl()
     return sorted(drivers.installed(), key=rank)

@@ -19,7 +19,7 @@ from opkiln.checking import check_file, check_text
 from opkiln.emit import generate
 from opkiln.testing import check
 from opkiln_runtime.opencl import drivers
-from tests.emit.c_building import BUNDLED, LIBRARY, SANITIZERS, WARNINGS, compile_c, needs_c, run, write_host
+from tests.emit.c_building import LIBRARY, SANITIZERS, WARNINGS, compile_c, needs_c, run, write_host
 from tests.emit.c_calling import CError, Host, Number, tensor
 
 ROOT = Path(__file__).parents[2]
@@ -310,8 +310,7 @@ def test_the_example_runs_under_sanitizers(tmp_path):
         write_host(tmp_path, [check_file(EXAMPLE / "rows.op")])
         compile_c(tmp_path, EXAMPLE / "main.c", "rows", tmp_path / "opkiln.c", *SANITIZERS)
 
-    embedded = [str(BUNDLED / path.read_text().strip()) for path in BUNDLED.glob("*.icd")]
-    libraries = embedded if drivers.is_pocl(opkiln.device().queue.device) else drivers.libraries()
+    libraries = drivers.libraries()
     # Drivers keep their compilers' memory to the end. The planners' own is checked for leaks with no driver.
     settings = {"ASAN_OPTIONS": "detect_leaks=0"}
     if libraries:

@@ -12,15 +12,15 @@ from numpy.testing import assert_array_equal
 import opkiln
 from opkiln import ArgumentError, DeviceError
 from opkiln_runtime import discovery
-from opkiln_runtime.opencl import drivers, probe
+from opkiln_runtime.opencl import drivers, probe, programs
 from tests.runtime.specs import ramp
 
 
 class Listed(SimpleNamespace):
     """A device as a driver lists it."""
 
-    def __init__(self, name, kind):
-        platform = SimpleNamespace(name="Some platform", version="1.2")
+    def __init__(self, name, kind, version="OpenCL 1.2"):
+        platform = SimpleNamespace(name="Some platform", version=version)
         super().__init__(name=name, type=kind, platform=platform, host_unified_memory=False)
 
 
@@ -48,6 +48,14 @@ def test_the_best_device_that_works_is_taken(machine, monkeypatch):
     ]
     monkeypatch.setenv("OPKILN_DEVICE", "cpu")
     assert opkiln.device() == "Spare CPU"
+
+
+def test_an_old_pocl_is_the_last_resort(machine):
+    old = cpu("Old", version="OpenCL 3.0 PoCL 3.0-rc2  Linux")
+    machine(old, cpu("Current", version="OpenCL 3.0 PoCL 7.1  Linux"))
+    assert opkiln.device() == "Current"
+    machine(old, cpu("broken"))
+    assert opkiln.device() == "Old"
 
 
 @pytest.mark.parametrize(
@@ -88,14 +96,32 @@ def test_a_probe_that_crashes_is_reported_and_only_a_pass_is_kept(dev, tmp_path,
 
 
 def test_unregistered_drivers_are_added_after_the_users_own(tmp_path, monkeypatch):
-    for folder in "vendors", "lib":
-        (tmp_path / folder).mkdir()
+    pocl = tmp_path / ".local/opt/pocl"
+    for folder in tmp_path / "vendors", tmp_path / "lib", pocl / "etc/OpenCL/vendors":
+        folder.mkdir(parents=True)
+    (pocl / "libpocl.so").touch()
+    (pocl / "etc/OpenCL/vendors/pocl.icd").write_text(str(pocl / "libpocl.so"))
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "vendors/mine.icd").write_text("libmine.so\n")
     (tmp_path / "lib/libintelocl.so").touch()
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path / "vendors"))
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setattr(drivers, "_NVIDIA_SIGNS", (str(tmp_path),))
-    assert drivers.libraries() == ["libmine.so", str(tmp_path / "lib/libintelocl.so"), "libnvidia-opencl.so.1"]
+    found = [str(tmp_path / "lib/libintelocl.so"), str(pocl / "libpocl.so"), "libnvidia-opencl.so.1"]
+    assert drivers.libraries() == ["libmine.so", *found]
+
+
+@pytest.mark.parametrize(
+    ("extensions", "limits_registers"),
+    [("cl_nv_device_attribute_query", False), ("cl_nv_device_attribute_query cl_nv_compiler_options", True)],
+)
+def test_nvidias_option_goes_only_to_a_compiler_that_takes_it(extensions, limits_registers):
+    listed = gpu("Some GPU")
+    vars(listed).update(version="", driver_version="", single_fp_config=0, extensions=extensions)
+    vars(listed).update(compute_capability_major_nv=9, compute_capability_minor_nv=0)
+    options = programs.Programs(None, listed).options
+    assert "-DNVIDIA=90" in options
+    assert any(option.startswith("-cl-nv-") for option in options) == limits_registers
 
 
 def test_oclgrind_runs_beside_the_default_device(ops, dev, capfd):

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Generic, TypeVar
 
-from opkiln_runtime.opencl.programs import Programs
-
 Send = Callable[[object], None]
 TaskT = TypeVar("TaskT", bound=Callable[[Send], None])
 
@@ -46,8 +44,6 @@ _GRACE = 10.0
 
 def _serve(connection: Connection, quiet: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Saving one of PoCL's programs compiles it once more, and few of a check's builds are needed again.
-    Programs.most_unsaved = 0
     if quiet:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     while True:

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import itertools
 import os
+import re
 import shutil
 import site
 import sys
@@ -27,6 +28,8 @@ _OCLGRIND = (
     "/usr/lib64/liboclgrind-rt-icd.so",
     "/usr/local/lib/liboclgrind-rt-icd.so",
 )
+# Where the README's command puts PoCL.
+_POCL_PREFIX = "~/.local/opt/pocl"
 
 _scratch: list[Path] = []
 
@@ -46,15 +49,15 @@ def libraries() -> list[str] | None:
     if vendors and not Path(vendors).is_dir():
         return None  # The user has named a single driver.
     registered = _libraries_in(Path(vendors or "/etc/OpenCL/vendors"))
-    bundled = _libraries_in(Path(cl.__file__).parent / ".libs")
 
-    found = _libraries_in(Path(sys.prefix, "etc/OpenCL/vendors"))
     # Intel's wheel registers itself under a path that does not exist.
-    found += [str(Path(prefix, "lib/libintelocl.so")) for prefix in (sys.prefix, site.getuserbase())]
+    found = [str(Path(prefix, "lib/libintelocl.so")) for prefix in (sys.prefix, site.getuserbase())]
+    for prefix in sys.prefix, os.path.expanduser(_POCL_PREFIX):  # noqa: PTH111 (pathlib's raises if there is no home)
+        found += _libraries_in(Path(prefix, "etc/OpenCL/vendors"))
     found = [library for library in found if os.access(library, os.R_OK)]
     if any(map(os.path.exists, _NVIDIA_SIGNS)) and not any("nvidia" in library for library in registered):
         found.append(_NVIDIA)
-    extra = [library for library in dict.fromkeys(found) if library not in registered + bundled]
+    extra = [library for library in dict.fromkeys(found) if library not in registered]
     return registered + extra if extra else None
 
 
@@ -145,6 +148,11 @@ def kind(device: Any) -> str:
 
 def is_pocl(device: Any) -> bool:
     return bool(device.platform.name == "Portable Computing Language")
+
+
+def is_dated(device: Any) -> bool:
+    """Whether the driver is a PoCL before 7. Those miscompile some kernels, which no short probe is sure to hold."""
+    return bool(re.search(r"\bPoCL [0-6]\.", device.platform.version))
 
 
 @functools.cache

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from typing import Any
 
 import pyopencl as cl
@@ -12,10 +11,9 @@ import pyopencl as cl
 from opkiln_runtime import storage
 from opkiln_runtime.bounded import Bounded
 from opkiln_runtime.errors import DeviceError
-from opkiln_runtime.opencl import builtins, drivers
+from opkiln_runtime.opencl import drivers
 
 _IN_MEMORY = 1024
-_SAVING_SECONDS = 1.0
 
 
 # `pyopencl.Program` adds a cache of its own and warns of every build log; the class that it wraps does neither.
@@ -54,9 +52,6 @@ class Kernel(threading.local):
 
 
 class Programs:
-    # How many of PoCL's programs may wait to be saved.
-    most_unsaved = 64
-
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
         self._fingerprint = drivers.fingerprint(device)
@@ -65,6 +60,7 @@ class Programs:
             self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         if "cl_nv_device_attribute_query" in device.extensions:
             self.options.append(f"-DNVIDIA={device.compute_capability_major_nv}{device.compute_capability_minor_nv}")
+        if "cl_nv_compiler_options" in device.extensions:
             # This holds only for kernels that name no group size, and lets any size run.
             self.options.append("-cl-nv-maxrregcount=64")
         self._preamble = ""
@@ -76,7 +72,6 @@ class Programs:
             # Drivers count their warnings on our standard error.
             self.options.append("-w")
         self._kernels: Bounded[tuple[str, str, tuple[str, ...]], Kernel] = Bounded(_IN_MEMORY)
-        self._unsaved: list[tuple[str, Any]] = []
         self._lock = threading.Lock()
         self.compiled = 0
 
@@ -94,37 +89,17 @@ class Programs:
             with contextlib.suppress(cl.Error):
                 return _kernel(_from_binary(self._context, self._device, binary, flags), name)
         try:
-            program = self._compile(source, options, flags)
+            program = from_source(self._context, self._device, self._preamble + source, flags)
             kernel = _kernel(program, name)
         except (cl.Error, DeviceError) as error:
             raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
         self.compiled += 1
-        if drivers.is_pocl(self._device):
-            if len(self._unsaved) < self.most_unsaved:
-                self._unsaved.append((entry, program))
-        elif drivers.kind(self._device) != "simulator":
+        if drivers.kind(self._device) != "simulator":
             self._save(entry, program)
         return kernel
 
-    def _compile(self, source: str, options: tuple[str, ...], flags: str) -> Any:
-        if declared := builtins.declarations(self._device, source, options):
-            try:
-                return from_source(self._context, self._device, declared + source, f"{flags} {builtins.OPTION}")
-            except DeviceError as error:
-                if builtins.LACKING not in str(error):
-                    raise
-        return from_source(self._context, self._device, self._preamble + source, flags)
-
     def save_pending(self) -> None:
-        """Saves PoCL's programs, for a moment at most. The queue must be idle.
-
-        PoCL's binary holds machine code only for launches that have run, and asking for it compiles one
-        more variant. So this waits for the process's end. What is left out is still in PoCL's own,
-        slower cache, and a later process saves it.
-        """
-        deadline = time.monotonic() + _SAVING_SECONDS
-        while self._unsaved and time.monotonic() < deadline:
-            self._save(*self._unsaved.pop(0))
+        """Nothing waits to be saved."""
 
     def _save(self, entry: str, program: Any) -> None:
         if not storage.can_write(storage.folder() / "programs"):
