@@ -19,12 +19,14 @@ _serials = itertools.count(1)
 class Memory:
     """One of a backend's buffers."""
 
-    __slots__ = ("__weakref__", "buffer", "serial", "size")
+    __slots__ = ("__weakref__", "buffer", "marks", "serial", "size")
 
     def __init__(self, buffer: Any, size: int, serial: int = 0) -> None:
         self.buffer = buffer
         self.size = size
         self.serial = serial or next(_serials)
+        # Its parts that a failed checked read may have spoiled; see `spoilage`.
+        self.marks: tuple[Any, ...] = ()
 
 
 # What a kernel gets for an absent or empty tensor.

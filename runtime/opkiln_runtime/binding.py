@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,17 @@ import numpy as np
 
 from opkiln_runtime import coercion, discovery, host, layouts
 from opkiln_runtime.abi import Definition, Layout, Parameter
-from opkiln_runtime.dtypes import CODES, QUANTIZED, about, describe, fit, fit_scale, fit_zero_point, type_name
+from opkiln_runtime.dtypes import (
+    CODES,
+    QUANTIZED,
+    about,
+    describe,
+    fit,
+    fit_scale,
+    fit_zero_point,
+    numpy_dtype,
+    type_name,
+)
 from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import HostTensor
 from opkiln_runtime.tensor import Tensor, TensorInfo
@@ -113,6 +124,8 @@ def bind_matched(
             if coercion.is_literal(value):
                 raise ArgumentError(f"must be a tensor or an array, not {describe(value)}")
             out[name] = layout_of(name, value)
+            if isinstance(written := tensors.get(name), HostTensor):
+                host.check_writable(value, written.array)
 
     fixed = _types_of_tensors(definition, arguments)
     settled = {**types, **fixed} if types is not None else _settle(definition, fixed, given, out)
@@ -254,17 +267,25 @@ def _settle(
         raise ArgumentError(f"{definition.name}: dtype must be {_either(variables[chosen[0]])}, not {asked}")
 
     defaults = dict(definition.type_defaults)
+    # The outputs' types or variables, which only the signature tells before the planner runs.
+    results = re.findall(r": (\w+)\[", definition.signature.rpartition(" -> ")[2])
+    asked_results = [types[each] for each in results if each in types]
 
     def resolve(variable: str) -> str:
         if variable in types or variable not in variables:
             return types.get(variable, variable)
         domain = variables[variable]
         written = [user.name for user in users(variable) if user.name in given]
-        if variable in defaults:
+        # Arrays in a list count as a tensor does, and so come before a default.
+        lists = [given[user.name] for user in users(variable) if isinstance(given.get(user.name), list | tuple)]
+        if variable in defaults and not any(map(coercion.holds_typed, lists)):
             name = resolve(defaults[variable])
         elif written:
             with about(f"{definition.name}: {' or '.join(written)}"):
-                name = coercion.natural_type([given[each] for each in written], domain)
+                stored = [types.get(each, defaults.get(each, each)) for each in results]
+                wide = "f64" in stored or not {"i64", "u64"}.isdisjoint(asked_results)
+                values = [given[each] for each in written]
+                name = coercion.natural_type(values, domain, wide, () if variable in stored else stored)
         elif len(domain) == 1 or users(variable):
             name = "f32" if "f32" in domain else domain[0]
         else:
@@ -280,6 +301,11 @@ def _settle(
 def _literal(value: Any, name: str, arguments: Mapping[str, Any]) -> HostTensor:
     if name not in CODES:
         return coercion.literal_tensor(value, name)
+    if isinstance(value, np.generic) and value.dtype == numpy_dtype(name):
+        raise ArgumentError(
+            f"is a lone {value.dtype}, which may be a code or a real value: pass q[i, ...] for the one, "
+            "and a Python number for the other"
+        )
     for other in arguments.values():
         if isinstance(other, Layout) and other.dtype == name:
             return coercion.quantized_literal(value, name, other.scale, other.zero_point)

@@ -109,8 +109,7 @@ class Device:
             return Tensor(self, NO_MEMORY, tensor.layout)
         if not host.addressable(tensor.array) or layouts.span(tensor.layout)[1] > tensor.array.size:
             tensor = host.packed(tensor)
-        data, layout = host.spanned_bytes(tensor)
-        return Tensor(self, self._pool.upload(data), layout)
+        return Tensor(self, self._pool.upload(host.spanned_bytes(tensor)), tensor.layout)
 
     def __repr__(self) -> str:
         return f"<Device {self.name} ({self.kind})>"

@@ -80,6 +80,8 @@ def describe(value: object) -> str:
 
 def python_number(value: object) -> bool | int | float | None:
     """The bool, int or float that a Python or NumPy scalar stands for; None for anything else."""
+    if getattr(value, "scale", None) is not None:
+        return None
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
         value = value.item()
     return value if isinstance(value, bool | int | float) else None

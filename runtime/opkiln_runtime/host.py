@@ -11,8 +11,9 @@ import numpy as np
 
 from opkiln_runtime import layouts
 from opkiln_runtime.abi import Layout
-from opkiln_runtime.dtypes import CODES, ITEM_BYTES, describe, numpy_dtype, type_name
+from opkiln_runtime.dtypes import CODES, ITEM_BYTES, QUANTIZED, describe, numpy_dtype, type_name
 from opkiln_runtime.errors import ArgumentError, DeviceError
+from opkiln_runtime.quantized import is_quantized
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -69,8 +70,7 @@ def as_array(value: Any) -> Array:
 def _from_dlpack(value: Any) -> Array:
     if value.__dlpack_device__()[0] not in _DLPACK_HOST_MEMORY:
         raise ArgumentError("is in another library's device memory: move it to the CPU first")
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if torch := _torch_of(value):
         # DLPack carries neither gradients nor a pending negation, and NumPy reads no bf16 from it.
         value = value.detach().resolve_neg()
         if value.dtype == torch.bfloat16:
@@ -80,7 +80,33 @@ def _from_dlpack(value: Any) -> Array:
     return np.from_dlpack(value)
 
 
+def _torch_of(value: object) -> Any:
+    """The module `torch`, if this is one of its tensors. Nobody has one without having imported it."""
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and isinstance(value, torch.Tensor) else None
+
+
+def check_writable(value: Any, array: Array) -> None:
+    """Refuses an `out` whose owner would not see a write to `array`, which `as_array` gave for it."""
+    if isinstance(value, np.ndarray | HostTensor):
+        return
+    if (torch := _torch_of(value)) and value.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError("requires grad, and autograd cannot follow this write: call the op under torch.no_grad()")
+    if array.size and not np.may_share_memory(array, as_array(value)):
+        raise ArgumentError(
+            f"is a {type(value).__name__} that gives only a copy of its elements, so it cannot be written"
+        )
+
+
+def announce_write(value: object) -> None:
+    """As torch's own in-place ops do, so that autograd refuses a backward pass that needs the old elements."""
+    if torch := _torch_of(value):
+        torch.autograd.graph.increment_version(value)
+
+
 def as_host_tensor(value: Any) -> HostTensor:
+    if is_quantized(value):
+        return HostTensor(np.asarray(value), QUANTIZED[type_name(value.dtype)], value.scale, value.zero_point)
     if not isinstance(value, HostTensor):
         array = as_array(value)
         return HostTensor(array, type_name(array.dtype))
@@ -107,19 +133,16 @@ def packed(tensor: HostTensor) -> HostTensor:
     return tensor._replace(array=array)
 
 
-def spanned_bytes(tensor: HostTensor, alignment: int = 1) -> tuple[Array, Layout]:
-    """The bytes from an addressable tensor's lowest element to its highest, and its layout within them.
-
-    They start earlier if `alignment` asks for it, which is never on another page.
-    """
+def spanned_bytes(tensor: HostTensor) -> Array:
+    """The bytes from an addressable tensor's lowest element to its highest."""
     array, layout = tensor.array, tensor.layout
-    start = array.ctypes.data - layout.offset * array.itemsize
-    lead = start % alignment
-    if lead:
-        layout = layout._replace(offset=layout.offset + lead // array.itemsize)
-    size = layouts.span(layout)[1] * array.itemsize
-    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start - lead, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)), layout
+    return bytes_at(array.ctypes.data - layout.offset * array.itemsize, layouts.span(layout)[1] * array.itemsize, array)
+
+
+def bytes_at(address: int, size: int, owner: object) -> Array:
+    """A view of memory that `owner` keeps alive."""
+    interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def is_opencl_array(value: object) -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
-from opkiln_runtime import binding, hooks, layouts, package, results
+import numpy as np
+
+from opkiln_runtime import binding, hooks, layouts, package, quantized, results
 from opkiln_runtime.abi import Definition, Layout
 from opkiln_runtime.binding import Bound
 from opkiln_runtime.devices import Device
@@ -83,7 +85,7 @@ class Op(Caller):
         call = ReferenceCall(definition.name, definition.spec, self.files, bound.types, arguments, outputs)
         if not (answer := hooks.find("reference")):
             raise Error(f"{definition.name}.reference evaluates the spec, which needs the compiler: install opkiln")
-        return results.pack(definition.outputs, answer(call))
+        return results.pack(definition.outputs, list(map(quantized.result, answer(call), outputs.values())))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Bound, Device | None]:
         return binding.bind(self.definition, args, kwargs), None
@@ -108,5 +110,5 @@ def _restore(files: package.Files, name: str, steering: Steering | None) -> Op:
 
 def _on_host(tensor: Tensor | HostTensor) -> HostTensor:
     if isinstance(tensor, Tensor):
-        return HostTensor(tensor.numpy(), tensor.type, tensor._layout.scale, tensor._layout.zero_point)
+        return HostTensor(np.asarray(tensor), tensor.type, tensor._layout.scale, tensor._layout.zero_point)
     return tensor if addressable(tensor.array) else packed(tensor)

@@ -114,7 +114,9 @@ class Planner:
                     raise DeviceError(f"{self.definition.name}: {error}") from None
                 tried = self._group_limits[device._traits.fingerprint] = error.limit
             else:
-                return Routine(device, built, planned.workspace_bytes, given, self.outputs(bound))
+                return Routine(
+                    device, built, planned.workspace_bytes, given, bound.arguments, self.outputs(bound), window
+                )
 
     def _build_one(self, device: Device, launch: Launch) -> Built:
         messages = tuple(f"{self.definition.name}: {message}" for message in launch.faults)

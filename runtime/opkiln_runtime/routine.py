@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from opkiln_runtime import layouts
+from opkiln_runtime import layouts, spoilage
 from opkiln_runtime.abi import WORKSPACE, Launch, Layout
 from opkiln_runtime.backend import NO_MEMORY, Memory, OutOfMemoryError, Step
 from opkiln_runtime.devices import Device
-from opkiln_runtime.faults import Status
 from opkiln_runtime.tensor import Tensor, layout_key
+from opkiln_runtime.windows import Box
 
 _STATUS = "$status"
 
@@ -29,7 +29,9 @@ class Routine:
         built: Sequence[Built],
         workspace_bytes: int,
         given: Sequence[str],
+        arguments: Mapping[str, Any],
         outputs: Mapping[str, Layout],
+        window: Box | None,
     ) -> None:
         self.device = device
         self.workspace_bytes = workspace_bytes
@@ -43,7 +45,7 @@ class Routine:
         self._scratch = 0 if WORKSPACE in given else pool.size_class(workspace_bytes)
         self._takes_turns = WORKSPACE in given and workspace_bytes > 0
         self._checked = any(launch.faults for launch, _ in built)
-        self.may_fault = any(launch.faults and launch.may_fault for launch, _ in built)
+        self._may_fault = any(launch.faults and launch.may_fault for launch, _ in built)
 
         # The order in which `run` appends to the memories. The last one stands for all that are absent.
         names = [*given, *fresh, *[WORKSPACE] * bool(self._scratch), *[_STATUS] * self._checked]
@@ -52,8 +54,13 @@ class Routine:
             (step, [slots.get(name, -1) for name in (*launch.buffers, *[_STATUS] * bool(launch.faults))])
             for launch, step in built
         ]
+        self._reads = [(slots[name], spoilage.region(arguments[name])) for name in given if name in arguments]
+        self._writes = [
+            (slots[name], spoilage.region(layouts.subscript(layout, window.slices) if window else layout))
+            for name, layout in outputs.items()
+        ]
         self._simple = not (self._scratch or self._takes_turns or self._checked)
-        # Set if queuing this step is all that `run` does.
+        # Set if queuing this step is all that `run` does on memories without marks.
         self.only_step = self._steps[0] if self._simple and not fresh and len(built) == 1 else None
 
     def run(self, memories: list[Memory]) -> list[Tensor]:
@@ -64,8 +71,12 @@ class Routine:
             memory = device._pool.take(size)
             memories.append(memory)
             results.append(Tensor(device, memory, layout, key))
-        if not self._simple:
-            self._run_with_care(memories, results)
+        simple = self._simple
+        for memory in memories:
+            if memory.marks:
+                simple = False
+        if not simple:
+            self._run_with_care(memories)
             return results
         memories.append(NO_MEMORY)
         for step, slots in self._steps:
@@ -75,22 +86,26 @@ class Routine:
                 self.retry(step, memories, slots)
         return results
 
-    def _run_with_care(self, memories: list[Memory], results: Sequence[Tensor]) -> None:
+    def _run_with_care(self, memories: list[Memory]) -> None:
+        faults = self.device._faults
         if self._scratch:
             memories.append(self.device._pool.take(self._scratch))
-        status: Status | None = None
+        verdict = faults.begin() if self._may_fault else None
         if self._checked:
-            status = self.device._faults.status()
-            memories.append(status.memory)
+            memories.append(verdict.word if verdict else faults.idle_word)
         memories.append(NO_MEMORY)
-        if status is None or not self.may_fault:
+        sources = frozenset([verdict] if verdict else ())
+        for slot, region in self._reads:
+            if memories[slot].marks:
+                sources |= spoilage.sources(memories[slot], region)
+        try:
             self._queue(memories)
-            return
-        for result in results:
-            result._status = status
-        with status.lock:
-            status.unread = True
-            self._queue(memories)
+        finally:
+            if verdict:
+                faults.queued(verdict)
+            for slot, region in self._writes:
+                if sources or memories[slot].marks:
+                    spoilage.write(memories[slot], region, sources)
 
     def _queue(self, memories: Sequence[Memory]) -> None:
         if self._takes_turns:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln_runtime import binding, discovery, forking, host, layouts, planning, staging
+from opkiln_runtime import binding, discovery, forking, host, layouts, planning, quantized, staging
 from opkiln_runtime.abi import WORKSPACE, Layout
 from opkiln_runtime.binding import Bound, Operand
 from opkiln_runtime.devices import Device
-from opkiln_runtime.dtypes import describe
+from opkiln_runtime.dtypes import CODES, describe
 from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import HostTensor
 from opkiln_runtime.planner import Planner
@@ -74,12 +74,18 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
             target = targets[name] = _new_output(device, layout, on_device, zeroed=window is not None)
             results[name] = target.array if isinstance(target, HostTensor) else target
 
+    for name in bound.out:
+        host.announce_write(results[name])
     adopted = [each._adopted for each in _device_tensors(bound) if each._adopted is not None]
     if adopted:
         device._backend.follow(adopted)
     stage = _stage(planner, device, bound, targets, outputs)
     routine, operands, fresh = _launch(planner, device, bound, stage, window, adopted)
     results.update(zip([name for name in outputs if name not in targets], fresh, strict=True))
+    carrying = [name for name, layout in bound.out.items() if layout.dtype in CODES]
+    for name, target in targets.items():
+        if isinstance(target, HostTensor) and outputs[name].dtype in CODES and name not in carrying:
+            results[name] = quantized.result(target.array, outputs[name])
 
     as_given = all(stage.tensors[name] is each or name in bound.literals for name, each in bound.tensors.items())
     all_or_none = len(targets) == len(bound.out) and len(targets) in (0, len(outputs))
@@ -126,6 +132,7 @@ def _stage(
             layout = outputs[name]
             target = HostTensor(target.array, layout.dtype, layout.scale, layout.zero_point)
         stage.output(name, target)
+    stage.lend()
     return stage
 
 
@@ -159,9 +166,6 @@ def _launch(
             device._backend.wait()
         if adopted:
             device._backend.precede(adopted)
-    if routine.may_fault:
-        for name in staged.out:
-            stage.tensors[name]._status = device._faults.status()
     if stage.waits:
-        device._faults.check()
+        device._faults.check([verdict for name in staged.out for verdict in stage.tensors[name]._sources()])
     return routine, operands, fresh

@@ -6,6 +6,7 @@ tensor's device and layout, so whatever was checked for the first call holds for
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln_runtime import binding, discovery, forking, host, results, running
+from opkiln_runtime import binding, discovery, forking, host, quantized, results, running
 from opkiln_runtime.abi import WORKSPACE, Definition
 from opkiln_runtime.backend import NO_MEMORY, Memory, OutOfMemoryError
 from opkiln_runtime.binding import Bound
@@ -90,12 +91,6 @@ class Shortcut:
             if name != written and (written == WORKSPACE or (written in bound.out and not in_place(name, written)))
         ]
 
-    def given_outputs(self, out: Any) -> Any:
-        tensors = binding.listed(out)
-        for tensor in tensors if self.routine.may_fault else ():
-            tensor._status = tensor.device._faults.status()
-        return results.pack(self.outputs, tensors)
-
 
 class ArrayShortcut:
     """Repeats a call on contiguous NumPy arrays, on a device that works in the host's memory."""
@@ -106,7 +101,9 @@ class ArrayShortcut:
         self._literals = [tensor._memory for name, tensor in ran.operands.items() if name in bound.literals]
         self._outputs = [tensor._layout for name, tensor in ran.operands.items() if name not in bound.tensors]
 
-    def applies(self) -> bool:
+    def applies(self, arrays: Sequence[host.Array]) -> bool:
+        if any(itertools.starmap(np.may_share_memory, itertools.combinations(arrays, 2))):
+            return False
         return self._names_device or discovery.device() is self._routine.device
 
     def run(self, arrays: Sequence[host.Array]) -> list[host.Array]:
@@ -123,7 +120,7 @@ class ArrayShortcut:
         finally:
             device._backend.wait()
         device._faults.check()
-        return outputs
+        return list(map(quantized.result, outputs, self._outputs))
 
 
 class Caller(ABC):
@@ -165,15 +162,19 @@ class Caller(ABC):
         if shortcut.literals:
             memories += shortcut.literals
         if shortcut.only_step:
-            step, slots = shortcut.only_step
-            try:
-                step(memories, slots)
-            except OutOfMemoryError:
-                shortcut.routine.retry(step, memories, slots)
-            return kwargs[shortcut.out]
+            for memory in memories:
+                if memory.marks:
+                    break
+            else:
+                step, slots = shortcut.only_step
+                try:
+                    step(memories, slots)
+                except OutOfMemoryError:
+                    shortcut.routine.retry(step, memories, slots)
+                return kwargs[shortcut.out]
         values = shortcut.routine.run(memories)
         if shortcut.out:
-            return shortcut.given_outputs(kwargs[shortcut.out])
+            return results.pack(shortcut.outputs, binding.listed(kwargs[shortcut.out]))
         return values[0] if len(values) == 1 else results.pack(shortcut.outputs, values)
 
     def _call_in_full(
@@ -181,7 +182,7 @@ class Caller(ABC):
     ) -> Any:
         definition = self._planner.definition
         on_arrays = self._array_shortcuts.get(key)
-        if on_arrays and not forking.stranded and on_arrays.applies():
+        if on_arrays and not forking.stranded and on_arrays.applies(data):
             return results.pack(definition.outputs, on_arrays.run(data))
 
         bound, fallback = self._bind(args, kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from opkiln_runtime import host, layouts
+from opkiln_runtime import host, layouts, spoilage
 from opkiln_runtime.abi import Definition, Layout
 from opkiln_runtime.backend import NO_MEMORY, Memory
 from opkiln_runtime.binding import Operand
@@ -13,6 +13,7 @@ from opkiln_runtime.devices import Device
 from opkiln_runtime.dtypes import ITEM_BYTES
 from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import HostTensor
+from opkiln_runtime.lending import Loans
 from opkiln_runtime.tensor import Tensor
 from opkiln_runtime.windows import Box
 
@@ -72,22 +73,25 @@ class Stage:
         self.tensors: dict[str, Tensor] = {}
         # The operands whose own memory is used, by a device that does not mind where it starts.
         self.lent_anywhere: set[str] = set()
+        self._loans = Loans(self._alignment or 1, device._traits.largest_allocation)
         self._lent_outputs: list[Memory] = []
+        self._packed: set[str] = set()
         self._detours: list[tuple[Tensor, host.Array]] = []
 
     def input(self, name: str, source: Operand, copy: bool, literal: bool) -> None:
         if isinstance(source, Tensor):
             self.tensors[name] = self._copied(source) if copy else source
             return
-        if source.array.size and self._alignment and not literal:
-            in_place = not copy and self._reachable(source)
-            if not in_place:
-                self._device._pool.check(source.array.nbytes, name)
-                source = host.packed(source)
-            if self.waits or source.array.nbytes > _CHEAP_COPY_BYTES:
-                self.tensors[name] = self._lend(source, writable=False)
-                if in_place and self._alignment == 1:
-                    self.lent_anywhere.add(name)
+        worth_lending = self.waits or source.array.nbytes > _CHEAP_COPY_BYTES
+        if source.array.size and self._alignment and worth_lending and not literal:
+            if not copy and self._loans.add(name, source, writable=False):
+                self.waits = True
+                return
+            self._device._pool.check(source.array.nbytes, name)
+            source = host.packed(source)
+            if self._loans.add(name, source, writable=False):
+                self._packed.add(name)
+                self.waits = True
                 return
         self.tensors[name] = self._device._upload(source)
 
@@ -98,14 +102,23 @@ class Stage:
         layout = layouts.contiguous(destination.type, destination.array.shape, *destination[2:])
         if not destination.array.size:
             self.tensors[name] = Tensor(self._device, NO_MEMORY, layout)
-        elif self._alignment and self._reachable(destination):
-            self.tensors[name] = self._lend(destination, writable=True)
-            self._lent_outputs.append(self.tensors[name]._memory)
-            if self._alignment == 1:
-                self.lent_anywhere.add(name)
-        else:
+        elif not (self._alignment and self._loans.add(name, destination, writable=True)):
             self.tensors[name] = Tensor(self._device, self._device._pool.allocate(layouts.byte_count(layout)), layout)
             self._detours.append((self.tensors[name], destination.array))
+
+    def lend(self) -> None:
+        """Makes the tensors of the operands that stay in the host's memory, once all operands are known."""
+        for loan in self._loans.all:
+            # The buffer holds `data`, which holds the arrays.
+            data = loan.data()
+            memory = Memory(self._device._backend.borrow(data, loan.writable), data.nbytes)
+            for name, layout in loan.layouts():
+                # The key is never looked at.
+                self.tensors[name] = Tensor(self._device, memory, layout, b"lent")
+            if loan.writable:
+                self._lent_outputs.append(memory)
+            if self._alignment == 1 and len(loan.tensors) == 1:
+                self.lent_anywhere |= loan.tensors.keys() - self._packed
 
     def layouts_of(self, names: Iterable[str]) -> dict[str, Layout]:
         return {name: self.tensors[name]._layout for name in names if name in self.tensors}
@@ -120,23 +133,12 @@ class Stage:
                 backend.read(tensor._memory.buffer, 0, array.reshape(-1).view("u1"))
             else:
                 part: Any = (*window.slices, ...) if window else ...
-                array[part] = tensor[part].numpy()
-
-    def _reachable(self, tensor: HostTensor) -> bool:
-        if not host.addressable(tensor.array):
-            return False
-        spanned = layouts.span(tensor.layout)[1] * tensor.array.itemsize
-        return spanned + (self._alignment or 1) - 1 <= self._device._traits.largest_allocation
-
-    def _lend(self, tensor: HostTensor, writable: bool) -> Tensor:
-        data, layout = host.spanned_bytes(tensor, self._alignment or 1)
-        self.waits = True
-        # The buffer holds `data`, which holds the array. The key is never looked at.
-        return Tensor(self._device, Memory(self._device._backend.borrow(data, writable), data.nbytes), layout, b"lent")
+                array[part] = tensor[part]._read()
 
     def _copied(self, tensor: Tensor) -> Tensor:
         layout, item = tensor._layout, ITEM_BYTES[tensor.type]
         low, high = layouts.span(layout)
         memory = self._device._pool.allocate((high - low) * item)
         self._device._backend.copy(tensor._memory.buffer, low * item, (high - low) * item, memory.buffer)
+        spoilage.write(memory, spoilage.Region(0, (high - low) * item), tensor._sources())
         return Tensor(self._device, memory, layout._replace(offset=layout.offset - low))

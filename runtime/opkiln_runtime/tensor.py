@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opkiln_runtime import forking, host, layouts
+from opkiln_runtime import forking, host, layouts, quantized, spoilage
 from opkiln_runtime.abi import Layout
 from opkiln_runtime.backend import Memory
 from opkiln_runtime.coercion import integers
@@ -17,7 +17,7 @@ from opkiln_runtime.errors import ArgumentError
 
 if TYPE_CHECKING:
     from opkiln_runtime.devices import Device
-    from opkiln_runtime.faults import Status
+    from opkiln_runtime.faults import Verdict
 
 
 class TensorInfo:
@@ -74,7 +74,7 @@ def layout_key(device: Device, layout: Layout, adopted: bool = False) -> bytes:
 class Tensor(TensorInfo):
     """An array on a device. `Device.tensor`, `Device.empty` and ops make them."""
 
-    __slots__ = ("__weakref__", "_adopted", "_device", "_key", "_memory", "_status")
+    __slots__ = ("__weakref__", "_adopted", "_device", "_key", "_memory")
 
     def __init__(
         self, device: Device, memory: Memory, layout: Layout, key: bytes | None = None, adopted: Any = None
@@ -85,16 +85,24 @@ class Tensor(TensorInfo):
         self._key = key or layout_key(device, layout, adopted is not None)
         # The user's pyopencl array, whose events every use must respect.
         self._adopted = adopted
-        # Where the last checked launch that wrote it reports.
-        self._status: Status | None = None
 
     @property
     def device(self) -> Device:
         return self._device
 
     def numpy(self) -> host.Array:
-        """Waits, and gives a contiguous copy of the elements: of the codes, if it is quantized."""
+        """Waits, and gives a contiguous copy of the elements: if quantized, of the codes, with their scale."""
         forking.check()
+        elements = self._read()
+        self._device._faults.check(self._sources())
+        return quantized.result(elements, self._layout)
+
+    def _sources(self) -> frozenset[Verdict]:
+        """The runs whose fault would spoil it."""
+        return spoilage.sources(self._memory, spoilage.region(self._layout)) if self._memory.marks else frozenset()
+
+    def _read(self) -> host.Array:
+        """The elements, spoiled or not."""
         layout, backend = self._layout, self._device._backend
         low, high = layouts.span(layout)
         item = ITEM_BYTES[layout.dtype]
@@ -103,7 +111,6 @@ class Tensor(TensorInfo):
             backend.follow([self._adopted])
         if flat.size:
             backend.read(self._memory.buffer, low * item, flat.view(np.uint8))
-        self._device._faults.check(self._status)
         if layouts.is_contiguous(layout):
             return flat.reshape(layout.shape)
         strides = [stride * item for stride in layout.strides]
@@ -158,9 +165,7 @@ class Tensor(TensorInfo):
         return self._view(layout)
 
     def _view(self, layout: Layout) -> Tensor:
-        view = Tensor(self._device, self._memory, layout, adopted=self._adopted)
-        view._status = self._status
-        return view
+        return Tensor(self._device, self._memory, layout, adopted=self._adopted)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import opkiln
 from opkiln import ArgumentError, ops
 from opkiln_runtime.binding import bind
 from opkiln_runtime.host import HostTensor
@@ -87,6 +88,51 @@ def test_where_types_come_from(ops):
     assert result_type(ops.convert, 1) == "f32"
     assert result_type(ops.add, 1, 2.5) == "f32"
     assert result_type(ops.add, np.float64(2), X.astype(np.float16)) == "f16"
+
+
+@pytest.mark.parametrize(
+    ("numbers", "dtype"),
+    [
+        ([16777217.0, 0.1, 1e300], "f64"),
+        (16777217.0, "f64"),
+        ([2**53 - 1], "f64"),
+        ([2.0**40 + 1], "i64"),
+        ([16777217.0], "i32"),
+        ([2**64 - 1, 1], "u64"),
+    ],
+)
+def test_numbers_reach_a_wide_result_whole(numbers, dtype):
+    assert ops.cast(numbers, dtype=dtype).tolist() == numbers
+
+
+def test_numbers_are_as_wide_as_a_result_that_the_spec_fixes():
+    wide = opkiln.compile(
+        "op third<T: float>(x: T[N]) -> (y: f64[N]) { y = x / 3 }\n"
+        "op square<T: integer>(x: T[N]) -> (y: i64[N]) { y = x * x }\n"
+        "op same<T: float = f32>(x: T[N]) -> (y: T[N]) { y = x }"
+    )
+    assert wide.third.reference([1]).tolist() == [1 / 3]
+    assert wide.square.reference([2**20]).tolist() == [2**40]
+    assert wide.same.reference([np.float64(0.1)]).tolist() == [0.1]
+
+
+def test_numbers_need_no_f64_for_narrow_results_and_positions():
+    assert bind(ops.cast.definition, ([0.1],), {"dtype": "i32"}).types["T"] == "f32"
+    assert bind(ops.argmax.definition, ([0.1],), {}).types["T"] == "f32"
+    assert bind(ops.top_k.definition, ([1], 1), {}).types["T"] == "i32"
+
+
+def test_arrays_and_numpy_scalars_in_a_list_keep_their_type(dev):
+    assert ops.reduce_sum([np.array([2**30, 2**30])]).tolist() == [2**31]
+    for dtype in np.float64, np.float16, np.uint8, np.int64:
+        for numbers in [np.ones(2, dtype)] * 2, [(dtype(1), dtype(2))]:
+            assert dev.tensor(numbers).dtype == ops.add.plan(numbers, numbers).outputs[0].dtype == dtype
+    assert result_type(ops.add, [np.float16(1), np.float32(1)], 1.0) == "f32"
+    assert result_type(ops.add, np.float64(16777217), 1) == result_type(ops.add, [np.int64(1)], 0.5) == "f64"
+    assert result_type(ops.add, [np.int8(1)], 300) == "i32"
+    assert result_type(ops.add, [np.float16(1)], 1e6) == "f32"
+    with pytest.raises(ArgumentError, match="masked"):
+        ops.add([np.ma.array(X)], 1)
 
 
 def test_a_number_beside_a_quantized_tensor_is_exact_and_leaves_the_output_its_scale(ops):

@@ -1,5 +1,6 @@
 import array
 import dataclasses
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -108,6 +109,35 @@ def test_a_cpu_device_works_in_the_arrays_own_memory(ops, dev, backend_calls):
     assert ({"upload", "allocate", "read"} & set(backend_calls) == set()) == (dev.kind == "cpu")
 
 
+@pytest.mark.parametrize("alignment", [1, 128])
+def test_no_two_buffers_of_a_call_overlap_in_the_hosts_memory(ops, dev, monkeypatch, alignment):
+    if dev.kind != "cpu":
+        pytest.skip("only a CPU device works in the host's memory")
+    lent, borrow = [], dev._backend.borrow
+    monkeypatch.setattr(dev, "_traits", dataclasses.replace(dev._traits, host_alignment=alignment))
+    monkeypatch.setattr(dev._backend, "borrow", lambda data, writable: lent.append(data) or borrow(data, writable))
+    add, x = steer(ops.add, Steering(kernels=frozenset())), X.copy()
+    for a, b, out in [
+        (x, X, None),
+        (x, x, None),
+        (x, x, x),
+        (x[:-1], x[1:], None),
+        (x[:, ::2], x[::-1, 1::2], x[:, ::2]),
+        (x[0], x[1], x[2]),
+    ]:
+        lent.clear()
+        expected = a + b
+        assert_array_equal(add(a, b, out=out), expected)
+        assert lent
+        assert not any(itertools.starmap(np.may_share_memory, itertools.combinations(lent, 2)))
+
+
+def test_arrays_that_together_pass_the_allocation_limit_are_not_lent_as_one(ops, dev, monkeypatch):
+    monkeypatch.setattr(dev, "_traits", dataclasses.replace(dev._traits, largest_allocation=1200))
+    x = ramp(500)
+    assert_array_equal(ops.add(x[:256], x[244:]), x[:256] + x[244:])
+
+
 def test_mixed_inputs_give_a_tensor_that_later_changes_to_the_array_do_not_reach(ops, dev):
     for rows in 4, 5000:
         source = ramp(rows, 6)
@@ -184,6 +214,33 @@ def test_buffers_and_torch_tensors_are_inputs(ops):
     assert_array_equal(ops.add(array.array("f", [1, 2]), torch.ones(2, requires_grad=True)), [2, 3])
     out = torch.zeros(2, dtype=torch.bfloat16)
     assert ops.add(out + 1, np.array([1, 2], ml_dtypes.bfloat16), out=out).tolist() == [2, 3]
+
+
+def test_autograd_never_uses_a_tensor_that_was_overwritten(ops):
+    torch = pytest.importorskip("torch")
+    w, x = torch.ones(2, requires_grad=True), torch.tensor([3.0, 4.0])
+    y = (w * x).exp()
+    with pytest.raises(ArgumentError, match="out requires grad"):
+        ops.add(x, x, out=y)
+    assert y.tolist() == x.exp().tolist()
+    for saved in lambda y: x[:], torch.Tensor.detach:
+        y = (w * x).exp()
+        ops.add(x, -1, out=saved(y))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+    with torch.no_grad():
+        assert ops.add(w, 1, out=w).tolist() == [2, 2]
+    with torch.inference_mode():
+        assert ops.add(w, 1, out=torch.empty(2)).tolist() == [3, 3]
+
+
+def test_an_output_that_gives_only_a_copy_is_refused(ops):
+    class Stored:
+        def __array__(self, dtype=None, copy=None):
+            return X.copy()
+
+    with pytest.raises(ArgumentError, match="out is a Stored that gives only a copy"):
+        ops.add(X, X, out=Stored())
 
 
 def test_a_users_queue_arrays_and_events_are_respected(ops, dev):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from opkiln.cli.failures import CommandError, UsageError
 from opkiln.cli.sources import SPECS_HELP
 from opkiln.ir.types import BY_NAME
-from opkiln_runtime import Op
+from opkiln_runtime import Op, binding, coercion
 from opkiln_runtime.dtypes import numpy_dtype
 from opkiln_runtime.host import HostTensor
 
@@ -90,6 +90,11 @@ def read(op: Op, texts: dict[str, str]) -> dict[str, Any]:
         if "." in name:
             owner, _, field = name.partition(".")
             values[owner] = _quantized(name, values.get(owner), field, _literal(name, text))
+    lists = [name for name, value in values.items() if kinds.get(name) == "tensor" and isinstance(value, list)]
+    if lists:
+        layouts = binding.bind(op.definition, (), values, data=False).arguments
+        for name in lists:
+            values[name] = _of_array(name, coercion.literal_tensor(values[name], layouts[name].dtype).array)
     return values
 
 
@@ -110,8 +115,10 @@ def _tensor(name: str, text: str) -> Any:
     if typed := _TYPED.fullmatch(text):
         return _of_lists(name, _literal(name, typed[2]), _type(name, typed[1]))
     value = _literal(name, text)
-    # A bare number takes the type of the other operands, as it does in Python.
-    return _of_lists(name, value, None) if isinstance(value, list | tuple) else value
+    if isinstance(value, list):
+        _kinds(name, value)
+    # Bare numbers and lists get their types from the call, as they do in Python.
+    return value
 
 
 def _type(name: str, type_name: str) -> str:
@@ -135,15 +142,15 @@ def _of_array(name: str, array: NDArray[Any]) -> Described:
     raise CommandError(f"{name} holds {array.dtype}, which no tensor can")
 
 
-def _of_lists(name: str, lists: object, type_name: str | None) -> Described:
-    """Bare lists are `f32`, `i32` or `bool`, as in a spec's examples."""
-    numbers = np.array(lists, dtype=object)
-    kinds = {type(number) for number in numbers.flat}
+def _kinds(name: str, lists: object) -> set[type]:
+    kinds: set[type] = {type(number) for number in np.array(lists, dtype=object).flat}
     if not kinds <= {bool, int, float}:
         raise UsageError(f"{name}: a tensor's lists hold numbers, and are equally long at each depth")
-    type_name = type_name or ("bool" if kinds == {bool} else "f32" if float in kinds or not kinds else "i32")
-    scalar = BY_NAME[type_name]
-    if scalar.kind != "float" and float in kinds:
+    return kinds
+
+
+def _of_lists(name: str, lists: object, type_name: str) -> Described:
+    if float in _kinds(name, lists) and BY_NAME[type_name].kind != "float":
         raise CommandError(f"{name}: {type_name} holds whole numbers only")
     try:
         with np.errstate(over="ignore"):
@@ -154,6 +161,8 @@ def _of_lists(name: str, lists: object, type_name: str | None) -> Described:
 
 
 def _quantized(name: str, tensor: object, field: str, value: Any) -> Described:
+    if isinstance(tensor, list) and field in ("scale", "zero_point"):
+        raise CommandError(f"{name}: quantized codes need their type, as in u8([1,2])")
     if not isinstance(tensor, Described) or field not in ("scale", "zero_point"):
         raise UsageError(f"{name}: only a tensor's .scale and .zero_point can be given, with the tensor itself")
     type_name = "q" + tensor.type.removeprefix("q")

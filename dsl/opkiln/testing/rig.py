@@ -91,7 +91,7 @@ class Rig:
         if self._log and (report := self._log.take()):
             return Outcome(Fault("oclgrind", f"Oclgrind reports:\n{report}"))
 
-        after = {name: tensor.numpy() for name, tensor in buffers.items()}
+        after = {name: tensor._read() for name, tensor in buffers.items()}
         before[WORKSPACE][: plan.workspace_bytes] = after[WORKSPACE][: plan.workspace_bytes]
         for name in before:
             if (position := memory.stray(name, before[name], after[name])) is not None:
