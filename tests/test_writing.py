@@ -44,13 +44,45 @@ def test_an_unchanged_file_is_not_touched(tmp_path):
     assert (tmp_path / "a.cl").stat().st_ino == before
 
 
-def test_an_edited_or_lost_file_is_restored(tmp_path):
+def test_a_lost_file_is_restored(tmp_path):
     write(tmp_path, OLD)
-    (tmp_path / "a.py").write_text("edited")
     (tmp_path / "a.cl").unlink()
-    (tmp_path / "manifest.json").write_text("{")
     write(tmp_path, OLD)
     assert package(tmp_path) == OLD
+
+
+@pytest.mark.parametrize("files", [OLD, NEW], ids=["replaced", "removed"])
+@pytest.mark.parametrize("name", ["a.cl", "specs/a.op", "manifest.json"])
+def test_an_edited_file_stops_the_whole_write_until_it_is_deleted(tmp_path, name, files):
+    write(tmp_path, OLD)
+    (tmp_path / name).write_text("edited")
+    before = contents(tmp_path)
+    with pytest.raises(FolderError, match=f"edited after opkiln wrote them: {name};"):
+        write(tmp_path, files)
+    assert contents(tmp_path) == before
+    (tmp_path / name).unlink()
+    write(tmp_path, files)
+    assert package(tmp_path) == files
+
+
+def test_windows_line_ends_and_permissions_are_no_edit(tmp_path):
+    write(tmp_path, OLD)
+    for name in (*OLD, LEDGER):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes().replace(b"\n", b"\r\n"))
+    (tmp_path / "a.py").chmod(0o600)
+    assert not compare(tmp_path, OLD)
+    write(tmp_path, NEW)
+    assert package(tmp_path) == NEW
+    assert (tmp_path / "a.py").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("files", [OLD, NEW])
+def test_a_write_that_was_killed_is_no_edit(tmp_path, files):
+    write(tmp_path, OLD)
+    (tmp_path / LEDGER).write_bytes(compare(tmp_path, NEW).interim_ledger)
+    (tmp_path / "a.py").write_text(NEW["a.py"])
+    write(tmp_path, files)
+    assert package(tmp_path) == files
 
 
 def test_a_foreign_file_stops_the_whole_write(tmp_path):
@@ -88,7 +120,7 @@ def test_the_ledger_reaches_nothing_outside_its_folder(tmp_path):
     (folder / LEDGER).write_text(json.dumps({"written by opkiln gen": [*OLD, "../outside.txt", str(outside)]}))
     write(folder, NEW)
     assert outside.read_text() == "keep"
-    assert package(folder) == NEW
+    assert {name: text for name, text in package(folder).items() if name[0] != "."} == NEW
 
 
 @pytest.mark.parametrize("name", ["manifest.json", LEDGER])

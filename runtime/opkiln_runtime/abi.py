@@ -9,10 +9,11 @@ A package is a folder:
     manifest.json      format, ops, kernels and build options
     _planning.py       the integer helpers that planners call
     prelude.cl         goes before every kernel file
-    <module>.py        one per op: its `Definition`, and an `Op` subclass with typed signatures
+    <module>.py        one per op: its `Definition`, and an `Op` subclass with typed signatures;
+                       optionally `DIGESTS`, the `package.digest` of each file that it was generated with
     <module>.cl        one per op: its kernels
-    specs/<name>.op    the specs that it came from, with all they import
-    written.json       the files that `opkiln gen` wrote, and so may replace
+    specs/<name>.op    the specs that it came from, with all they import; in `_specs/` if `specs/` is the user's
+    written.json       the files that `opkiln gen` wrote, and so may replace; optionally their digests
 
 A kernel takes its geometry (one struct, by value), then its buffers, then, if its launch lists
 `faults`, a `__global uint *` status word and a `uint` token. On fault number n it writes token + n

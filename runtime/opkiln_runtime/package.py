@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import importlib
 import importlib.abc
+import importlib.resources
 import json
 import keyword
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
@@ -21,6 +23,15 @@ from opkiln_runtime.errors import Error
 _PREFIX = "_opkiln_package_"
 # The files of each package that lives in memory, by its import name.
 _in_memory: dict[str, Mapping[str, str]] = {}
+# Each package as it was last imported.
+_imported: dict[str, Files] = {}
+# All of a package's ops rely on these. The second is there if its kernels are for GLES.
+_SHARED = ("_planning.py", "prelude.glsl")
+
+
+def digest(data: bytes) -> str:
+    """Stands for a generated file's contents, also if git has checked it out with Windows line ends."""
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def check_format(found: int, what: str) -> None:
@@ -31,48 +42,100 @@ def check_format(found: int, what: str) -> None:
         )
 
 
-@dataclass(frozen=True)
 class Files:
-    """Gives the text of a package's files, by relative path."""
+    """Gives the text of a package's files, by relative path, and never mixes two versions of the package."""
 
-    package: str
+    def __init__(self, package: str) -> None:
+        self.package = package
+        # What each file must be: what it was when it was first read or an op named it. None if it was missing.
+        self._digests: dict[str, str | None] = {}
 
     def __call__(self, path: str) -> str:
-        if self.package in _in_memory:
-            text = _in_memory[self.package].get(path)
-        else:
-            data = pkgutil.get_data(self.package, path)
-            text = None if data is None else data.decode()
+        text = self._text(path)
         if text is None:
             raise FileNotFoundError(f"the package has no {path}")
         return text
+
+    def _text(self, path: str) -> str | None:
+        if self.package in _in_memory:
+            return _in_memory[self.package].get(path)
+        data = None
+        # The specs are in `_specs/` if the package's `specs/` holds the user's own.
+        for place in ("_" + path, path) if path.startswith("specs/") else (path,):
+            with contextlib.suppress(OSError):
+                data = pkgutil.get_data(self.package, place)
+                break
+        self._expect(path, None if data is None else digest(data))
+        return None if data is None else data.decode()
+
+    def _expect(self, path: str, found: str | None) -> None:
+        if self._digests.setdefault(path, found) != found:
+            raise self._changed(path, "is missing" if found is None else "has changed")
+
+    def _changed(self, path: str, how: str) -> Error:
+        return Error(
+            f"{path} in the package {self.package} {how}: if the package was generated again after its import, "
+            "restart Python or importlib.reload it; if not, generate it again"
+        )
+
+    def load(self, name: str) -> ModuleType:
+        """Imports an op's module, and from then on holds the files that it reads later to its version."""
+        if self.package in _in_memory:
+            return importlib.import_module(f".{name}", self.package)
+        for path in _SHARED:
+            self._text(path)
+        try:
+            module = importlib.import_module(f".{name}", self.package)
+        except ModuleNotFoundError as error:
+            if error.name != f"{self.package}.{name}":
+                raise
+            raise self._changed(f"{name}.py", "is missing") from None
+        if hasattr(module, "DIGESTS"):
+            for path, expected in module.DIGESTS.items():
+                self._expect(path, expected)
+        else:
+            # A module need not list them. Its files are then those that lie beside it now.
+            folder = importlib.resources.files(self.package) / "specs"
+            specs = [f"specs/{each.name}" for each in folder.iterdir()] if folder.is_dir() else []
+            for path in ("prelude.cl", f"{name}.cl", f"{name}.glsl", *(each for each in specs if each.endswith(".op"))):
+                self._text(path)
+        return module
 
     def module(self) -> ModuleType:
         return importlib.import_module(self.package)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process can import a package that is on disk. One in memory has to travel.
-        return (_register, (_in_memory[self.package],)) if self.package in _in_memory else (Files, (self.package,))
+        return (_register, (_in_memory[self.package],)) if self.package in _in_memory else (_files_of, (self.package,))
+
+
+def _files_of(package: str) -> Files:
+    importlib.import_module(package)
+    return _imported[package]
 
 
 def exports(name: str, ops: Mapping[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """The `__getattr__`, `__dir__` and `__all__` of a package whose ops are in these modules."""
-    files = Files(name)
+    files = _imported[name] = Files(name)
     try:
         found = int(json.loads(files("manifest.json"))["format"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise Error(f"the package {name} has no readable manifest.json ({error}): generate it again") from None
     check_format(found, f"the package {name}")
     namespace = vars(sys.modules[name])
+    # After `importlib.reload`, nothing of the earlier version may be left to meet the new files.
+    for stale in ("_planning", *ops, *ops.values()):
+        namespace.pop(stale, None)
+    for stale in ("_planning", *ops.values()):
+        sys.modules.pop(f"{name}.{stale}", None)
 
     def load(attribute: str) -> Any:
         op = attribute[:-1] if attribute not in ops and keyword.iskeyword(attribute[:-1]) else attribute
         if op not in ops or attribute not in (op, op + "_"):
             # With `name` and `obj`, Python's traceback suggests the nearest op.
             raise AttributeError(f"there is no op named {attribute!r}", name=attribute, obj=sys.modules[name])
-        module = importlib.import_module(f".{ops[op]}", name)
         # Threads that race here must all get the same op.
-        return namespace.setdefault(op, module.OP(files))
+        return namespace.setdefault(op, files.load(ops[op]).OP(files))
 
     return load, lambda: sorted(ops), list(ops)
 
@@ -108,7 +171,7 @@ def _register(files: Mapping[str, str]) -> Files:
     _in_memory.setdefault(name, ordered)
     if _importer not in sys.meta_path:
         sys.meta_path.append(_importer)
-    return Files(name)
+    return _files_of(name)
 
 
 def from_files(files: Mapping[str, str]) -> ModuleType:

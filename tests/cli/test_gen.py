@@ -60,6 +60,29 @@ def test_the_errors_of_all_files_are_reported_and_the_package_stays(command):
     assert snapshot("out") == before
 
 
+@pytest.mark.parametrize("stray", [False, True])
+def test_a_package_around_its_own_specs_leaves_their_folder_alone(command, stray):
+    Path("specs").mkdir()
+    Path("specs/a.op").write_text("import norms\n" + spec("first"), encoding="utf-16")
+    before = snapshot("specs")
+    if stray:
+        Path("specs/opkiln.norms.op").write_text("# A copy that gen put here.")
+        Path("written.json").write_text('{"format": 1, "written by opkiln gen": ["specs/opkiln.norms.op"]}')
+    assert command("gen", "specs", "-o", ".").status == 0
+    assert snapshot("specs") == before
+    assert command("gen", "specs", "-o", ".", "--check").status == 0
+
+
+def test_a_packages_copy_of_a_spec_becomes_the_users_once_it_is_the_source(command):
+    Path("a.op").write_text(spec("first"))
+    command("gen", "a.op", "-o", "out")
+    Path("out/specs/a.op").write_text(spec("second"))
+    assert "specs/a.op: was edited" in command("gen", "a.op", "-o", "out", "--check").err
+    assert command("gen", "out/specs/a.op", "-o", "out").status == 0
+    assert command("gen", "a.op", "-o", "out").status == 1
+    assert (ops_in("out"), Path("out/specs/a.op").read_text()) == (["second"], spec("second"))
+
+
 def test_two_ops_of_one_name_are_refused(command):
     for name in ("a.op", "b.op"):
         Path(name).write_text(spec("same"))

@@ -55,6 +55,31 @@ def test_bf16_is_saved_as_f32(run):
     assert np.load("out.npz")["y"].tolist() == [1.5, -2]
 
 
+def test_a_bare_list_reaches_a_wide_result_whole(command):
+    outcome = command("run", "conversion", "cast", "x=[1700000001.5]", "dtype=f64")
+    assert outcome.out == "y: f64[1]\n[1.7000000015e+09]\n"
+
+
+@pytest.mark.parametrize("name", ["a.op", "link.npz", "notes.txt"])
+def test_only_results_are_overwritten(run, name):
+    Path("link.npz").symlink_to("a.op")
+    Path("notes.txt").write_text(SPEC)
+    outcome = run("same", "x=[1]", "-o", name)
+    assert (outcome.status, name in outcome.err, Path(name).read_text()) == (1, True, SPEC)
+
+
+def test_an_older_result_is_replaced_and_keeps_its_mode(run):
+    Path("result").touch(0o600)
+    for number in 1, 2:
+        assert run("same", f"x=[{number}]", "-o", "result").status == 0
+        assert (np.load("result")["y"], Path("result").stat().st_mode & 0o777) == ([number], 0o600)
+
+
+def test_a_scale_is_not_dropped(run):
+    outcome = run("same", "x=u8([1])", "x.scale=0.5", "-o", "q.npy")
+    assert (outcome.status, ".npz" in outcome.err, Path("q.npy").exists()) == (2, True, False)
+
+
 class Bomb:
     def __reduce__(self):
         return Path.touch, (Path("exploded"),)

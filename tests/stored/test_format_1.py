@@ -79,12 +79,24 @@ def test_a_tuning_file_still_sets_its_knobs(copied, tmp_path, monkeypatch):
     assert_array_equal(package.affine(X), 2 * X)
 
 
+@pytest.mark.parametrize(("name", "use"), [("_affine.cl", "__call__"), ("specs/kept.op", "reference")])
+def test_a_loaded_op_takes_no_file_of_another_version(copied, name, use):
+    folder = copied("opencl")
+    affine = imported(folder).affine
+    (folder / name).write_text((folder / name).read_text().replace("gain", "loss"))
+    with pytest.raises(opkiln.Error, match=f"{name} .* has changed"):
+        getattr(affine, use)(X)
+
+
 def test_gen_upgrades_a_package_in_place(copied, tmp_path):
     folder = copied("opencl")
     (folder / "notes.txt").write_text("mine")
     spec = tmp_path / "kept.op"
     spec.write_text((folder / "specs/kept.op").read_text().replace("op ring(", "op wheel("))
+    (folder / "_ring.cl").write_text("an edit that this ledger cannot show")
     assert main(["gen", str(spec), "-o", str(folder)]) == 0
+    (kept,) = folder.glob(".replaced-*")
+    assert (kept / "_ring.cl").read_text() == "an edit that this ledger cannot show"
     assert main(["gen", str(spec), "-o", str(folder), "--check"]) == 0
 
     assert (folder / "notes.txt").read_text() == "mine"

@@ -2,14 +2,11 @@
 
 import argparse
 import difflib
-import errno
-import os
-import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 from opkiln.cli.failures import CommandError, UsageError, describe
+from opkiln.cli.saving import replacing
 from opkiln.cli.sources import spec_paths
 from opkiln.diagnostics import SpecError
 from opkiln.editor.formatting import format_text
@@ -59,7 +56,8 @@ def _format_file(path: Path, *, check: bool) -> int:
     if check:
         return _show_changes(str(path), before, after)
     if after != before:
-        _replace(path.resolve(), after.encode(reading.encoding_of(data)))
+        with replacing(path) as file:
+            file.write(after.encode(reading.encoding_of(data)))
         print(f"{path}: formatted")
     return 0
 
@@ -72,15 +70,3 @@ def _show_changes(name: str, before: str, after: str) -> int:
     # As bytes, since a comment may hold what the locale cannot encode.
     sys.stdout.buffer.write("".join(f"{line}\n" for line in diff).encode(errors="surrogateescape"))
     return 1
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Writes beside the file and renames, so that a full disk or Ctrl-C cannot leave half a spec."""
-    # The rename would succeed on a read-only file.
-    if not os.access(path, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    with tempfile.TemporaryDirectory(prefix=".opkiln-", dir=path.parent) as staging:
-        draft = Path(staging) / path.name
-        draft.write_bytes(data)
-        shutil.copymode(path, draft)
-        draft.replace(path)

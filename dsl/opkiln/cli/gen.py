@@ -11,7 +11,7 @@ from typing import NoReturn
 from opkiln import writing
 from opkiln.cli.failures import CommandError, UsageError, describe
 from opkiln.cli.parts import parts_of
-from opkiln.cli.sources import SPECS_HELP, spec_paths
+from opkiln.cli.sources import SPECS_HELP, own_specs, spec_paths
 from opkiln.emit import Generator
 from opkiln.syntax.reading import specs_in
 from opkiln_runtime import Error
@@ -63,18 +63,27 @@ def _place_in(templates: Path, error: Exception) -> str | None:
 
 def _changes(arguments: argparse.Namespace) -> writing.Changes:
     generator = Generator(arguments.target, tuple(sorted(set(arguments.host) - {"python"})), arguments.templates)
+    paths = spec_paths(arguments.specs)
     try:
-        files = generator.assemble(parts_of(generator, spec_paths(arguments.specs)))
+        files = generator.assemble(parts_of(generator, paths))
     except Exception as error:
         if arguments.templates and (place := _place_in(arguments.templates, error)):
             raise CommandError(f"{place}: {error}") from error
         raise
-    return writing.compare(arguments.output, files)
+    # A spec may import any of its neighbours.
+    folders = {folder for path in paths for folder in (path.parent.resolve(), path.resolve().parent)}
+    if (arguments.output / "specs").resolve() in folders:
+        files = {"_" * name.startswith("specs/") + name: text for name, text in files.items()}
+    sources = {path for folder in folders for path in own_specs(folder)}
+    return writing.compare(arguments.output, files, sources)
 
 
 def _write(arguments: argparse.Namespace) -> None:
     changes = _changes(arguments)
-    writing.apply(changes)
+    if kept := writing.apply(changes):
+        print(
+            f"{changes.folder}: {writing.LEDGER} could not tell whether files were edited; the old ones are in {kept}"
+        )
     summary = f"{len(changes.writes)} written, {len(changes.removals)} removed" if changes else "up to date"
     print(f"{changes.folder}: {summary}", flush=True)
 
@@ -85,7 +94,8 @@ def _report_drift(changes: writing.Changes) -> int:
         return 0
     for name in changes.writes:
         path = changes.folder / name
-        print(f"{path}: {'differs' if path.exists() else 'is missing'}", file=sys.stderr)
+        state = "was edited" if name in changes.edited else "differs" if path.exists() else "is missing"
+        print(f"{path}: {state}", file=sys.stderr)
     for name in changes.removals:
         print(f"{changes.folder / name}: is no longer generated", file=sys.stderr)
     raise CommandError(f"{changes.folder} is out of date; run the same command without --check")

@@ -24,6 +24,11 @@ def spec_paths(names: Iterable[str]) -> list[Path]:
     return list(found.values())
 
 
+def own_specs(folder: Path) -> list[Path]:
+    """The specs in a folder, without a generated package's copies of the library's."""
+    return [path for path in specs_in(folder) if not path.stem.startswith("opkiln.")]
+
+
 def check_all(paths: Iterable[Path]) -> list[Module]:
     """Checks every file. The `SpecError` holds the errors of them all."""
     # `opkiln fmt` uses this module too, and should not wait for the checker to load.
@@ -66,7 +71,7 @@ def suggestion(name: str, known: Sequence[str]) -> str:
 def _paths_of(name: str) -> list[Path]:
     path = Path(name)
     families = {family.stem: family for family in specs_in(Path(str(files("opkiln.specs"))))}
-    if path.is_dir() and (inside := specs_in(path)):
+    if path.is_dir() and (inside := own_specs(path)):
         return inside
     if is_spec(path):
         return [path]

@@ -18,6 +18,7 @@ from opkiln.passes import optimize
 from opkiln.schedules.planner import Scheduled, schedule
 from opkiln_runtime.abi import FORMAT
 from opkiln_runtime.errors import Error
+from opkiln_runtime.package import digest
 
 
 @dataclass(frozen=True)
@@ -60,15 +61,17 @@ class Generator:
 
     def part(self, module: Module) -> Part:
         jinja, dialect = environment(self.templates), DIALECTS[self.target]
-        reserved = kernels.reserved_names(kernels.prelude(jinja, dialect), dialect.keywords)
+        prelude = kernels.prelude(jinja, dialect)
+        reserved = kernels.reserved_names(prelude, dialect.keywords)
         part = Part(module.name, {f"specs/{name}.op": text for name, text in module.sources}, {}, [])
+        shared = {f"prelude{dialect.suffix}": prelude, **part.files}
         for op in module.ops:
             entry, scheduled = _entry(op.name), schedule(optimize(op), reserved, dialect.abilities)
             source = kernels.kernel_file(jinja, dialect, scheduled, module.name)
             part.files[f"{entry.module}{dialect.suffix}"] = source
             part.files[f"{entry.module}.py"] = python_module.op_module(
                 jinja, scheduled, entry.module, entry.class_name, module.name
-            )
+            ) + _digests({f"{entry.module}{dialect.suffix}": source, **shared})
             part.ops[op.name] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
             if self.hosts:
                 part.for_c.append((scheduled, source))
@@ -93,6 +96,15 @@ class Generator:
         files["manifest.json"] = _manifest({"format": FORMAT, "target": self.target, "ops": ops})
         files["py.typed"] = ""
         return files
+
+
+def _digests(files: dict[str, str]) -> str:
+    """The end of an op's module, by which the runtime knows the files that its planner was made with."""
+    lines = [
+        f"    {json.dumps(path, ensure_ascii=False)}: {json.dumps(digest(text.encode()))},\n"
+        for path, text in files.items()
+    ]
+    return f"\nDIGESTS = {{\n{''.join(lines)}}}\n"
 
 
 def _entry(name: str) -> _Entry:
