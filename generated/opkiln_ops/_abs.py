@@ -175,3 +175,9 @@ class AbsOp(Op):
 
 
 OP = AbsOp
+
+DIGESTS = {
+    "_abs.cl": "cfcc4e99eae4d048ecca74271095ba1ae417f46fd64b722122342b058a5d5c25",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -290,3 +290,10 @@ class ArgminOp(Op):
 
 
 OP = ArgminOp
+
+DIGESTS = {
+    "_argmin.cl": "b3616d026cad5f50dd2141cd58f4bfd65f6d11ac2c3a302c0198bf9a06050dea",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/reduction.op": "71f790260d7d8b6f463ee696181edc511e91a8948e401027a42cd56341445bc1",
+    "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
+}

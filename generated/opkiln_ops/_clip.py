@@ -187,3 +187,9 @@ class ClipOp(Op):
 
 
 OP = ClipOp
+
+DIGESTS = {
+    "_clip.cl": "e6a8537382ed2c1e9b38ae71d8bc7fb26efc8fac8f8dbec391f867603e60b413",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

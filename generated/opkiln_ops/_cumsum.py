@@ -731,3 +731,10 @@ class CumsumOp(Op):
 
 
 OP = CumsumOp
+
+DIGESTS = {
+    "_cumsum.cl": "841f4fdf07bd59c4f33b9e46e1c23a01679aaf291bd4ca56237a2c164bf7fee9",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/reduction.op": "71f790260d7d8b6f463ee696181edc511e91a8948e401027a42cd56341445bc1",
+    "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
+}

@@ -214,3 +214,9 @@ class EluOp(Op):
 
 
 OP = EluOp
+
+DIGESTS = {
+    "_elu.cl": "70d08789e4228032f3a4c951b268ed28d3028ea479b52c94647a286e3c17b96c",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -187,3 +187,9 @@ class EqualOp(Op):
 
 
 OP = EqualOp
+
+DIGESTS = {
+    "_equal.cl": "b4805afc2dc88b306587a3fd1b84eda7192ce03645797d42e1d50b9018f3d3aa",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
+}

@@ -208,3 +208,9 @@ class ExpOp(Op):
 
 
 OP = ExpOp
+
+DIGESTS = {
+    "_exp.cl": "b9b08a642fcf3cfd14ef00537f3ba3d6260ba7ae65bf7a6940809ab844119d6c",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -214,3 +214,9 @@ class GeluOp(Op):
 
 
 OP = GeluOp
+
+DIGESTS = {
+    "_gelu.cl": "1b79b1ccf9d9f3eb8e924081f25f012dfe5084ec2bc986e3fe7017d9292bd105",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -187,3 +187,9 @@ class GreaterOp(Op):
 
 
 OP = GreaterOp
+
+DIGESTS = {
+    "_greater.cl": "af8e5a0f97ee2f0e961688825de1ba28d681da73aafe225824bc1fe7faa0d024",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
+}

@@ -175,3 +175,9 @@ class HardSwishOp(Op):
 
 
 OP = HardSwishOp
+
+DIGESTS = {
+    "_hard_swish.cl": "cbba5ac646b5b8d424bb030a4be6e039da7a800f6f211a9f4f0a3f59b4b398c6",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

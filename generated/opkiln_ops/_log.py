@@ -208,3 +208,9 @@ class LogOp(Op):
 
 
 OP = LogOp
+
+DIGESTS = {
+    "_log.cl": "293bb96a2f9506365912bb8328cd32590cd46a82a52c95d16d048655a964a815",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -314,3 +314,9 @@ class LogSoftmaxOp(Op):
 
 
 OP = LogSoftmaxOp
+
+DIGESTS = {
+    "_log_softmax.cl": "2a4f8d167b597b11d8c769e3494ae6c81c9fe7eb69b09e8606c2f5cff3dbf7ba",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/softmax.op": "4c91ae8ae93ee0104acdd87347c42963620ff1d3da377171930ba3c50191ddf0",
+}

@@ -173,3 +173,9 @@ class LogicalNotOp(Op):
 
 
 OP = LogicalNotOp
+
+DIGESTS = {
+    "_logical_not.cl": "34252967036b612fab94c0dad0b08c14081fb7a388ee7d71de145a80f45f26a7",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
+}

@@ -184,3 +184,9 @@ class LogicalOrOp(Op):
 
 
 OP = LogicalOrOp
+
+DIGESTS = {
+    "_logical_or.cl": "5c1e37f35481e2b28313f57614e91a4536a645491677714a5caaed8d5f04cc76",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
+}

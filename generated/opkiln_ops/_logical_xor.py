@@ -184,3 +184,9 @@ class LogicalXorOp(Op):
 
 
 OP = LogicalXorOp
+
+DIGESTS = {
+    "_logical_xor.cl": "09d25c11ce0e6d87c1c3fcfe1f545028be54876656959e224dbbdb340ac7d4e1",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
+}

@@ -251,3 +251,12 @@ class LrnOp(Op):
 
 
 OP = LrnOp
+
+DIGESTS = {
+    "_lrn.cl": "c363ca6d70f5c34dce8343a3adcc2efafd6d0082f42b1fa3148d636be7c467e6",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+    "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
+    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
+}

@@ -1786,3 +1786,10 @@ class LstmOp(Op):
 
 
 OP = LstmOp
+
+DIGESTS = {
+    "_lstm.cl": "1239d29bc0921efb3a2e4abc03a2845aed822fd303289af3118f3ea6d399a4f1",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/recurrent.op": "0e20885ae8493bf54349d26b3335e5ea2a6158ecaa4de9594334202702c3ad43",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

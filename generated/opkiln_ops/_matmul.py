@@ -476,3 +476,11 @@ class MatmulOp(Op):
 
 
 OP = MatmulOp
+
+DIGESTS = {
+    "_matmul.cl": "2d9917d5f9df1b62d519ab1e79f6e7e9bb3a2dcfc622af5b746fcd67454b8e9a",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+    "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
+}

@@ -256,3 +256,13 @@ class MaxPool1dOp(Op):
 
 
 OP = MaxPool1dOp
+
+DIGESTS = {
+    "_max_pool1d.cl": "4fb565516bc9ce9c0ab2784d6658f3845e44702e7543ccbe7e8e768e83a67abd",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
+    "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
+    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
+    "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
+    "specs/windows.op": "ca6adb561b165cdd408e8eb870dad78a7d881fdaef330d068983b99d5a4ddb0f",
+}

@@ -1903,3 +1903,12 @@ class QlstmOp(Op):
 
 
 OP = QlstmOp
+
+DIGESTS = {
+    "_qlstm.cl": "11f7b2532441e9905c7f2db40d2f1fe13af750e631dcf2c015f4fed73f8f4800",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/quantized_recurrent.op": "1be5756953f3d94fb87f806852ff40fb5458a8196a68d90f14adf5d5ce4b47f2",
+    "specs/fixed_point.op": "58147d8a3ab55634ebb6b2a20a6a1c470a97260ec80c4c24f7105124f0efe49b",
+    "specs/recurrent.op": "0e20885ae8493bf54349d26b3335e5ea2a6158ecaa4de9594334202702c3ad43",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

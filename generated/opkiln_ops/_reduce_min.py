@@ -267,3 +267,10 @@ class ReduceMinOp(Op):
 
 
 OP = ReduceMinOp
+
+DIGESTS = {
+    "_reduce_min.cl": "f38e334c0f6d5fd673eceba0985c8bb5d1f6d7db624c3fbc2d9f16158c6620c9",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/reduction.op": "71f790260d7d8b6f463ee696181edc511e91a8948e401027a42cd56341445bc1",
+    "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
+}

@@ -208,3 +208,9 @@ class SigmoidOp(Op):
 
 
 OP = SigmoidOp
+
+DIGESTS = {
+    "_sigmoid.cl": "d2afcc5f36959b06e832f875bede9fb5106e0587fa9e6825768b4012ef05aed5",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

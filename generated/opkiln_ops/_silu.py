@@ -208,3 +208,9 @@ class SiluOp(Op):
 
 
 OP = SiluOp
+
+DIGESTS = {
+    "_silu.cl": "fadb3096a9f2ced9fce91004fb0a5f40255183f6e35053def8913146b3052d0e",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -312,3 +312,9 @@ class SoftmaxOp(Op):
 
 
 OP = SoftmaxOp
+
+DIGESTS = {
+    "_softmax.cl": "4381f728c9a4e72ed2544d7189278cd56fc92f62c1576dbb7a95892668180092",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/softmax.op": "4c91ae8ae93ee0104acdd87347c42963620ff1d3da377171930ba3c50191ddf0",
+}

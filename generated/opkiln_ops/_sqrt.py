@@ -208,3 +208,9 @@ class SqrtOp(Op):
 
 
 OP = SqrtOp
+
+DIGESTS = {
+    "_sqrt.cl": "d9007546c6b3012cd29e5ac023696aa37c69a17342fd4cec93f0fa3f5790e881",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -208,3 +208,9 @@ class TanhOp(Op):
 
 
 OP = TanhOp
+
+DIGESTS = {
+    "_tanh.cl": "f6b239c1870c7a0576a650abb600180966a2f48b7689a3663322f8965ffa59b6",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -763,3 +763,10 @@ class TanhRnnOp(Op):
 
 
 OP = TanhRnnOp
+
+DIGESTS = {
+    "_tanh_rnn.cl": "503f581fc42700ff2f8dcc8326c1abf841b84e47c06d311cf5e9211a97a588cf",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/recurrent.op": "0e20885ae8493bf54349d26b3335e5ea2a6158ecaa4de9594334202702c3ad43",
+    "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+}

@@ -198,3 +198,9 @@ class WhereOp(Op):
 
 
 OP = WhereOp
+
+DIGESTS = {
+    "_where.cl": "cc5510b6ac83ac71be9e16a5ae8c7161492c872a6429b6dc15f0e0d020917f05",
+    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
+}
