@@ -14,13 +14,13 @@ from opkiln.host.intrinsics import Knob, item_size
 from opkiln.host.statements import Guard
 from opkiln.ir import build
 from opkiln.ir.build import ZERO
-from opkiln.ir.expressions import Expr, Index, walk
+from opkiln.ir.expressions import FALSE, Expr, Index, walk
 from opkiln.ir.types import INT
 from opkiln.kernel.body import build_body
 from opkiln.kernel.geometry import lay_out
 from opkiln.kernel.lanes import Lanes
 from opkiln.lowering.nodes import Access, Form, Given, Lowered, Position
-from opkiln.lowering.products import Product, follows_outer_axes, lower_product
+from opkiln.lowering.products import Product, follows_outer_axes
 from opkiln.lowering.spans import Spans
 from opkiln.schedules.stage import Factor, Kernel, Lowering, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS
@@ -34,6 +34,9 @@ _KNOBS = {
 _MOST_TERMS = 192 * 48 * 48
 # The prelude's MOST_VECTORS: how wide the tile of a CPU work-item can be.
 _MOST_VECTORS = 16
+# The fewest rows and columns that are worth a tile, and the fewest long sums that keep a GPU busy.
+_LEAST_SIDE = "(12 if gpu else 4)"
+_LEAST_SUMS = 16384
 
 
 class _Tile(NamedTuple):
@@ -56,7 +59,7 @@ _GPU_TILES = (
 
 
 def schedule(stage: Stage) -> None:
-    product = None if stage.sweep else lower_product(stage.block)
+    product = stage.product
     if product is None:
         return
     host, routine = stage.host, _routine(stage, product)
@@ -72,12 +75,26 @@ def schedule(stage: Stage) -> None:
     host.let("item", item_size(product.factors[0].writes[0].value.type))
     legal += _name_tile(stage, kernel)
     profitable = [
-        host.guard("min(rows, columns) >= (12 if gpu else 4) and depth >= 4", "its matrices are too narrow"),
-        host.guard("not gpu or size(outer) >= 16384 or depth <= 512", "its sums are few and long"),
+        host.guard(f"min(rows, columns) >= {_LEAST_SIDE} and depth >= 4", "its matrices are too narrow"),
+        host.guard(f"not gpu or size(outer) >= {_LEAST_SUMS} or depth <= 512", "its sums are few and long"),
     ]
     with stage.attempt(kernel, legal, profitable):
         _launch(stage, kernel, product)
     host.bind(**box)
+
+
+def expected(stage: Stage, points: Expr, length: Expr) -> Expr:
+    """Whether shapes alone say that this schedule takes a block of long sums.
+
+    Each element of one factor meets all rows, or all columns, so the number of terms for each gives that side.
+    """
+    if stage.product is None:
+        return FALSE
+    reads = [node for each in stage.product.factors for node in walk(each.writes[0].value) if isinstance(node, Access)]
+    sizes = build.pack(*dict.fromkeys(build.apply("size", read.tensor.shape) for read in reads))
+    wide = f"points * length // {_LEAST_SIDE} >= span(sizes)[1]"
+    fits = f"length <= {_MOST_TERMS} and (not gpu or points >= {_LEAST_SUMS})"
+    return stage.host(f"{fits} and {wide}", points=points, length=length, sizes=sizes)
 
 
 def _forms(*roots: Expr) -> list[Form]:

@@ -10,7 +10,7 @@ from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, integer, walk
 from opkiln.ir.program import Require
-from opkiln.ir.types import INT, Scalar
+from opkiln.ir.types import INT, Scalar, instantiations
 from opkiln.kernel.placement import Placement, Scope
 from opkiln.lowering.nodes import Lowered, Option, Watch
 from opkiln.lowering.spans import Spans
@@ -37,7 +37,7 @@ def require_within(abilities: Abilities, host: Builder, lowered: Lowered, team: 
             host.add(Require(holds, message))
 
     for scalar in sorted(abilities.missing_types, key=str):
-        require(build.apply("not", _uses(lowered, scalar)), f"it computes in {scalar}, which the target does not have")
+        require(build.apply("not", uses(lowered, scalar)), f"it computes in {scalar}, which the target does not have")
     if abilities.pinned.get("INDEX") == 32:
         options = [node for node in walk(*lowered.roots) if isinstance(node, Option) and node.type.always("integer")]
         values = build.pack(*(each.host.value for each in options))
@@ -50,7 +50,17 @@ def require_within(abilities: Abilities, host: Builder, lowered: Lowered, team: 
             require(fits, "a work-item may loop ", rounds, " times, and the driver stops it after ", most)
 
 
-def _uses(lowered: Lowered, scalar: Scalar) -> Expr:
+def has_own(lowered: Lowered, scalar: Scalar) -> bool:
+    """Whether a block may compute in this type even where none of the op's type variables is it."""
+    return any(
+        type_.at(case) is scalar and scalar not in case.values()
+        for type_ in {node.type for node in walk(*lowered.roots)}
+        if scalar in type_.scalars
+        for case in instantiations(type_.variables)
+    )
+
+
+def uses(lowered: Lowered, scalar: Scalar) -> Expr:
     """Whether a build computes anything in this type."""
     tests = [(need, build.type_test(node.type, (scalar,))) for node, need in needs(*lowered.roots).items()]
     return to_host(build.any_of(dict.fromkeys(build.all_of(each) for each in tests)))

@@ -144,8 +144,7 @@ class _Planner:
             for position, part in enumerate(("start", "extent")):
                 whole = stage.window[position] if stage.window and not stage.sweep else None
                 host.let(part, whole or build.join(*(stage.boxes[index][position] for index in stage.outer)))
-            if stage.abilities.has("contraction"):
-                contraction.schedule(stage)
+            contraction.schedule(stage)
             stage.prepare(stage.fast)
             split = self._splits.get(number)
             map_.schedule(stage)

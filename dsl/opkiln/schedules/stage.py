@@ -27,7 +27,7 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.program import Block, Define, Op, Require
-from opkiln.ir.types import INT, Type, TypeVariable, variable
+from opkiln.ir.types import INT, Scalar, Type, TypeVariable, variable
 from opkiln.kernel.body import Body, build_body
 from opkiln.kernel.geometry import Geometry, lay_out
 from opkiln.kernel.lanes import Lanes
@@ -35,13 +35,14 @@ from opkiln.kernel.names import Reserved, spelled
 from opkiln.kernel.placement import Pass, Placement
 from opkiln.lowering.blocks import AXIS, lower_exactly, lower_fast
 from opkiln.lowering.nodes import Access, Form, Limit, Lowered, Position
+from opkiln.lowering.products import Product, lower_product
 from opkiln.lowering.spans import Spans
 from opkiln.lowering.static import is_function, needs, to_host
 from opkiln.lowering.widening import widened
 from opkiln.passes import sweep_index
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
-from opkiln.schedules.limits import require_within
+from opkiln.schedules.limits import has_own, require_within, uses
 from opkiln_runtime.abi import WORKSPACE
 
 # The words of the forms and boxes, for a kernel that runs over `axes`.
@@ -206,6 +207,11 @@ class Stage:
         window = self.boxes[self.sweep] if self.sweep and self.window else None
         return self._lowering(lower_exactly(self.block, self.sweep, window))
 
+    @cached_property
+    def product(self) -> Product | None:
+        """The block as a sum of products, if the contraction schedule can take it."""
+        return lower_product(self.block) if self.abilities.has("contraction") and not self.sweep else None
+
     def _lowering(self, lowered: Lowered) -> Lowering:
         if self.abilities.pinned.get("INDEX") == 32:
             lowered = widened(lowered)
@@ -347,6 +353,8 @@ class Stage:
             *((f"OPT_{spelled(each.name)}", each.host.value) for each in geometry.options),
             *((name, host(value)) for name, value in settings.items()),
         ]
+        if Scalar.F64 not in self.abilities.missing_types and has_own(lowered, Scalar.F64):
+            chosen.append(("USES_F64", host(uses(lowered, Scalar.F64))))
         words = f"({nest}, {placed}, fields)"
         partials = (WORKSPACE,) if "SPLIT" in options else ()
         may_fault = (

@@ -11,14 +11,14 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial, reduce
 
 from opkiln.host.builder import Builder
-from opkiln.host.intrinsics import Wanted, intrinsic, strides
+from opkiln.host.intrinsics import Wanted, intrinsic, item_size, strides
 from opkiln.host.statements import For, Guard, If
 from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Expr, integer
 from opkiln.ir.types import TRUTH
 from opkiln.kernel.accumulators import partials
 from opkiln.lowering.static import to_host
-from opkiln.schedules import caches
+from opkiln.schedules import caches, contraction
 from opkiln.schedules.stage import Kernel, Routine, Stage
 
 GROUP_SIZES = (64, 128, 256, 512, 1024)
@@ -40,7 +40,8 @@ def longest(stage: Stage) -> Expr:
 
 def may_split(stage: Stage) -> bool:
     """The workspace is sized before any `repeat` runs."""
-    return bool(stage.fast.passes) and not stage.in_repeat
+    scatters = any(write.scatter for write in stage.fast.lowered.writes)
+    return bool(stage.fast.passes) and not stage.in_repeat and not scatters
 
 
 class Split:
@@ -52,12 +53,17 @@ class Split:
             "length": longest(stage),
             "points": build.apply("size", build.join(*(each.extent for each in stage.outer))),
         }
+        slots = sum(partials(node) for each in stage.fast.passes for node in each.reductions)
+        names["part_bytes"] = host("points * bytes", bytes=integer(slots * _SLOT), **names)
+        names["tiled"] = contraction.expected(stage, names["points"], names["length"])
         # A team has a row to itself, but 32 columns or more; so columns run out sooner.
-        rows = host("length >= 32768 and points < 2 * compute_units", **names)
+        rows = host("length >= 32768 and points < 2 * compute_units and not tiled", **names)
         # A CPU would walk down one cache line of each row, where parts let it take a band of rows from left to right.
-        on_cpu = "False" if stage.sweep else "points >= 1024"
+        # Only here do the parts grow with the points, so they are held to the size of what the block reads.
+        names["bands"] = host("min(length // 32, 64, read // max(part_bytes, 1))", read=_bytes_read(stage), **names)
+        on_cpu = "False" if stage.sweep else "points >= 1024 and bands >= 3"
         on_gpu = "points * length >= 262144 and points < 256 * compute_units"
-        columns = f"length >= 1024 and strided and ({on_gpu} if gpu else {on_cpu})"
+        columns = f"length >= 1024 and strided and not tiled and ({on_gpu} if gpu else {on_cpu})"
         self._few = {
             "rows": host.define("few_rows", rows),
             "columns": host.define(
@@ -67,12 +73,9 @@ class Split:
         wanted = build.any_of(Wanted(TRUTH, stage.name(f"split_{kind[:-1]}"), few) for kind, few in self._few.items())
         host.bind(enough=host("ceildiv(compute_units * (512 if gpu else 4), max(points, 1))", **names))
         by_work = "min(length // (256 if gpu else 8192), enough, 1024)"
-        most = f"max(min(length // 32, 64) if not gpu and points >= 1024 else {by_work}, 3) if wanted else 0"
+        most = f"max(bands if not gpu and points >= 1024 else {by_work}, 3) if wanted else 0"
         self._most_parts = host.define("most_parts", host(most, wanted=wanted, **names))
-        slots = sum(partials(node) for each in stage.fast.passes for node in each.reductions)
-        self.workspace_bytes = host(
-            "most * points * bytes", most=self._most_parts, bytes=integer(slots * _SLOT), **names
-        )
+        self.workspace_bytes = host("most * part_bytes", most=self._most_parts, **names)
 
     def possible(self) -> Guard:
         """Names `most_parts` too."""
@@ -81,6 +84,12 @@ class Split:
 
     def worthwhile(self, kind: str) -> Guard:
         return self._stage.host.guard(self._few[kind], _NO_NEED)
+
+
+def _bytes_read(stage: Stage) -> Expr:
+    tensors = dict.fromkeys(access.tensor for access in stage.fast.reads)
+    sizes = [build.mul(build.apply("size", each.shape), item_size(each.type)) for each in tensors]
+    return reduce(build.add, sizes or [build.ZERO])
 
 
 def _strided(stage: Stage) -> Expr:
