@@ -111,7 +111,7 @@ class TypeNames:
         self.definitions += ["#else", f"#define {name} {self._fixed(otherwise)}", "#endif"]
 
     def _fixed(self, scalar: Scalar) -> str:
-        return tag(scalar)
+        return "f64_t" if scalar is Scalar.F64 else tag(scalar)
 
     def _stored(self, option: str) -> str:
         return option

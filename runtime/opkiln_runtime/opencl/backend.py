@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
+import re
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,7 +18,7 @@ import pyopencl as cl
 from opkiln_runtime import forking, host
 from opkiln_runtime.abi import Launch, Target
 from opkiln_runtime.backend import Adopted, Backend, GroupTooLargeError, Memory, OutOfMemoryError, Step, Traits
-from opkiln_runtime.errors import ArgumentError, DeviceError
+from opkiln_runtime.errors import ArgumentError, DeviceError, UnsupportedError
 from opkiln_runtime.opencl import arrays, drivers, pages
 from opkiln_runtime.opencl.programs import Programs
 
@@ -27,10 +29,18 @@ _RUN_AHEAD = 2048
 _open: weakref.WeakSet[OpenCLBackend] = weakref.WeakSet()
 
 
+def _is_rusticl(device: Any) -> bool:
+    return bool(device.platform.name == "rusticl")
+
+
 def _traits(device: Any) -> Traits:
+    if device.profile != "FULL_PROFILE":
+        # It need not have 64-bit integers, NaN or rounding to the nearest, and its functions may be less exact.
+        raise DeviceError(f"{device.name.strip()} has only OpenCL's embedded profile, and kernels need the full one")
     kind = drivers.kind(device)
     target = Target(
-        gpu=kind != "cpu",
+        # On a CPU too, rusticl runs work-items as a GPU does, and it takes many times as long to build a CPU form.
+        gpu=kind != "cpu" or _is_rusticl(device),
         compute_units=device.max_compute_units,
         largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
@@ -47,6 +57,13 @@ def _traits(device: Any) -> Traits:
         missing_types=frozenset() if "cl_khr_fp64" in device.extensions else frozenset({"f64"}),
         host_alignment=None if kind != "cpu" else 1 if drivers.is_pocl(device) else host.ALIGNMENT,
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _migrated(source: str) -> str:
+    """Kernels that were stored without the option GEOMETRY_IN_BUFFER, as if it were set. Others are unchanged."""
+    in_buffer = r"\1__global const Geometry *geometry_\2 const Geometry geometry = *geometry_;"
+    return re.sub(r"(?m)^(ENTRY\(\w+\)\()const Geometry geometry(,.*\{)$", in_buffer, source)
 
 
 def open_device(device: Any) -> OpenCLBackend:
@@ -70,10 +87,16 @@ class OpenCLBackend(Backend):
         self.queue = queue
         self.traits = _traits(queue.device)
         self.programs = Programs(queue.context, queue.device)
+        if _is_rusticl(queue.device):
+            # LLVM's inliner copies a struct argument as bytes. Mesa does not count that as a read, and drops the stores
+            # before it. Its own inliner is right.
+            self.programs.options.append("-Dalways_inline=")
         self._context = queue.context
         self._unordered = bool(queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE)
         # Otherwise PoCL allocates at a buffer's first use, and aborts if it cannot.
         self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if self.traits.kind == "cpu" else 0)
+        self._argument_bytes: int = queue.device.max_parameter_size
+        self._pointer_bytes: int = queue.device.address_bits // 8
         self._until_milestone = _RUN_AHEAD
         self._milestone: Any = None
         _open.add(self)
@@ -171,8 +194,26 @@ class OpenCLBackend(Backend):
         with self._command():
             arrays.precede(adopted, self.queue)
 
+    def _room_for_geometry(self, launch: Launch) -> int:
+        """How many bytes of arguments the device takes beside a launch's buffers, status word and token."""
+        others = self._pointer_bytes * len(launch.buffers) + (self._pointer_bytes + 4) * bool(launch.faults)
+        return self._argument_bytes - others
+
+    def vet(self, launch: Launch) -> None:
+        if "-DUSES_F64=1" in launch.options and "f64" in self.traits.missing_types:
+            raise UnsupportedError("it computes in f64, which the device does not have")
+        if self._room_for_geometry(launch) < self._pointer_bytes:
+            limit = f"the device's {self._argument_bytes} bytes of arguments"
+            raise UnsupportedError(f"the {len(launch.buffers)} tensors of {launch.name} do not fit in {limit}")
+
     def build(self, source: str, launch: Launch, token: int) -> Step:
-        per_thread = self.programs.kernel(source, launch.name, launch.options)
+        geometry: Any = launch.geometry
+        options, set_geometry = launch.options, cl.Kernel._set_arg_buf  # type: ignore[attr-defined]
+        if len(geometry) > self._room_for_geometry(launch):
+            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+            geometry = self._buffer(flags, len(geometry), np.frombuffer(geometry, np.uint8))
+            source, options, set_geometry = _migrated(source), (*options, "-DGEOMETRY_IN_BUFFER=1"), cl.Kernel.set_arg
+        per_thread = self.programs.kernel(source, launch.name, options)
         info = cl.kernel_work_group_info.WORK_GROUP_SIZE
         limit: int = per_thread.instance.kernel.get_work_group_info(info, self.queue.device)
         # NVIDIA's driver says 256 whatever the kernel, but fits one into the group size that it requires.
@@ -180,7 +221,7 @@ class OpenCLBackend(Backend):
             message = f"{self.traits.name} runs {launch.name} in groups of at most {limit}, not {launch.group_size}"
             raise GroupTooLargeError(message, limit)
 
-        queue, geometry, enqueue = self.queue, launch.geometry, cl.enqueue_nd_range_kernel
+        queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
         items, group = (launch.groups * launch.group_size,), (launch.group_size,)
 
         # The hot path. What an instance is told is noted after it is told, so Ctrl-C leaves no false note.
@@ -190,7 +231,7 @@ class OpenCLBackend(Backend):
                 kernel, serials = instance.kernel, instance.serials
                 if instance.geometry is not geometry:
                     instance.geometry = None
-                    kernel._set_arg_buf(0, geometry)
+                    set_geometry(kernel, 0, geometry)
                     instance.geometry = geometry
                 position = 0
                 for slot in slots:
@@ -230,4 +271,3 @@ def _close_all() -> None:
     for backend in () if forking.stranded else list(_open):
         with contextlib.suppress(DeviceError, KeyboardInterrupt):
             backend.wait()
-            backend.programs.save_pending()
