@@ -36,7 +36,8 @@ INLINE T_t_v abs_map_at(
 
 #if BUILD_abs_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(abs_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(abs_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -122,7 +123,8 @@ ENTRY(abs_transpose)(const Geometry geometry, __global const T_t *restrict x, __
 
 #if BUILD_abs_map
 // Vectors along one axis.
-ENTRY(abs_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(abs_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -177,7 +177,7 @@ class AbsOp(Op):
 OP = AbsOp
 
 DIGESTS = {
-    "_abs.cl": "cfcc4e99eae4d048ecca74271095ba1ae417f46fd64b722122342b058a5d5c25",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_abs.cl": "3dbe34c6e6093c8d0d872e3db62449a85b854c16ab329ef7182fd86c850963d1",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

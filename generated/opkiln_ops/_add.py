@@ -224,8 +224,8 @@ class AddOp(Op):
 OP = AddOp
 
 DIGESTS = {
-    "_add.cl": "b49d20a28d088655a915d37d94d77f4d3e0ec73610c5ab6937f2c82e18d61b5b",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_add.cl": "6df7ad3bcedd607496cbce8a9fb859d177fbd591b6842034d8a5b28085fa0a43",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/elementwise.op": "67f3f3105cfb2ddba66682e5fc24d5ec73f1924a109848db47f91ac1248d789f",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

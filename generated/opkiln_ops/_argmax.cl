@@ -59,7 +59,8 @@ INLINE void argmax_row_at(
 
 #if BUILD_argmax_split_row
 // Few long rows, each cut into parts.
-ENTRY(argmax_split_row)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(argmax_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -93,7 +94,8 @@ ENTRY(argmax_split_row)(const Geometry geometry, __global const T_t *restrict x,
 
 #if BUILD_argmax_row
 // A team for each row, with vectors along it.
-ENTRY(argmax_row)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+ENTRY(argmax_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -149,7 +151,8 @@ INLINE void argmax_column_at(
 
 #if BUILD_argmax_split_column
 // Few long columns, each cut into parts.
-ENTRY(argmax_split_column)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(argmax_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -183,7 +186,8 @@ ENTRY(argmax_split_column)(const Geometry geometry, __global const T_t *restrict
 
 #if BUILD_argmax_column
 // A team for each few columns, with vectors across them.
-ENTRY(argmax_column)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+ENTRY(argmax_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

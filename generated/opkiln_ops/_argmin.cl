@@ -59,7 +59,8 @@ INLINE void argmin_row_at(
 
 #if BUILD_argmin_split_row
 // Few long rows, each cut into parts.
-ENTRY(argmin_split_row)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(argmin_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -93,7 +94,8 @@ ENTRY(argmin_split_row)(const Geometry geometry, __global const T_t *restrict x,
 
 #if BUILD_argmin_row
 // A team for each row, with vectors along it.
-ENTRY(argmin_row)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+ENTRY(argmin_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -149,7 +151,8 @@ INLINE void argmin_column_at(
 
 #if BUILD_argmin_split_column
 // Few long columns, each cut into parts.
-ENTRY(argmin_split_column)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(argmin_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -183,7 +186,8 @@ ENTRY(argmin_split_column)(const Geometry geometry, __global const T_t *restrict
 
 #if BUILD_argmin_column
 // A team for each few columns, with vectors across them.
-ENTRY(argmin_column)(const Geometry geometry, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+ENTRY(argmin_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global i64 *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -25,7 +25,7 @@ enum { is_NCHW, is_NHWC };
 #if IS(TYPE_T, u64)
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
@@ -49,7 +49,7 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif
@@ -128,7 +128,8 @@ INLINE void avg_pool1d_stencil_at(
 
 #if BUILD_avg_pool1d_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(avg_pool1d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(avg_pool1d_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -238,7 +239,8 @@ INLINE void avg_pool1d_stencil_masked_at(
 
 #if BUILD_avg_pool1d_stencil_masked
 // Vectors along one axis.
-ENTRY(avg_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(avg_pool1d_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -294,7 +296,7 @@ ENTRY(avg_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #if IS(TYPE_T, u64)
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
@@ -318,7 +320,7 @@ ENTRY(avg_pool1d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif

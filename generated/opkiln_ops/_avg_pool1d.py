@@ -267,8 +267,8 @@ class AvgPool1dOp(Op):
 OP = AvgPool1dOp
 
 DIGESTS = {
-    "_avg_pool1d.cl": "ba00646c32edb50b5a7b485785cec362778c93db7e4f88723ce92999c0792497",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_avg_pool1d.cl": "c3a8b5d2a0c2558e1004d16e95a7b51bbd3bdc54d1c435e225f5fb4c3b4ec401",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

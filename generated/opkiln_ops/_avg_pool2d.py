@@ -288,8 +288,8 @@ class AvgPool2dOp(Op):
 OP = AvgPool2dOp
 
 DIGESTS = {
-    "_avg_pool2d.cl": "6ff1c9765b59d4dbd966ca23870aabe334e198ddce2abd2fca4f878e6cfb0041",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_avg_pool2d.cl": "0c3a2a997cb0d6d43be4fef30ad3d2d6d210b177111de374d49970178ba774c4",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -32,7 +32,7 @@ enum { is_NCHW, is_NHWC };
 #if IS(TYPE_T, u64)
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
@@ -56,7 +56,7 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif
@@ -170,7 +170,8 @@ INLINE void avg_pool3d_stencil_at(
 
 #if BUILD_avg_pool3d_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(avg_pool3d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(avg_pool3d_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -315,7 +316,8 @@ INLINE void avg_pool3d_stencil_masked_at(
 
 #if BUILD_avg_pool3d_stencil_masked
 // Vectors along one axis.
-ENTRY(avg_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(avg_pool3d_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -371,7 +373,7 @@ ENTRY(avg_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #if IS(TYPE_T, u64)
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
@@ -395,7 +397,7 @@ ENTRY(avg_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif

@@ -307,8 +307,8 @@ class AvgPool3dOp(Op):
 OP = AvgPool3dOp
 
 DIGESTS = {
-    "_avg_pool3d.cl": "bed260c803880e56631d56070df113ca6584926cbea296b5ee67b19612195fb8",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_avg_pool3d.cl": "4326486d86d57d06a2ef1e88034828aa1ce605dab687b87e8e0b134d83213261",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -106,7 +106,8 @@ INLINE T_t_v batch_norm_transpose_at(
 
 #if BUILD_batch_norm_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(batch_norm_transpose)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+ENTRY(batch_norm_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -267,7 +268,8 @@ INLINE void batch_norm_map_at(
 
 #if BUILD_batch_norm_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(batch_norm_map)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+ENTRY(batch_norm_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -387,7 +389,8 @@ INLINE void batch_norm_map_masked_at(
 
 #if BUILD_batch_norm_map_masked
 // Vectors along one axis.
-ENTRY(batch_norm_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+ENTRY(batch_norm_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict mean, __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -297,8 +297,8 @@ class BatchNormOp(Op):
 OP = BatchNormOp
 
 DIGESTS = {
-    "_batch_norm.cl": "878137ff345a36042252b8847cdab90c5782a72ede80ca596bcbf621e519f971",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_batch_norm.cl": "050eb40b64aac8740da00fbd0d54cba475dd2cda8e4e02bbbd97e84c75972271",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

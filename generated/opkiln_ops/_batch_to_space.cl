@@ -63,7 +63,8 @@ INLINE void batch_to_space_map_at(
 
 #if BUILD_batch_to_space_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(batch_to_space_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(batch_to_space_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -140,7 +141,8 @@ INLINE void batch_to_space_map_masked_at(
 
 #if BUILD_batch_to_space_map_masked
 // Vectors along one axis.
-ENTRY(batch_to_space_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(batch_to_space_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

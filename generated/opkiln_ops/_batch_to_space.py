@@ -235,8 +235,8 @@ class BatchToSpaceOp(Op):
 OP = BatchToSpaceOp
 
 DIGESTS = {
-    "_batch_to_space.cl": "40145dfa4ceeeea2cc930c35d5d384a19aa0e674658b363b4dc43c251bc91abe",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_batch_to_space.cl": "7800a3c7232aca1ecbbfaf617debddc788a7491c42f7de110538232781deffa0",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "8f8b224333009c64729810262f69687698caeb42ccd0761362a699a4f9e4e0a9",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -103,7 +103,7 @@ enum { is_wrap, is_saturate };
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
     (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
     (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
@@ -288,7 +288,7 @@ enum { is_wrap, is_saturate };
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif
@@ -316,7 +316,7 @@ enum { is_wrap, is_saturate };
 #elif IS(TYPE_U, bf16)
 #define U_derived6_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived6_t f64
+#define U_derived6_t f64_t
 #else
 #define U_derived6_t f32
 #endif
@@ -343,7 +343,8 @@ INLINE U_t_v cast_map_at(
 
 #if BUILD_cast_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(cast_transpose)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(cast_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -429,7 +430,8 @@ ENTRY(cast_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_cast_map
 // Vectors along one axis.
-ENTRY(cast_map)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(cast_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -567,7 +569,7 @@ ENTRY(cast_map)(const Geometry geometry, __global const T_t *restrict x, __globa
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
     (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
     (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
@@ -752,7 +754,7 @@ ENTRY(cast_map)(const Geometry geometry, __global const T_t *restrict x, __globa
     (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
     (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif
@@ -780,7 +782,7 @@ ENTRY(cast_map)(const Geometry geometry, __global const T_t *restrict x, __globa
 #elif IS(TYPE_U, bf16)
 #define U_derived6_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived6_t f64
+#define U_derived6_t f64_t
 #else
 #define U_derived6_t f32
 #endif

@@ -185,8 +185,8 @@ class CastOp(Op):
 OP = CastOp
 
 DIGESTS = {
-    "_cast.cl": "50dcb2bc0d9b31bd8d441dac1c09c79f0dc422519390cfdbab90a40ad148a5d9",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_cast.cl": "ba7f55c1f2f84b064f5f7f5f9055c3888cf10ef81aac5bda724e5237943e78e5",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/conversion.op": "552e9ecfb538339e5cd0a87ee09a9087d4463eaaf67f2922d96ae670354b0536",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",
     "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",

@@ -37,7 +37,8 @@ INLINE T_t_v clip_map_at(
 
 #if BUILD_clip_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(clip_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(clip_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -123,7 +124,8 @@ ENTRY(clip_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_clip_map
 // Vectors along one axis.
-ENTRY(clip_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(clip_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

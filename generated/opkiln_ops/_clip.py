@@ -189,7 +189,7 @@ class ClipOp(Op):
 OP = ClipOp
 
 DIGESTS = {
-    "_clip.cl": "e6a8537382ed2c1e9b38ae71d8bc7fb26efc8fac8f8dbec391f867603e60b413",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_clip.cl": "d55dda70a482da40cd7f7c1759053046ca3b297132b97394eb44ddd5eff9f68d",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

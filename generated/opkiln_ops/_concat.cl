@@ -43,7 +43,8 @@ INLINE T_t_v concat_map_at(
 
 #if BUILD_concat_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(concat_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(concat_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -129,7 +130,8 @@ ENTRY(concat_transpose)(const Geometry geometry, __global const T_t *restrict a,
 
 #if BUILD_concat_map
 // Vectors along one axis.
-ENTRY(concat_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(concat_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -34,13 +34,13 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #if IS(TYPE_B, i32)
 #define B_derived4_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived4_t f64
+#define B_derived4_t f64_t
 #else
 #define B_derived4_t f32
 #endif
 #define B_derived4_t_v LANES(B_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived5_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -52,7 +52,7 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -223,10 +223,11 @@ void conv2d_1_contraction_at_sum(const Geometry *g, __global const B_t *restrict
     conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
 }
 
-ENTRY(conv2d_1_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -448,7 +449,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(conv2d_1_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -522,7 +524,7 @@ ENTRY(conv2d_1_contraction)(const Geometry geometry, __global const B_t *restric
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -544,7 +546,7 @@ ENTRY(conv2d_1_contraction)(const Geometry geometry, __global const B_t *restric
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -552,7 +554,7 @@ ENTRY(conv2d_1_contraction)(const Geometry geometry, __global const B_t *restric
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
@@ -685,7 +687,8 @@ INLINE void conv2d_1_row_at(
 
 #if BUILD_conv2d_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(conv2d_1_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(conv2d_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -719,7 +722,8 @@ ENTRY(conv2d_1_split_row)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_conv2d_1_row
 // A team for each row, with vectors along it.
-ENTRY(conv2d_1_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(conv2d_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -865,7 +869,8 @@ INLINE void conv2d_1_column_at(
 
 #if BUILD_conv2d_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(conv2d_1_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(conv2d_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -899,7 +904,8 @@ ENTRY(conv2d_1_split_column)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_conv2d_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(conv2d_1_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(conv2d_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1045,7 +1051,8 @@ INLINE void conv2d_1_column_masked_at(
 
 #if BUILD_conv2d_1_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(conv2d_1_column_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(conv2d_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1084,7 +1091,7 @@ ENTRY(conv2d_1_column_masked)(const Geometry geometry, __global const T_t *restr
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -1106,7 +1113,7 @@ ENTRY(conv2d_1_column_masked)(const Geometry geometry, __global const T_t *restr
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -1114,7 +1121,7 @@ ENTRY(conv2d_1_column_masked)(const Geometry geometry, __global const T_t *restr
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
@@ -1266,13 +1273,13 @@ __kernel void conv2d_1_general(const Geometry geometry, __global const T_t *rest
 #if IS(TYPE_B, i32)
 #define B_derived4_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived4_t f64
+#define B_derived4_t f64_t
 #else
 #define B_derived4_t f32
 #endif
 #define B_derived4_t_v LANES(B_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived5_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -1284,7 +1291,7 @@ __kernel void conv2d_1_general(const Geometry geometry, __global const T_t *rest
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -1455,10 +1462,11 @@ void conv2d_2_contraction_at_sum(const Geometry *g, __global const B_t *restrict
     conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
 }
 
-ENTRY(conv2d_2_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1680,7 +1688,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(conv2d_2_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1754,7 +1763,7 @@ ENTRY(conv2d_2_contraction)(const Geometry geometry, __global const B_t *restric
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -1776,7 +1785,7 @@ ENTRY(conv2d_2_contraction)(const Geometry geometry, __global const B_t *restric
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -1784,7 +1793,7 @@ ENTRY(conv2d_2_contraction)(const Geometry geometry, __global const B_t *restric
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
@@ -1917,7 +1926,8 @@ INLINE void conv2d_2_row_at(
 
 #if BUILD_conv2d_2_split_row
 // Few long rows, each cut into parts.
-ENTRY(conv2d_2_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(conv2d_2_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1951,7 +1961,8 @@ ENTRY(conv2d_2_split_row)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_conv2d_2_row
 // A team for each row, with vectors along it.
-ENTRY(conv2d_2_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(conv2d_2_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2097,7 +2108,8 @@ INLINE void conv2d_2_column_at(
 
 #if BUILD_conv2d_2_split_column
 // Few long columns, each cut into parts.
-ENTRY(conv2d_2_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(conv2d_2_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2131,7 +2143,8 @@ ENTRY(conv2d_2_split_column)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_conv2d_2_column
 // A team for each few columns, with vectors across them.
-ENTRY(conv2d_2_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(conv2d_2_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2277,7 +2290,8 @@ INLINE void conv2d_2_column_masked_at(
 
 #if BUILD_conv2d_2_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(conv2d_2_column_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(conv2d_2_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2316,7 +2330,7 @@ ENTRY(conv2d_2_column_masked)(const Geometry geometry, __global const T_t *restr
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -2338,7 +2352,7 @@ ENTRY(conv2d_2_column_masked)(const Geometry geometry, __global const T_t *restr
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -2346,7 +2360,7 @@ ENTRY(conv2d_2_column_masked)(const Geometry geometry, __global const T_t *restr
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
@@ -2498,13 +2512,13 @@ __kernel void conv2d_2_general(const Geometry geometry, __global const T_t *rest
 #if IS(TYPE_B, i32)
 #define B_derived4_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived4_t f64
+#define B_derived4_t f64_t
 #else
 #define B_derived4_t f32
 #endif
 #define B_derived4_t_v LANES(B_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived5_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -2516,7 +2530,7 @@ __kernel void conv2d_2_general(const Geometry geometry, __global const T_t *rest
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -2700,10 +2714,11 @@ void conv2d_3_contraction_at_sum(const Geometry *g, __global const B_t *restrict
     conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, 1, true, AS(T_derived5_t, total));
 }
 
-ENTRY(conv2d_3_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_) {
+ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -2931,7 +2946,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(conv2d_3_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_) {
+ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -3005,7 +3021,7 @@ ENTRY(conv2d_3_contraction)(const Geometry geometry, __global const B_t *restric
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -3027,7 +3043,7 @@ ENTRY(conv2d_3_contraction)(const Geometry geometry, __global const B_t *restric
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -3035,7 +3051,7 @@ ENTRY(conv2d_3_contraction)(const Geometry geometry, __global const B_t *restric
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
@@ -3205,7 +3221,8 @@ INLINE void conv2d_3_row_at(
 
 #if BUILD_conv2d_3_split_row
 // Few long rows, each cut into parts.
-ENTRY(conv2d_3_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(conv2d_3_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3239,7 +3256,8 @@ ENTRY(conv2d_3_split_row)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_conv2d_3_row
 // A team for each row, with vectors along it.
-ENTRY(conv2d_3_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(conv2d_3_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3421,7 +3439,8 @@ INLINE void conv2d_3_column_at(
 
 #if BUILD_conv2d_3_split_column
 // Few long columns, each cut into parts.
-ENTRY(conv2d_3_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(conv2d_3_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3455,7 +3474,8 @@ ENTRY(conv2d_3_split_column)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_conv2d_3_column
 // A team for each few columns, with vectors across them.
-ENTRY(conv2d_3_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(conv2d_3_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3637,7 +3657,8 @@ INLINE void conv2d_3_column_masked_at(
 
 #if BUILD_conv2d_3_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(conv2d_3_column_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(conv2d_3_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3676,7 +3697,7 @@ ENTRY(conv2d_3_column_masked)(const Geometry geometry, __global const T_t *restr
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -3698,7 +3719,7 @@ ENTRY(conv2d_3_column_masked)(const Geometry geometry, __global const T_t *restr
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -3706,7 +3727,7 @@ ENTRY(conv2d_3_column_masked)(const Geometry geometry, __global const T_t *restr
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif

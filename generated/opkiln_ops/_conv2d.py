@@ -102,16 +102,20 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((N, U, V, Z))[0]
     window_extent = call.window((N, U, V, Z))[1]
-    few_rows = KW >= 32768 and 2 * target.compute_units > N * U * V * Z
     part = N * U * V * Z
-    few_columns = few_rows or (KW >= 1024 and (abs(planning.at(planning.row_major((N, P, Q, R)), 3) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
-    most_parts = max(min(KW // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_1_split_row_{form_name}", few_rows) or call.wants(f"conv2d_1_split_column_{form_name}", few_columns) else 0
-    few_columns_2 = few_rows or (KW >= 1024 and (abs(planning.at(planning.row_major((N, P, Q, R)), 2) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
-    most_parts_2 = max(min(KW // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_2_split_row_{form_name}", few_rows) or call.wants(f"conv2d_2_split_column_{form_name}", few_columns_2) else 0
-    part_2 = planning.row_major((N, P, Q, R))
-    few_columns_3 = few_rows or (KW >= 1024 and (abs((0 if planar else planning.at(part_2, 2)) * planning.at(dilation, 1) + (planning.at(part_2, 3) if planar else 0) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
-    most_parts_3 = max(min(KW // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_3_split_row_{form_name}", few_rows) or call.wants(f"conv2d_3_split_column_{form_name}", few_columns_3) else 0
-    offsets = planning.pack_temps((most_parts * part * 8 if groups == 1 and planar else 0, most_parts_2 * part * 8 if groups == 1 and not planar else 0, most_parts_3 * part * 8 if groups != 1 else 0), (0, 1, 2), (0, 1, 2))
+    few_rows = KW >= 32768 and part < 2 * target.compute_units and not (KW <= 442368 and (not target.gpu or part >= 16384) and planning.floordiv(part * KW, 12 if target.gpu else 4) >= planning.at(planning.span((N * P * Q * R, O_ * C * KH * KW)), 1))
+    part_2 = N * P * Q * R
+    part_3 = O_ * C * KH * KW
+    part_4 = not (KW <= 442368 and (not target.gpu or part >= 16384) and planning.at(planning.span((part_2, part_3)), 1) <= planning.floordiv(part * KW, 12 if target.gpu else 4))
+    few_columns = few_rows or (KW >= 1024 and (abs(planning.at(planning.row_major((N, P, Q, R)), 3) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and part_4 and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(KW // 32, 64), planning.floordiv(part_2 * planning.BYTES[call.types["T"]] + part_3 * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(part * 8, 1))) >= 3))
+    most_parts = max(min(min(KW // 32, 64), planning.floordiv(part_2 * planning.BYTES[call.types["T"]] + part_3 * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(part * 8, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_1_split_row_{form_name}", few_rows) or call.wants(f"conv2d_1_split_column_{form_name}", few_columns) else 0
+    few_rows_2 = KW >= 32768 and part < 2 * target.compute_units and part_4
+    few_columns_2 = few_rows_2 or (KW >= 1024 and (abs(planning.at(planning.row_major((N, P, Q, R)), 2) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and part_4 and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(KW // 32, 64), planning.floordiv(part_2 * planning.BYTES[call.types["T"]] + part_3 * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(part * 8, 1))) >= 3))
+    most_parts_2 = max(min(min(KW // 32, 64), planning.floordiv(part_2 * planning.BYTES[call.types["T"]] + part_3 * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(part * 8, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_2_split_row_{form_name}", few_rows_2) or call.wants(f"conv2d_2_split_column_{form_name}", few_columns_2) else 0
+    part_5 = planning.row_major((N, P, Q, R))
+    few_columns_3 = few_rows_2 or (KW >= 1024 and (abs((0 if planar else planning.at(part_5, 2)) * planning.at(dilation, 1) + (planning.at(part_5, 3) if planar else 0) * planning.at(dilation, 1)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and part_4 and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(KW // 32, 64), planning.floordiv(part_2 * planning.BYTES[call.types["T"]] + part_3 * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(part * 8, 1))) >= 3))
+    most_parts_3 = max(min(min(KW // 32, 64), planning.floordiv(part_2 * planning.BYTES[call.types["T"]] + part_3 * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(part * 8, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv2d_3_split_row_{form_name}", few_rows_2) or call.wants(f"conv2d_3_split_column_{form_name}", few_columns_3) else 0
+    offsets = planning.pack_temps((most_parts * (part * 8) if groups == 1 and planar else 0, most_parts_2 * (part * 8) if groups == 1 and not planar else 0, most_parts_3 * (part * 8) if groups != 1 else 0), (0, 1, 2), (0, 1, 2))
     call.reserve(planning.at(offsets, 3))
     if groups == 1 and planar and math.prod(window_extent) > 0:
 
@@ -132,8 +136,8 @@ def plan(call: Call) -> None:
             forms = (*y_at, *bias_at, *c_at, *subscript_at, *subscript_at_2, *x_at, *w_at)
             reaches = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
             values = (P, Q, R)
-            part_3 = (N, U, V, Z, C, KH, KW)
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, *planning.reach(part_3, (0, 0, 0, 0, 1, 0, 0), 0), 0, 0, *planning.reach(part_3, (0, 0, planning.at(stride, 0), 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_3, (0, 0, 0, planning.at(stride, 1), 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1)))
+            part_6 = (N, U, V, Z, C, KH, KW)
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, *planning.reach(part_6, (0, 0, 0, 0, 1, 0, 0), 0), 0, 0, *planning.reach(part_6, (0, 0, planning.at(stride, 0), 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_6, (0, 0, 0, planning.at(stride, 1), 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1)))
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             left_forms = (*c_at, *subscript_at, *subscript_at_2, *x_at)
             left_own = planning.still(outer, w_at)
@@ -153,9 +157,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*y_at, *w_at), ()))
             output_forms = (*y_at, *y_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_4 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_5 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_4 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_5 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_5 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_7 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_8 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_7 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_8 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_7 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_8 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv2d_1_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"conv2d_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"conv2d_1_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -218,15 +222,15 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, 0, C - 1, 0, 0, *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 1, 0), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0)))), *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 0, 1), 0), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1)))), 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values_2)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_6 = (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0))
-            part_7 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_2) and planning.aligned(axes, w_at_2, 0, part_7, vec_2))
+            part_9 = (planning.at(x.strides, 1), planning.at(x.strides, 2) * planning.at(dilation, 0))
+            part_10 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, widest) and planning.aligned(axes, w_at_2, 0, part_10, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_9, 8) and planning.aligned(axes, w_at_2, 0, part_10, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, vec_2) and planning.aligned(axes, w_at_2, 0, part_10, vec_2))
             share = 4 if KW <= 16 else 8 * vec_2
             group_2 = call.knob(f"conv2d_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_2)))))
+            dense = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, vec_2)))))
             step = call.knob(f"conv2d_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -260,13 +264,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_3) and planning.aligned(axes, w_at_2, 0, part_7, vec_3))
+            vec_3 = call.knob(f"conv2d_1_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, widest) and planning.aligned(axes, w_at_2, 0, part_10, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_9, 8) and planning.aligned(axes, w_at_2, 0, part_10, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, vec_3) and planning.aligned(axes, w_at_2, 0, part_10, vec_3))
             share_2 = 4 if KW <= 16 else 8 * vec_3
             group_3 = call.knob(f"conv2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_3)))))
+            dense_2 = planning.at(x.strides, 3) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, vec_3)))))
             step_2 = call.knob(f"conv2d_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv2d_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -433,8 +437,8 @@ def plan(call: Call) -> None:
             forms = (*y_at, *bias_at, *subscript_at, *subscript_at_2, *c_at, *x_at, *w_at)
             reaches = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
             values = (P, Q, R)
-            part_3 = (N, U, V, Z, C, KH, KW)
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_3, (0, planning.at(stride, 0), 0, 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_3, (0, 0, planning.at(stride, 1), 0, 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1), *planning.reach(part_3, (0, 0, 0, 0, 1, 0, 0), 0)))
+            part_6 = (N, U, V, Z, C, KH, KW)
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_6, (0, planning.at(stride, 0), 0, 0, 0, planning.at(dilation, 0), 0), planning.at(pad, 0) * -1), *planning.reach(part_6, (0, 0, planning.at(stride, 1), 0, 0, 0, planning.at(dilation, 1)), planning.at(pad, 1) * -1), *planning.reach(part_6, (0, 0, 0, 0, 1, 0, 0), 0)))
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             left_forms = (*subscript_at, *subscript_at_2, *c_at, *x_at)
             left_own = planning.still(outer, w_at)
@@ -454,9 +458,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*y_at, *w_at), ()))
             output_forms = (*y_at, *y_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_4 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_5 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_4 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_5 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_5 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_7 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_8 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_7 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_8 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_7 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_8 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv2d_2_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"conv2d_2_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"conv2d_2_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -519,15 +523,15 @@ def plan(call: Call) -> None:
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, 0, 0, *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 1, 0, 0), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0)))), *planning.span_add(planning.span_sub(planning.span_mul(planning.reach(window_extent, (0, 0, 1, 0), 0), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1)))), 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *values_2)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_6 = (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3))
-            part_7 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_2) and planning.aligned(axes, w_at_2, 0, part_7, vec_2))
+            part_9 = (planning.at(x.strides, 1) * planning.at(dilation, 0), planning.at(x.strides, 3))
+            part_10 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_2_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, widest) and planning.aligned(axes, w_at_2, 0, part_10, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_9, 8) and planning.aligned(axes, w_at_2, 0, part_10, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, vec_2) and planning.aligned(axes, w_at_2, 0, part_10, vec_2))
             share = 4 if KW <= 16 else 8 * vec_2
             group_2 = call.knob(f"conv2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_2)))))
+            dense = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, vec_2)))))
             step = call.knob(f"conv2d_2_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_2_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -542,7 +546,7 @@ def plan(call: Call) -> None:
                 profitable=(
                     ((abs(planning.at(x.strides, 2) * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                    (few_rows, "its loops are short, or enough to fill the device"),
+                    (few_rows_2, "its loops are short, or enough to fill the device"),
                 ),
             ):
                 parts = min(most_parts_2, max(KW // 4096, 3))
@@ -561,13 +565,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, widest) and planning.aligned(axes, w_at_2, 0, part_7, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_6, 8) and planning.aligned(axes, w_at_2, 0, part_7, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_6, vec_3) and planning.aligned(axes, w_at_2, 0, part_7, vec_3))
+            vec_3 = call.knob(f"conv2d_2_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, widest) and planning.aligned(axes, w_at_2, 0, part_10, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_9, 8) and planning.aligned(axes, w_at_2, 0, part_10, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_9, vec_3) and planning.aligned(axes, w_at_2, 0, part_10, vec_3))
             share_2 = 4 if KW <= 16 else 8 * vec_3
             group_3 = call.knob(f"conv2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_6, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_7, vec_3)))))
+            dense_2 = planning.at(x.strides, 2) * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_9, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_10, vec_3)))))
             step_2 = call.knob(f"conv2d_2_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv2d_2_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -720,53 +724,53 @@ def plan(call: Call) -> None:
         def stage_3() -> None:
             # Computes y.
             choice = planning.Choice(call)
-            part_3 = planning.floordiv(O_, groups) if planar else 1
-            part_4 = planning.floordiv(O_, groups) if not planar else 1
-            start = (planning.at(window_start, 0), planning.floordiv(planning.at(window_start, 1), part_3), 0, planning.at(window_start, 2), planning.floordiv(planning.at(window_start, 3), part_4), 0, 0, 0, 0)
-            extent = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_3), part_3, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_4), part_4, C, KH, KW)
-            outer = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_3), part_3, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_4), part_4, 1, 1, 1)
+            part_6 = planning.floordiv(O_, groups) if planar else 1
+            part_7 = planning.floordiv(O_, groups) if not planar else 1
+            start = (planning.at(window_start, 0), planning.floordiv(planning.at(window_start, 1), part_6), 0, planning.at(window_start, 2), planning.floordiv(planning.at(window_start, 3), part_7), 0, 0, 0, 0)
+            extent = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_6), part_6, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_7), part_7, C, KH, KW)
+            outer = (planning.at(window_extent, 0), planning.floordiv(planning.at(window_extent, 1), part_6), part_6, planning.at(window_extent, 2), planning.floordiv(planning.at(window_extent, 3), part_7), part_7, 1, 1, 1)
             summed = (1, 1, 1, 1, 1, 1, C, KH, KW)
-            y_at = planning.form(y.offset, (planning.at(y.strides, 0), planning.at(y.strides, 1) * part_3, planning.at(y.strides, 1), planning.at(y.strides, 2), planning.at(y.strides, 3) * part_4, planning.at(y.strides, 3)), start)
+            y_at = planning.form(y.offset, (planning.at(y.strides, 0), planning.at(y.strides, 1) * part_6, planning.at(y.strides, 1), planning.at(y.strides, 2), planning.at(y.strides, 3) * part_7, planning.at(y.strides, 3)), start)
             p_high_at = planning.form(0, (0, 1, 0, 0, 0, 0), start)
             p_low_at = planning.form(0, (0, 0, 1, 0, 0, 0), start)
             r_high_at = planning.form(0, (0, 0, 0, 0, 1, 0), start)
             r_low_at = planning.form(0, (0, 0, 0, 0, 0, 1), start)
-            part_5 = planning.at(bias.strides, 0) if planar else 0
-            part_6 = 0 if planar else planning.at(bias.strides, 0)
-            bias_at = planning.form(bias.offset, (0, part_5 * part_3, part_5, 0, part_6 * part_4, part_6), start)
-            part_7 = (1 if planar else 0) * C
-            part_8 = (0 if planar else 1) * planning.at(stride, 0)
-            subscript_at = planning.form(planning.at(pad, 0) * -(0 if planar else 1), (0, (part_7 if planar else 0) + (0 if planar else part_8) * part_3, 0 if planar else part_8, part_8 if planar else 0, 0 if planar else part_7, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), start)
-            part_9 = (1 if planar else 0) * planning.at(stride, 0)
-            part_10 = (0 if planar else 1) * planning.at(stride, 1)
-            subscript_at_2 = planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1), (0, (0 if planar else part_9) * part_3, 0 if planar else part_9, (part_9 if planar else 0) + (0 if planar else part_10), (part_10 if planar else 0) * part_4, part_10 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), start)
-            part_11 = (0 if planar else 1) * C
-            part_12 = (1 if planar else 0) * planning.at(stride, 1)
-            subscript_at_3 = planning.form(planning.at(pad, 1) * -(1 if planar else 0), (0, part_11 if planar else 0, 0, 0 if planar else part_12, (part_12 if planar else 0) * part_4 + (0 if planar else part_11), part_12 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), start)
-            part_13 = 0 if planar else planning.at(x.strides, 1)
-            part_14 = planning.at(x.strides, 2) if planar else 0
-            part_15 = 0 if planar else planning.at(x.strides, 2)
-            part_16 = planning.at(x.strides, 3) if planar else 0
-            part_17 = planning.at(x.strides, 1) if planar else 0
-            part_18 = 0 if planar else part_13 * planning.at(stride, 0)
-            part_19 = 0 if planar else part_14 * planning.at(stride, 0)
-            part_20 = 0 if planar else planning.at(x.strides, 3)
-            part_21 = part_15 * planning.at(stride, 1) if planar else 0
-            part_22 = part_16 * planning.at(stride, 1) if planar else 0
-            x_at = planning.form(x.offset + planning.at(pad, 0) * -part_13 + planning.at(pad, 0) * -part_14 + planning.at(pad, 1) * -part_15 + planning.at(pad, 1) * -part_16, (planning.at(x.strides, 0), (part_17 * C if planar else 0) + part_18 * part_3 + part_19 * part_3 + (part_20 * C if planar else 0), part_18 + part_19, (part_13 * planning.at(stride, 0) if planar else 0) + (part_14 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_15 * planning.at(stride, 1)) + (0 if planar else part_16 * planning.at(stride, 1)), (0 if planar else part_17 * C) + part_21 * part_4 + part_22 * part_4 + (0 if planar else part_20 * C), part_21 + part_22, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), start)
-            subscript_at_4 = planning.form(0, (0, (1 if planar else 0) * part_3, 1 if planar else 0, 0, (0 if planar else 1) * part_4, 0 if planar else 1, 0, 0, 0), start)
-            part_23 = planning.at(w.strides, 0) if planar else 0
-            part_24 = 0 if planar else planning.at(w.strides, 0)
-            w_at = planning.form(w.offset, (0, part_23 * part_3, part_23, 0, part_24 * part_4, part_24, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), start)
+            part_8 = planning.at(bias.strides, 0) if planar else 0
+            part_9 = 0 if planar else planning.at(bias.strides, 0)
+            bias_at = planning.form(bias.offset, (0, part_8 * part_6, part_8, 0, part_9 * part_7, part_9), start)
+            part_10 = (1 if planar else 0) * C
+            part_11 = (0 if planar else 1) * planning.at(stride, 0)
+            subscript_at = planning.form(planning.at(pad, 0) * -(0 if planar else 1), (0, (part_10 if planar else 0) + (0 if planar else part_11) * part_6, 0 if planar else part_11, part_11 if planar else 0, 0 if planar else part_10, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), start)
+            part_12 = (1 if planar else 0) * planning.at(stride, 0)
+            part_13 = (0 if planar else 1) * planning.at(stride, 1)
+            subscript_at_2 = planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1), (0, (0 if planar else part_12) * part_6, 0 if planar else part_12, (part_12 if planar else 0) + (0 if planar else part_13), (part_13 if planar else 0) * part_7, part_13 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), start)
+            part_14 = (0 if planar else 1) * C
+            part_15 = (1 if planar else 0) * planning.at(stride, 1)
+            subscript_at_3 = planning.form(planning.at(pad, 1) * -(1 if planar else 0), (0, part_14 if planar else 0, 0, 0 if planar else part_15, (part_15 if planar else 0) * part_7 + (0 if planar else part_14), part_15 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), start)
+            part_16 = 0 if planar else planning.at(x.strides, 1)
+            part_17 = planning.at(x.strides, 2) if planar else 0
+            part_18 = 0 if planar else planning.at(x.strides, 2)
+            part_19 = planning.at(x.strides, 3) if planar else 0
+            part_20 = planning.at(x.strides, 1) if planar else 0
+            part_21 = 0 if planar else part_16 * planning.at(stride, 0)
+            part_22 = 0 if planar else part_17 * planning.at(stride, 0)
+            part_23 = 0 if planar else planning.at(x.strides, 3)
+            part_24 = part_18 * planning.at(stride, 1) if planar else 0
+            part_25 = part_19 * planning.at(stride, 1) if planar else 0
+            x_at = planning.form(x.offset + planning.at(pad, 0) * -part_16 + planning.at(pad, 0) * -part_17 + planning.at(pad, 1) * -part_18 + planning.at(pad, 1) * -part_19, (planning.at(x.strides, 0), (part_20 * C if planar else 0) + part_21 * part_6 + part_22 * part_6 + (part_23 * C if planar else 0), part_21 + part_22, (part_16 * planning.at(stride, 0) if planar else 0) + (part_17 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_18 * planning.at(stride, 1)) + (0 if planar else part_19 * planning.at(stride, 1)), (0 if planar else part_20 * C) + part_24 * part_7 + part_25 * part_7 + (0 if planar else part_23 * C), part_24 + part_25, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0), part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1)), start)
+            subscript_at_4 = planning.form(0, (0, (1 if planar else 0) * part_6, 1 if planar else 0, 0, (0 if planar else 1) * part_7, 0 if planar else 1, 0, 0, 0), start)
+            part_26 = planning.at(w.strides, 0) if planar else 0
+            part_27 = 0 if planar else planning.at(w.strides, 0)
+            w_at = planning.form(w.offset, (0, part_26 * part_6, part_26, 0, part_27 * part_7, part_27, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), start)
             forms = (*y_at, *p_high_at, *p_low_at, *r_high_at, *r_low_at, *bias_at, *subscript_at, *subscript_at_2, *subscript_at_3, *x_at, *subscript_at_4, *w_at)
             reaches = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
-            values = (part_3, part_4, O_, P, Q, R)
-            part_25 = (N, planning.floordiv(U, part_3), part_3, V, planning.floordiv(Z, part_4), part_4, C, KH, KW)
-            part_26 = (N, planning.floordiv(U, part_3), part_3, V, planning.floordiv(Z, part_4), part_4)
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_25, (0, (part_7 if planar else 0) + (0 if planar else part_8) * part_3, 0 if planar else part_8, part_8 if planar else 0, 0 if planar else part_7, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), planning.at(pad, 0) * -(0 if planar else 1)), *planning.reach(part_25, (0, (0 if planar else part_9) * part_3, 0 if planar else part_9, (part_9 if planar else 0) + (0 if planar else part_10), (part_10 if planar else 0) * part_4, part_10 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1)), *planning.reach(part_25, (0, part_11 if planar else 0, 0, 0 if planar else part_12, (part_12 if planar else 0) * part_4 + (0 if planar else part_11), part_12 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), planning.at(pad, 1) * -(1 if planar else 0)), *planning.reach(part_25, (0, (1 if planar else 0) * part_3, 1 if planar else 0, 0, (0 if planar else 1) * part_4, 0 if planar else 1, 0, 0, 0), 0), 0, 0, *planning.span_join(planning.span_add(planning.span_mul(planning.reach(part_26, (0, 1, 0, 0, 0, 0), 0), (part_3, part_3)), planning.reach(part_26, (0, 0, 1, 0, 0, 0), 0)), planning.span_add(planning.span_mul(planning.reach(part_26, (0, 0, 0, 0, 1, 0), 0), (part_4, part_4)), planning.reach(part_26, (0, 0, 0, 0, 0, 1), 0)))))
+            values = (part_6, part_7, O_, P, Q, R)
+            part_28 = (N, planning.floordiv(U, part_6), part_6, V, planning.floordiv(Z, part_7), part_7, C, KH, KW)
+            part_29 = (N, planning.floordiv(U, part_6), part_6, V, planning.floordiv(Z, part_7), part_7)
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches, *values, 0, 0, *planning.reach(part_28, (0, (part_10 if planar else 0) + (0 if planar else part_11) * part_6, 0 if planar else part_11, part_11 if planar else 0, 0 if planar else part_10, 0, 1 if planar else 0, (0 if planar else 1) * planning.at(dilation, 0), 0), planning.at(pad, 0) * -(0 if planar else 1)), *planning.reach(part_28, (0, (0 if planar else part_12) * part_6, 0 if planar else part_12, (part_12 if planar else 0) + (0 if planar else part_13), (part_13 if planar else 0) * part_7, part_13 if planar else 0, 0, (1 if planar else 0) * planning.at(dilation, 0), (0 if planar else 1) * planning.at(dilation, 1)), planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1)), *planning.reach(part_28, (0, part_14 if planar else 0, 0, 0 if planar else part_15, (part_15 if planar else 0) * part_7 + (0 if planar else part_14), part_15 if planar else 0, 0 if planar else 1, 0, (1 if planar else 0) * planning.at(dilation, 1)), planning.at(pad, 1) * -(1 if planar else 0)), *planning.reach(part_28, (0, (1 if planar else 0) * part_6, 1 if planar else 0, 0, (0 if planar else 1) * part_7, 0 if planar else 1, 0, 0, 0), 0), 0, 0, *planning.span_join(planning.span_add(planning.span_mul(planning.reach(part_29, (0, 1, 0, 0, 0, 0), 0), (part_6, part_6)), planning.reach(part_29, (0, 0, 1, 0, 0, 0), 0)), planning.span_add(planning.span_mul(planning.reach(part_29, (0, 0, 0, 0, 1, 0), 0), (part_7, part_7)), planning.reach(part_29, (0, 0, 0, 0, 0, 1), 0)))))
             fields = (*planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
             safe = planning.whole_box(extent)
-            safe = planning.limit(safe, planning.form(-1 + O_, (0, (-1 if planar else 0) * part_3, -1 if planar else 0, 0, (0 if planar else -1) * part_4, 0 if planar else -1, 0, 0, 0), start))
+            safe = planning.limit(safe, planning.form(-1 + O_, (0, (-1 if planar else 0) * part_6, -1 if planar else 0, 0, (0 if planar else -1) * part_7, 0 if planar else -1, 0, 0, 0), start))
             left_forms = (*subscript_at, *subscript_at_2, *subscript_at_3, *x_at)
             right_forms = (*subscript_at_4, *w_at)
             left_own = planning.still(outer, right_forms)
@@ -786,9 +790,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *right_forms), ()), planning.collapse(batch, (*y_at, *right_forms), ()))
             output_forms = (*y_at, *y_at, *p_high_at, *p_low_at, *r_high_at, *r_low_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_27 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_28 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_27 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_28 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_27 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_28 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_30 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_31 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_30 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_31 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_30 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_31 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv2d_3_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"conv2d_3_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"conv2d_3_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -799,8 +803,8 @@ def plan(call: Call) -> None:
             if choice.takes(
                 f"conv2d_3_contraction_{form_name}",
                 legal=(
-                    (part_3 > 0 and planning.mod(planning.at(window_start, 1), part_3) == 0 and planning.mod(planning.at(window_extent, 1), part_3) == 0, "axis p does not fall into whole groups"),
-                    (part_4 > 0 and planning.mod(planning.at(window_start, 3), part_4) == 0 and planning.mod(planning.at(window_extent, 3), part_4) == 0, "axis r does not fall into whole groups"),
+                    (part_6 > 0 and planning.mod(planning.at(window_start, 1), part_6) == 0 and planning.mod(planning.at(window_extent, 1), part_6) == 0, "axis p does not fall into whole groups"),
+                    (part_7 > 0 and planning.mod(planning.at(window_start, 3), part_7) == 0 and planning.mod(planning.at(window_extent, 3), part_7) == 0, "axis r does not fall into whole groups"),
                     (planning.covers(safe, extent), "a read may leave its tensor"),
                     (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
                     (depth > 0 and depth <= 442368, "its sums are empty or very long"),
@@ -841,39 +845,39 @@ def plan(call: Call) -> None:
             p_at = planning.form(0, (0, 1, 0, 0), window_start)
             r_at = planning.form(0, (0, 0, 0, 1), window_start)
             q_at = planning.form(0, (0, 0, 1, 0), window_start)
-            x_at_2 = planning.form(x.offset + planning.at(pad, 0) * -part_13 + planning.at(pad, 0) * -part_14 + planning.at(pad, 1) * -part_15 + planning.at(pad, 1) * -part_16, (planning.at(x.strides, 0), part_18 + part_19, (part_13 * planning.at(stride, 0) if planar else 0) + (part_14 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_15 * planning.at(stride, 1)) + (0 if planar else part_16 * planning.at(stride, 1)), part_21 + part_22), window_start)
-            w_at_2 = planning.form(w.offset, (0, part_23, 0, part_24), window_start)
-            bias_at_2 = planning.form(bias.offset, (0, part_5, 0, part_6), window_start)
+            x_at_2 = planning.form(x.offset + planning.at(pad, 0) * -part_16 + planning.at(pad, 0) * -part_17 + planning.at(pad, 1) * -part_18 + planning.at(pad, 1) * -part_19, (planning.at(x.strides, 0), part_21 + part_22, (part_16 * planning.at(stride, 0) if planar else 0) + (part_17 * planning.at(stride, 0) if planar else 0) + (0 if planar else part_18 * planning.at(stride, 1)) + (0 if planar else part_19 * planning.at(stride, 1)), part_24 + part_25), window_start)
+            w_at_2 = planning.form(w.offset, (0, part_26, 0, part_27), window_start)
+            bias_at_2 = planning.form(bias.offset, (0, part_8, 0, part_9), window_start)
             forms_2 = (*y_at_2, *p_at, *r_at, *q_at, *x_at_2, *w_at_2, *bias_at_2)
             my_interior = planning.whole_box(window_extent)
-            my_interior = planning.limit(my_interior, planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1) + min(0, (1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else 1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_9, (part_9 if planar else 0) + (0 if planar else part_10), part_10 if planar else 0), window_start))
-            part_29 = (-1 if planar else 0) * planning.at(stride, 0)
-            part_30 = (0 if planar else -1) * planning.at(stride, 1)
-            my_interior = planning.limit(my_interior, planning.form(-1 + Q + planning.at(pad, 0) * -(-1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else -1) + min(0, (-1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else -1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_29, (part_29 if planar else 0) + (0 if planar else part_30), part_30 if planar else 0), window_start))
+            my_interior = planning.limit(my_interior, planning.form(planning.at(pad, 0) * -(1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else 1) + min(0, (1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else 1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_12, (part_12 if planar else 0) + (0 if planar else part_13), part_13 if planar else 0), window_start))
+            part_32 = (-1 if planar else 0) * planning.at(stride, 0)
+            part_33 = (0 if planar else -1) * planning.at(stride, 1)
+            my_interior = planning.limit(my_interior, planning.form(-1 + Q + planning.at(pad, 0) * -(-1 if planar else 0) + planning.at(pad, 1) * -(0 if planar else -1) + min(0, (-1 if planar else 0) * planning.at(dilation, 0) * (KH - 1)) + min(0, (0 if planar else -1) * planning.at(dilation, 1) * (KW - 1)), (0, 0 if planar else part_32, (part_32 if planar else 0) + (0 if planar else part_33), part_33 if planar else 0), window_start))
             my_interior = planning.limit(my_interior, planning.form(0, (0, 1 if planar else 0, 0, 0 if planar else 1), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + O_, (0, -1 if planar else 0, 0, 0 if planar else -1), window_start))
             axes = planning.collapse(window_extent, forms_2, my_interior)
             reaches_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
-            values_2 = (KW, C, KH, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
-            part_31 = planning.reach(window_extent, (0, 1, 0, 0), 0)
-            part_32 = planning.reach(window_extent, (0, 0, 0, 1), 0)
-            part_33 = planning.span_div(planning.span_join(part_31, part_32), (planning.floordiv(O_, groups), planning.floordiv(O_, groups)))
-            part_34 = planning.span_add(planning.span_mul(part_33, (C, C)), (0, C - 1))
-            part_35 = planning.reach(window_extent, (0, 0, 1, 0), 0)
-            part_36 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_35, part_31), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0))))
-            part_37 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_32, part_35), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1))))
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, planning.floordiv(O_, groups), *planning.span_join(part_31, part_32), 0, 0, *planning.span_join(part_34, part_36), *planning.span_join(part_36, part_37), *planning.span_join(part_37, part_34), *part_33, 0, C - 1, 0, KH - 1, 0, KW - 1))
+            values_2 = (KW, C, KH, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_20 * C + part_23 * C, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0), part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
+            part_34 = planning.reach(window_extent, (0, 1, 0, 0), 0)
+            part_35 = planning.reach(window_extent, (0, 0, 0, 1), 0)
+            part_36 = planning.span_div(planning.span_join(part_34, part_35), (planning.floordiv(O_, groups), planning.floordiv(O_, groups)))
+            part_37 = planning.span_add(planning.span_mul(part_36, (C, C)), (0, C - 1))
+            part_38 = planning.reach(window_extent, (0, 0, 1, 0), 0)
+            part_39 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_38, part_34), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0))), planning.span_mul((0, KH - 1), (planning.at(dilation, 0), planning.at(dilation, 0))))
+            part_40 = planning.span_add(planning.span_sub(planning.span_mul(planning.span_join(part_35, part_38), (planning.at(stride, 1), planning.at(stride, 1))), (planning.at(pad, 1), planning.at(pad, 1))), planning.span_mul((0, KW - 1), (planning.at(dilation, 1), planning.at(dilation, 1))))
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, KW + 1048576, *forms_2, *reaches_2, *values_2, planning.floordiv(O_, groups), *planning.span_join(part_34, part_35), 0, 0, *planning.span_join(part_37, part_39), *planning.span_join(part_39, part_40), *planning.span_join(part_40, part_37), *part_36, 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *planning.divisor(planning.floordiv(O_, groups)), *values_2)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_38 = (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0))
-            part_39 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
-            vec_2 = call.knob(f"conv2d_3_split_row_{form_name}", "VEC", (1 if not (part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, widest) and planning.aligned(axes, w_at_2, 0, part_39, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_38, 8) and planning.aligned(axes, w_at_2, 0, part_39, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, vec_2) and planning.aligned(axes, w_at_2, 0, part_39, vec_2))
+            part_41 = (part_20 * C + part_23 * C, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0))
+            part_42 = (planning.at(w.strides, 1), planning.at(w.strides, 2))
+            vec_2 = call.knob(f"conv2d_3_split_row_{form_name}", "VEC", (1 if not (part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_41, widest) and planning.aligned(axes, w_at_2, 0, part_42, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_41, 8) and planning.aligned(axes, w_at_2, 0, part_42, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_41, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_42, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, part_41, vec_2) and planning.aligned(axes, w_at_2, 0, part_42, vec_2))
             share = 4 if KW <= 16 else 8 * vec_2
             group_2 = call.knob(f"conv2d_3_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv2d_3_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, vec_2)))))
+            dense = part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_41, vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_42, vec_2)))))
             step = call.knob(f"conv2d_3_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv2d_3_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -886,9 +890,9 @@ def plan(call: Call) -> None:
                     (most_parts_3 > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    ((abs(part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                    (few_rows, "its loops are short, or enough to fill the device"),
+                    (few_rows_2, "its loops are short, or enough to fill the device"),
                 ),
             ):
                 parts = min(most_parts_3, max(KW // 4096, 3))
@@ -909,13 +913,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (1 if not (part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, widest) and planning.aligned(axes, w_at_2, 0, part_39, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_38, 8) and planning.aligned(axes, w_at_2, 0, part_39, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_38, vec_3) and planning.aligned(axes, w_at_2, 0, part_39, vec_3))
+            vec_3 = call.knob(f"conv2d_3_row_{form_name}", "VEC", (1 if not (part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1) else widest if planning.mod(KW, widest) == 0 and (planning.aligned(axes, x_at_2, 0, part_41, widest) and planning.aligned(axes, w_at_2, 0, part_42, widest)) else widest // 2 if KW % 8 == 0 and (planning.aligned(axes, x_at_2, 0, part_41, 8) and planning.aligned(axes, w_at_2, 0, part_42, 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_41, widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_42, widest) and (KW if planning.BYTES[call.types["T"]] >= 4 else 1024) < KW else 1) if target.gpu else 16 if KW > 8 else 8)
+            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, part_41, vec_3) and planning.aligned(axes, w_at_2, 0, part_42, vec_3))
             share_2 = 4 if KW <= 16 else 8 * vec_3
             group_3 = call.knob(f"conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_38, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_39, vec_3)))))
+            dense_2 = part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, part_41, vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, part_42, vec_3)))))
             step_2 = call.knob(f"conv2d_3_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv2d_3_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -927,7 +931,7 @@ def plan(call: Call) -> None:
                     (not target.gpu or ragged_2 or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
-                    ((abs(part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
@@ -948,10 +952,10 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_4 = call.knob(f"conv2d_3_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"conv2d_3_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_20 * C + part_23 * C, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0), part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1)), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"conv2d_3_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
             steady = (*p_at, *r_at, *q_at)
-            dense_3 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_4)) and planning.aligned(axes, y_at_2, 1, (), vec_4)))
+            dense_3 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_20 * C + part_23 * C, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0), part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1)), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_4)) and planning.aligned(axes, y_at_2, 1, (), vec_4)))
             step_3 = call.knob(f"conv2d_3_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"conv2d_3_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"conv2d_3_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -988,9 +992,9 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_5 = call.knob(f"conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_5 = call.knob(f"conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_20 * C + part_23 * C, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0), part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1)), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), 4)) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_5 = call.knob(f"conv2d_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1)), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_5) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_5)) and planning.aligned(axes, y_at_2, 1, (), vec_5)))
+            dense_4 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at_2, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_20 * C + part_23 * C, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0), part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1)), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3)), vec_5) and (bias is planning.ABSENT or planning.aligned(axes, bias_at_2, 1, (), vec_5)) and planning.aligned(axes, y_at_2, 1, (), vec_5)))
             step_4 = call.knob(f"conv2d_3_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"conv2d_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"conv2d_3_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -1054,8 +1058,8 @@ def plan(call: Call) -> None:
                 return
 
             axes_2 = planning.collapse(window_extent, forms_2, ())
-            values_3 = (C, KH, KW, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_17 * C + part_20 * C, part_17 + part_20, part_13 * planning.at(dilation, 0) + part_14 * planning.at(dilation, 0), part_15 * planning.at(dilation, 1) + part_16 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
-            narrow_3 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches_2, *values_3, planning.floordiv(O_, groups), *planning.span_join(part_31, part_32), 0, 0, *planning.span_join(part_34, part_36), *planning.span_join(part_36, part_37), *planning.span_join(part_37, part_34), *part_33, 0, C - 1, 0, KH - 1, 0, KW - 1))
+            values_3 = (C, KH, KW, planning.at(stride, 0), planning.at(pad, 0), planning.at(dilation, 0), P, planning.at(stride, 1), planning.at(pad, 1), planning.at(dilation, 1), Q, R, part_20 * C + part_23 * C, part_20 + part_23, part_16 * planning.at(dilation, 0) + part_17 * planning.at(dilation, 0), part_18 * planning.at(dilation, 1) + part_19 * planning.at(dilation, 1), planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), O_)
+            narrow_3 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_2, *reaches_2, *values_3, planning.floordiv(O_, groups), *planning.span_join(part_34, part_35), 0, 0, *planning.span_join(part_37, part_39), *planning.span_join(part_39, part_40), *planning.span_join(part_40, part_37), *part_36, 0, C - 1, 0, KH - 1, 0, KW - 1))
             fields_3 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *planning.divisor(planning.floordiv(O_, groups)), *values_3)
             index_7 = call.knob("conv2d_3_general", "INDEX", 32) if narrow_3 else 64
             group_7 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -1148,8 +1152,8 @@ class Conv2dOp(Op):
 OP = Conv2dOp
 
 DIGESTS = {
-    "_conv2d.cl": "fc0a2d144a6ba3eb4a382d6fe432ef33ac1727dcecad516453ad8d49a18a5ea0",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_conv2d.cl": "ceb279764ad7c8da6805bb53c06e1e76d9ceef23eca3e5d009afa23e87c1ab61",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -31,7 +31,7 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived1_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -148,10 +148,11 @@ void conv_transpose2d_1_contraction_at_sum(const Geometry *g, __global const T_t
     conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, 1, true, AS(T_derived1_t, total));
 }
 
-ENTRY(conv_transpose2d_1_contraction)(const Geometry geometry, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_) {
+ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -379,7 +380,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(conv_transpose2d_1_contraction)(const Geometry geometry, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_) {
+ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -451,7 +453,7 @@ ENTRY(conv_transpose2d_1_contraction)(const Geometry geometry, __global const T_
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived1_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -542,7 +544,8 @@ INLINE void conv_transpose2d_1_row_at(
 
 #if BUILD_conv_transpose2d_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(conv_transpose2d_1_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -576,7 +579,8 @@ ENTRY(conv_transpose2d_1_split_row)(const Geometry geometry, __global const T_t 
 
 #if BUILD_conv_transpose2d_1_row
 // A team for each row, with vectors along it.
-ENTRY(conv_transpose2d_1_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -668,7 +672,8 @@ INLINE void conv_transpose2d_1_column_at(
 
 #if BUILD_conv_transpose2d_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(conv_transpose2d_1_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -702,7 +707,8 @@ ENTRY(conv_transpose2d_1_split_column)(const Geometry geometry, __global const T
 
 #if BUILD_conv_transpose2d_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(conv_transpose2d_1_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -794,7 +800,8 @@ INLINE void conv_transpose2d_1_column_masked_at(
 
 #if BUILD_conv_transpose2d_1_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(conv_transpose2d_1_column_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -831,7 +838,7 @@ ENTRY(conv_transpose2d_1_column_masked)(const Geometry geometry, __global const 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived1_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -924,7 +931,7 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row || BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked
 
 #if IS(TYPE_T, f64)
-#define T_derived0_t f64
+#define T_derived0_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived0_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -944,7 +951,7 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 #if IS(TYPE_B, i32)
 #define B_derived5_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived5_t f64
+#define B_derived5_t f64_t
 #else
 #define B_derived5_t f32
 #endif
@@ -952,7 +959,7 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -1093,7 +1100,8 @@ INLINE void conv_transpose2d_2_row_at(
 
 #if BUILD_conv_transpose2d_2_split_row
 // Few long rows, each cut into parts.
-ENTRY(conv_transpose2d_2_split_row)(const Geometry geometry, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_2_split_row)(GEOMETRY_PARAMETER, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1127,7 +1135,8 @@ ENTRY(conv_transpose2d_2_split_row)(const Geometry geometry, __global const T_de
 
 #if BUILD_conv_transpose2d_2_row
 // A team for each row, with vectors along it.
-ENTRY(conv_transpose2d_2_row)(const Geometry geometry, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_2_row)(GEOMETRY_PARAMETER, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1275,7 +1284,8 @@ INLINE void conv_transpose2d_2_column_at(
 
 #if BUILD_conv_transpose2d_2_split_column
 // Few long columns, each cut into parts.
-ENTRY(conv_transpose2d_2_split_column)(const Geometry geometry, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_2_split_column)(GEOMETRY_PARAMETER, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1309,7 +1319,8 @@ ENTRY(conv_transpose2d_2_split_column)(const Geometry geometry, __global const T
 
 #if BUILD_conv_transpose2d_2_column
 // A team for each few columns, with vectors across them.
-ENTRY(conv_transpose2d_2_column)(const Geometry geometry, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_2_column)(GEOMETRY_PARAMETER, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1463,7 +1474,8 @@ INLINE void conv_transpose2d_2_column_masked_at(
 
 #if BUILD_conv_transpose2d_2_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(conv_transpose2d_2_column_masked)(const Geometry geometry, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(conv_transpose2d_2_column_masked)(GEOMETRY_PARAMETER, __global const T_derived0_t *restrict stamps, __global const B_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1498,7 +1510,7 @@ ENTRY(conv_transpose2d_2_column_masked)(const Geometry geometry, __global const 
 #if BUILD_conv_transpose2d_2_general
 
 #if IS(TYPE_T, f64)
-#define T_derived0_t f64
+#define T_derived0_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived0_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -1518,7 +1530,7 @@ ENTRY(conv_transpose2d_2_column_masked)(const Geometry geometry, __global const 
 #if IS(TYPE_B, i32)
 #define B_derived5_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived5_t f64
+#define B_derived5_t f64_t
 #else
 #define B_derived5_t f32
 #endif
@@ -1526,7 +1538,7 @@ ENTRY(conv_transpose2d_2_column_masked)(const Geometry geometry, __global const 
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif

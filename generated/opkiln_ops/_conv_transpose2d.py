@@ -112,20 +112,23 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((N, U, V, Z))[0]
     window_extent = call.window((N, U, V, Z))[1]
-    few_rows = C >= 32768 and N * groups * M * KH * KW * H * W < 2 * target.compute_units
-    part = planning.row_major((N, P, Q, R))
-    part_2 = N * groups * M * KH * KW * H * W
-    few_columns = few_rows or (C >= 1024 and (abs((planning.at(part, 1) if planar else 0) + (0 if planar else planning.at(part, 3))) > 1 or abs(planning.at(planning.row_major((I_, M, KH, KW)), 0)) > 1) and (part_2 * C >= 262144 and part_2 < 256 * target.compute_units if target.gpu else part_2 >= 1024))
-    most_parts = max(min(C // 32, 64) if not target.gpu and part_2 >= 1024 else min(min(planning.floordiv(C, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_2, 1))), 1024), 3) if call.wants(f"conv_transpose2d_1_split_row_{form_name}", few_rows) or call.wants(f"conv_transpose2d_1_split_column_{form_name}", few_columns) else 0
+    part = N * groups * M * KH * KW * H * W
+    few_rows = C >= 32768 and part < 2 * target.compute_units and not (C <= 442368 and (not target.gpu or part >= 16384) and planning.floordiv(part * C, 12 if target.gpu else 4) >= planning.at(planning.span((N * P * Q * R, I_ * M * KH * KW)), 1))
+    part_2 = planning.row_major((N, P, Q, R))
+    part_3 = N * P * Q * R
+    part_4 = I_ * M * KH * KW
+    part_5 = not (C <= 442368 and (not target.gpu or part >= 16384) and planning.at(planning.span((part_3, part_4)), 1) <= planning.floordiv(part * C, 12 if target.gpu else 4))
+    few_columns = few_rows or (C >= 1024 and (abs((planning.at(part_2, 1) if planar else 0) + (0 if planar else planning.at(part_2, 3))) > 1 or abs(planning.at(planning.row_major((I_, M, KH, KW)), 0)) > 1) and part_5 and (part * C >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(C // 32, 64), planning.floordiv(part_3 * planning.BYTES[call.types["T"]] + part_4 * planning.BYTES[call.types["T"]], max(part * 8, 1))) >= 3))
+    most_parts = max(min(min(C // 32, 64), planning.floordiv(part_3 * planning.BYTES[call.types["T"]] + part_4 * planning.BYTES[call.types["T"]], max(part * 8, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(C, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv_transpose2d_1_split_row_{form_name}", few_rows) or call.wants(f"conv_transpose2d_1_split_column_{form_name}", few_columns) else 0
     few_rows_2 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0) >= 32768 and 2 * target.compute_units > N * U * V * Z
-    part_3 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0)
-    part_4 = N * U * V * Z
-    few_columns_2 = few_rows_2 or (part_3 >= 1024 and abs(-planning.at(planning.row_major((N, groups, M, KH, KW, H, W)), 6)) > 1 and (part_4 * part_3 >= 262144 and part_4 < 256 * target.compute_units if target.gpu else part_4 >= 1024))
-    most_parts_2 = max(min(part_3 // 32, 64) if not target.gpu and part_4 >= 1024 else min(min(planning.floordiv(part_3, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_4, 1))), 1024), 3) if call.wants(f"conv_transpose2d_2_split_row_{form_name}", few_rows_2) or call.wants(f"conv_transpose2d_2_split_column_{form_name}", few_columns_2) else 0
-    offsets = planning.pack_temps((max(part_2, 0) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")], most_parts * part_2 * 8, most_parts_2 * part_4 * 8), (0, 0, 1), (1, 0, 1))
+    part_6 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0)
+    part_7 = N * U * V * Z
+    few_columns_2 = few_rows_2 or (part_6 >= 1024 and abs(-planning.at(planning.row_major((N, groups, M, KH, KW, H, W)), 6)) > 1 and (part_7 * part_6 >= 262144 and part_7 < 256 * target.compute_units if target.gpu else part_7 >= 1024 and min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) >= 3))
+    most_parts_2 = max(min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) if not target.gpu and part_7 >= 1024 else min(min(planning.floordiv(part_6, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_7, 1))), 1024), 3) if call.wants(f"conv_transpose2d_2_split_row_{form_name}", few_rows_2) or call.wants(f"conv_transpose2d_2_split_column_{form_name}", few_columns_2) else 0
+    offsets = planning.pack_temps((max(part, 0) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")], most_parts * (part * 8), most_parts_2 * (part_7 * 8)), (0, 0, 1), (1, 0, 1))
     stamps = planning.temp({"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32"), (N, groups, M, KH, KW, H, W), planning.at(offsets, 0))
     call.reserve(planning.at(offsets, 3))
-    if part_2 > 0:
+    if part > 0:
 
         def stage_1() -> None:
             # Computes stamps.
@@ -140,9 +143,9 @@ def plan(call: Call) -> None:
             subscript_at = planning.form(0, (0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar else 1, 0, 1 if planar else 0), start_2)
             subscript_at_2 = planning.form(0, (0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1, 0), start_2)
             subscript_at_3 = planning.form(0, (0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1), start_2)
-            part_5 = planning.at(x.strides, 1) if planar else 0
-            part_6 = 0 if planar else planning.at(x.strides, 3)
-            x_at = planning.form(x.offset, (planning.at(x.strides, 0), part_5 * C + part_6 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0), part_5 + part_6), start_2)
+            part_8 = planning.at(x.strides, 1) if planar else 0
+            part_9 = 0 if planar else planning.at(x.strides, 3)
+            x_at = planning.form(x.offset, (planning.at(x.strides, 0), part_8 * C + part_9 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0), part_8 + part_9), start_2)
             subscript_at_4 = planning.form(0, (0, C, 0, 0, 0, 0, 0, 1), start_2)
             w_at = planning.form(w.offset, (0, planning.at(w.strides, 0) * C, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), 0, 0, planning.at(w.strides, 0)), start_2)
             forms = (*stamps_at, *subscript_at, *subscript_at_2, *subscript_at_3, *x_at, *subscript_at_4, *w_at)
@@ -173,9 +176,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *right_forms), ()), planning.collapse(batch, (*stamps_at, *right_forms), ()))
             output_forms = (*stamps_at, *stamps_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_7 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_8 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_7 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_8 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_7 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_8 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_10 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_11 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_10 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_11 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_10 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_11 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -224,7 +227,7 @@ def plan(call: Call) -> None:
             g_at = planning.form(0, (0, 1, 0, 0, 0, 0, 0), start)
             i_at = planning.form(0, (0, 0, 0, 0, 0, 1, 0), start)
             j_at = planning.form(0, (0, 0, 0, 0, 0, 0, 1), start)
-            x_at_2 = planning.form(x.offset, (planning.at(x.strides, 0), part_5 * C + part_6 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0)), start)
+            x_at_2 = planning.form(x.offset, (planning.at(x.strides, 0), part_8 * C + part_9 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0)), start)
             w_at_2 = planning.form(w.offset, (0, planning.at(w.strides, 0) * C, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), 0, 0), start)
             forms_2 = (*stamps_at_2, *g_at, *i_at, *j_at, *x_at_2, *w_at_2)
             my_interior = planning.whole_box(extent)
@@ -239,20 +242,20 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms_2, my_interior)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            values = (C, part_5 + part_6, P, Q, R, planning.at(w.strides, 0), I_)
-            part_9 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0, 0, 0, 0), 0), (C, C)), (0, C - 1))
-            part_10 = planning.reach(extent, (0, 0, 0, 0, 0, 1, 0), 0)
-            part_11 = planning.reach(extent, (0, 0, 0, 0, 0, 0, 1), 0)
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_9, part_10), *planning.span_join(part_10, part_11), *planning.span_join(part_11, part_9), 0, C - 1, *part_9))
+            values = (C, part_8 + part_9, P, Q, R, planning.at(w.strides, 0), I_)
+            part_12 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0, 0, 0, 0), 0), (C, C)), (0, C - 1))
+            part_13 = planning.reach(extent, (0, 0, 0, 0, 0, 1, 0), 0)
+            part_14 = planning.reach(extent, (0, 0, 0, 0, 0, 0, 1), 0)
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_12, part_13), *planning.span_join(part_13, part_14), *planning.span_join(part_14, part_12), 0, C - 1, *part_12))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((I_, M, KH, KW), w.strides, w.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "VEC", (1 if not (part_5 + part_6 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
+            vec_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "VEC", (1 if not (part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
             whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             share = 4 if C <= 16 else 8 * vec_2
             group_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = part_5 + part_6 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
+            dense = part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
             step = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -265,7 +268,7 @@ def plan(call: Call) -> None:
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    ((abs(part_5 + part_6) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(part_8 + part_9) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or C >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     (few_rows, "its loops are short, or enough to fill the device"),
                 ),
@@ -288,13 +291,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (1 if not (part_5 + part_6 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
+            vec_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (1 if not (part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
             whole_2 = planning.mod(C, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
             share_2 = 4 if C <= 16 else 8 * vec_3
             group_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), 128), 256 if C <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = part_5 + part_6 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
+            dense_2 = part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
             step_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -306,7 +309,7 @@ def plan(call: Call) -> None:
                     (not target.gpu or ragged_2 or planning.mod(C, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
-                    ((abs(part_5 + part_6) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(part_8 + part_9) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or C >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
@@ -327,10 +330,10 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_5 + part_6,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
             steady = (*g_at, *i_at, *j_at)
-            dense_3 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_5 + part_6,), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_4) and planning.aligned(axes, stamps_at_2, 1, (), vec_4)))
+            dense_3 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_4) and planning.aligned(axes, stamps_at_2, 1, (), vec_4)))
             step_3 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -367,9 +370,9 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_5 + part_6,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_5 + part_6,), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_5) and planning.aligned(axes, stamps_at_2, 1, (), vec_5)))
+            dense_4 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_5) and planning.aligned(axes, stamps_at_2, 1, (), vec_5)))
             step_4 = call.knob(f"conv_transpose2d_1_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"conv_transpose2d_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -400,9 +403,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_5 + part_6,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_5 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_5 + part_6,), vec_6) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_6) and planning.aligned(axes, stamps_at_2, 1, (), vec_6)))
+            dense_5 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), vec_6) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_6) and planning.aligned(axes, stamps_at_2, 1, (), vec_6)))
             step_5 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
             team_5 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_6 * vec_6 // 32, 1)), group_6) if target.gpu else 1)
             index_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -435,7 +438,7 @@ def plan(call: Call) -> None:
             axes_2 = planning.collapse(extent, forms_2, ())
             if len(axes_2) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_9, part_10), *planning.span_join(part_10, part_11), *planning.span_join(part_11, part_9), 0, C - 1, *part_9))
+            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_12, part_13), *planning.span_join(part_13, part_14), *planning.span_join(part_14, part_12), 0, C - 1, *part_12))
             index_7 = call.knob("conv_transpose2d_1_general", "INDEX", 32) if narrow_3 else 64
             group_7 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -469,29 +472,29 @@ def plan(call: Call) -> None:
             my_interior = planning.limit(my_interior, planning.form(-1 + M * groups, (0, -1 if planar else 0, 0, 0 if planar else -1), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
-            values = (part_3, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
-            part_5 = planning.reach(window_extent, (0, 1, 0, 0), 0)
-            part_6 = planning.reach(window_extent, (0, 0, 0, 1), 0)
-            part_7 = planning.span_div(planning.span_join(part_5, part_6), (M, M))
-            part_8 = planning.reach(window_extent, (0, 0, 1, 0), 0)
-            part_9 = (planning.at(pad, 0), planning.at(pad, 0))
-            part_10 = planning.span_join(planning.span_add(part_8, part_9), planning.span_add(part_5, part_9))
-            part_11 = (planning.at(stride, 0), planning.at(stride, 0))
-            part_12 = (0, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0) - 1)
-            part_13 = planning.span_add(planning.span_mod(part_10, part_11), planning.span_mul(part_12, part_11))
-            part_14 = (planning.at(dilation, 0), planning.at(dilation, 0))
-            part_15 = (planning.at(pad, 1), planning.at(pad, 1))
-            part_16 = planning.span_join(planning.span_add(part_6, part_15), planning.span_add(part_8, part_15))
-            part_17 = (planning.at(stride, 1), planning.at(stride, 1))
-            part_18 = planning.span_add(planning.span_mod(part_16, part_17), planning.span_mul((0, part_3 - 1), part_17))
-            part_19 = (planning.at(dilation, 1), planning.at(dilation, 1))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, part_3 + 1048576, *forms, *reaches, *values, M, *planning.span_join(part_5, part_6), *part_7, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_5, part_6), planning.span_mul(part_7, (M, M)))), *planning.span_div(part_13, part_14), *planning.span_div(part_18, part_19), 0, 0, *planning.span_sub(planning.span_div(part_10, part_11), part_12), *planning.span_sub(planning.span_div(part_16, part_17), (0, part_3 - 1)), *planning.span_div(part_10, part_11), *part_12, *planning.span_div(part_16, part_17), 0, part_3 - 1, *planning.span_mod(part_13, part_14), *planning.span_mod(part_18, part_19)))
+            values = (part_6, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
+            part_8 = planning.reach(window_extent, (0, 1, 0, 0), 0)
+            part_9 = planning.reach(window_extent, (0, 0, 0, 1), 0)
+            part_10 = planning.span_div(planning.span_join(part_8, part_9), (M, M))
+            part_11 = planning.reach(window_extent, (0, 0, 1, 0), 0)
+            part_12 = (planning.at(pad, 0), planning.at(pad, 0))
+            part_13 = planning.span_join(planning.span_add(part_11, part_12), planning.span_add(part_8, part_12))
+            part_14 = (planning.at(stride, 0), planning.at(stride, 0))
+            part_15 = (0, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0) - 1)
+            part_16 = planning.span_add(planning.span_mod(part_13, part_14), planning.span_mul(part_15, part_14))
+            part_17 = (planning.at(dilation, 0), planning.at(dilation, 0))
+            part_18 = (planning.at(pad, 1), planning.at(pad, 1))
+            part_19 = planning.span_join(planning.span_add(part_9, part_18), planning.span_add(part_11, part_18))
+            part_20 = (planning.at(stride, 1), planning.at(stride, 1))
+            part_21 = planning.span_add(planning.span_mod(part_19, part_20), planning.span_mul((0, part_6 - 1), part_20))
+            part_22 = (planning.at(dilation, 1), planning.at(dilation, 1))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, part_6 + 1048576, *forms, *reaches, *values, M, *planning.span_join(part_8, part_9), *part_10, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_8, part_9), planning.span_mul(part_10, (M, M)))), *planning.span_div(part_16, part_17), *planning.span_div(part_21, part_22), 0, 0, *planning.span_sub(planning.span_div(part_13, part_14), part_15), *planning.span_sub(planning.span_div(part_19, part_20), (0, part_6 - 1)), *planning.span_div(part_13, part_14), *part_15, *planning.span_div(part_19, part_20), 0, part_6 - 1, *planning.span_mod(part_16, part_17), *planning.span_mod(part_21, part_22)))
             fields = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values)
-            vec = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "VEC", (4 if part_3 % 4 == 0 else 1) if target.gpu else 16 if part_3 > 8 else 8)
-            whole = planning.mod(part_3, vec) == 0
-            share = 4 if part_3 <= 16 else 8 * vec
-            group = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_3, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_3, share) - 1), group), group) if target.gpu else 1)
+            vec = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "VEC", (4 if part_6 % 4 == 0 else 1) if target.gpu else 16 if part_6 > 8 else 8)
+            whole = planning.mod(part_6, vec) == 0
+            share = 4 if part_6 <= 16 else 8 * vec
+            group = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_6, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, share) - 1), group), group) if target.gpu else 1)
             dense = not target.gpu or whole
             step = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "INDEX", 32) if narrow else 64
@@ -505,11 +508,11 @@ def plan(call: Call) -> None:
                     (most_parts_2 > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (target.gpu or part_3 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (target.gpu or part_6 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     (few_rows_2, "its loops are short, or enough to fill the device"),
                 ),
             ):
-                parts = min(most_parts_2, max(part_3 // 4096, 3))
+                parts = min(most_parts_2, max(part_6 // 4096, 3))
                 stream = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(2):
@@ -527,11 +530,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "VEC", (4 if part_3 % 4 == 0 else 1) if target.gpu else 16 if part_3 > 8 else 8)
-            whole_2 = planning.mod(part_3, vec_2) == 0
-            share_2 = 4 if part_3 <= 16 else 8 * vec_2
-            group_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_3, share_2) - 1), 128), 256 if part_3 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_3, share_2) - 1), group_2), group_2) if target.gpu else 1)
+            vec_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "VEC", (4 if part_6 % 4 == 0 else 1) if target.gpu else 16 if part_6 > 8 else 8)
+            whole_2 = planning.mod(part_6, vec_2) == 0
+            share_2 = 4 if part_6 <= 16 else 8 * vec_2
+            group_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_6, share_2) - 1), 128), 256 if part_6 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, share_2) - 1), group_2), group_2) if target.gpu else 1)
             dense_2 = not target.gpu or whole_2
             step_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "INDEX", 32) if narrow else 64
@@ -544,10 +547,10 @@ def plan(call: Call) -> None:
                     (dense_2, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
-                    (target.gpu or part_3 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (target.gpu or part_6 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
-                run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_3, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
+                run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_6, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 rank = call.knob(f"conv_transpose2d_2_row_{form_name}", "RANK", 1)
@@ -565,11 +568,11 @@ def plan(call: Call) -> None:
                 return
 
             vec_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_3 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            group_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_6 <= 64 else 256, target.largest_group)) if target.gpu else 1)
             steady = (*p_at, *r_at, *q_at)
             dense_3 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), vec_3) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_3)) and planning.aligned(axes, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_3, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
+            team_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_split_column_{form_name}",
@@ -605,10 +608,10 @@ def plan(call: Call) -> None:
                 return
 
             vec_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_3 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            group_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_6 <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_4 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), vec_4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_4)) and planning.aligned(axes, y_at, 1, (), vec_4)))
             step_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_3, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
+            team_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_column_{form_name}",
@@ -620,7 +623,7 @@ def plan(call: Call) -> None:
                     (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
-                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(part_3, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
+                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(part_6, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 rank = call.knob(f"conv_transpose2d_2_column_{form_name}", "RANK", 1)
@@ -638,10 +641,10 @@ def plan(call: Call) -> None:
                 return
 
             vec_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and ((bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and ((bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_3 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            group_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_6 <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_5 = planning.step(axes, y_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and (not target.gpu or ((bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_5)) and planning.aligned(axes, y_at, 1, (), vec_5)))
             step_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
-            team_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_3, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
+            team_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_column_masked_{form_name}",
@@ -652,7 +655,7 @@ def plan(call: Call) -> None:
                     (team_5 <= group_5, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
-                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(part_3, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
+                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(part_6, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["B"]], planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_5)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_5))
                 rank = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "RANK", 1)
@@ -670,8 +673,8 @@ def plan(call: Call) -> None:
                 return
 
             axes_2 = planning.collapse(window_extent, forms, ())
-            values_2 = (max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), part_3, groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, M, *planning.span_join(part_5, part_6), *part_7, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_5, part_6), planning.span_mul(part_7, (M, M)))), *planning.span_div(part_13, part_14), *planning.span_div(part_18, part_19), 0, 0, *planning.span_sub(planning.span_div(part_10, part_11), part_12), *planning.span_sub(planning.span_div(part_16, part_17), (0, part_3 - 1)), *planning.span_div(part_10, part_11), *part_12, *planning.span_div(part_16, part_17), 0, part_3 - 1, *planning.span_mod(part_13, part_14), *planning.span_mod(part_18, part_19)))
+            values_2 = (max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), part_6, groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, M, *planning.span_join(part_8, part_9), *part_10, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_8, part_9), planning.span_mul(part_10, (M, M)))), *planning.span_div(part_16, part_17), *planning.span_div(part_21, part_22), 0, 0, *planning.span_sub(planning.span_div(part_13, part_14), part_15), *planning.span_sub(planning.span_div(part_19, part_20), (0, part_6 - 1)), *planning.span_div(part_13, part_14), *part_15, *planning.span_div(part_19, part_20), 0, part_6 - 1, *planning.span_mod(part_16, part_17), *planning.span_mod(part_21, part_22)))
             fields_2 = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values_2)
             index_6 = call.knob("conv_transpose2d_2_general", "INDEX", 32) if narrow_2 else 64
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -767,8 +770,8 @@ class ConvTranspose2dOp(Op):
 OP = ConvTranspose2dOp
 
 DIGESTS = {
-    "_conv_transpose2d.cl": "3a06fc42764ae10413cbd52061ee23c54a47c93b0a20e0c41278c786d8d8128e",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_conv_transpose2d.cl": "ed099375ecf46ddd70306b2f8c437c25a2830736001f6e903ebb8cbdf29df93c",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

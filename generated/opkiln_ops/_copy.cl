@@ -38,7 +38,8 @@ INLINE T_t_v copy_map_at(
 
 #if BUILD_copy_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(copy_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(copy_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -124,7 +125,8 @@ ENTRY(copy_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_copy_map
 // Vectors along one axis.
-ENTRY(copy_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(copy_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -177,8 +177,8 @@ class CopyOp(Op):
 OP = CopyOp
 
 DIGESTS = {
-    "_copy.cl": "b70b4ead3cb51ad71709d291c7f760c037426b9c640473f891c3ad7f66c79063",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_copy.cl": "83c9348923331aaef89a9b6525212f743b2276b18395a5d5e264854ad884a0f5",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "8f8b224333009c64729810262f69687698caeb42ccd0761362a699a4f9e4e0a9",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -17,7 +17,7 @@
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #else
 #define T_derived1_t f32
 #endif
@@ -47,7 +47,8 @@ INLINE f32_v crop_map_at(
 
 #if BUILD_crop_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(crop_transpose)(const Geometry geometry, __global const T_t *restrict x, __global f32 *restrict y) {
+ENTRY(crop_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global f32 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -133,7 +134,8 @@ ENTRY(crop_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_crop_map
 // Vectors along one axis.
-ENTRY(crop_map)(const Geometry geometry, __global const T_t *restrict x, __global f32 *restrict y) {
+ENTRY(crop_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global f32 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -191,7 +193,7 @@ ENTRY(crop_map)(const Geometry geometry, __global const T_t *restrict x, __globa
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #else
 #define T_derived1_t f32
 #endif

@@ -242,8 +242,8 @@ class CropOp(Op):
 OP = CropOp
 
 DIGESTS = {
-    "_crop.cl": "e4803b8e6458cd1175cee18049ba243871f342a974cc7c6cf2ae0dc8e9aac317",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_crop.cl": "e55ad8dc9e8e6b565d1d9a26b7650d2044e80159629299fe006a41be7ec987d8",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/image.op": "8f8b224333009c64729810262f69687698caeb42ccd0761362a699a4f9e4e0a9",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
 }

@@ -123,7 +123,8 @@ INLINE void crop_resize_map_at(
 
 #if BUILD_crop_resize_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(crop_resize_map)(const Geometry geometry, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
+ENTRY(crop_resize_map)(GEOMETRY_PARAMETER, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -301,7 +302,8 @@ INLINE void crop_resize_map_masked_at(
 
 #if BUILD_crop_resize_map_masked
 // Vectors along one axis.
-ENTRY(crop_resize_map_masked)(const Geometry geometry, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
+ENTRY(crop_resize_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict boxes, __global const I_t *restrict batch, __global const T_t *restrict x, __global f32 *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

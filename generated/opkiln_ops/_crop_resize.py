@@ -243,8 +243,8 @@ class CropResizeOp(Op):
 OP = CropResizeOp
 
 DIGESTS = {
-    "_crop_resize.cl": "f8a17a4a433db948b5a62cdda103b4ad4a5bfe9fad1c79e535be6da5b51b1522",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_crop_resize.cl": "c25ea2fa945ab654aac8a6271628f147a84dec4722ac724eb66309e25bcaec70",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/image.op": "8f8b224333009c64729810262f69687698caeb42ccd0761362a699a4f9e4e0a9",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
 }

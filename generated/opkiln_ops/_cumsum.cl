@@ -57,7 +57,8 @@ INLINE void cumsum_1_stencil_at(
 
 #if BUILD_cumsum_1_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_1_stencil)(const Geometry geometry, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+ENTRY(cumsum_1_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -128,7 +129,8 @@ INLINE void cumsum_1_stencil_masked_at(
 
 #if BUILD_cumsum_1_stencil_masked
 // Vectors along one axis.
-ENTRY(cumsum_1_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+ENTRY(cumsum_1_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -270,7 +272,8 @@ INLINE void cumsum_2_stencil_at(
 
 #if BUILD_cumsum_2_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_2_stencil)(const Geometry geometry, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2) {
+ENTRY(cumsum_2_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -397,7 +400,8 @@ INLINE void cumsum_3_stencil_at(
 
 #if BUILD_cumsum_3_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_3_stencil)(const Geometry geometry, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3) {
+ENTRY(cumsum_3_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -524,7 +528,8 @@ INLINE void cumsum_4_stencil_at(
 
 #if BUILD_cumsum_4_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_4_stencil)(const Geometry geometry, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries) {
+ENTRY(cumsum_4_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -653,7 +658,8 @@ INLINE void cumsum_5_stencil_at(
 
 #if BUILD_cumsum_5_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_5_stencil)(const Geometry geometry, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2) {
+ENTRY(cumsum_5_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -790,7 +796,8 @@ INLINE void cumsum_6_stencil_at(
 
 #if BUILD_cumsum_6_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_6_stencil)(const Geometry geometry, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3) {
+ENTRY(cumsum_6_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -944,7 +951,8 @@ INLINE void cumsum_7_stencil_at(
 
 #if BUILD_cumsum_7_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_7_stencil)(const Geometry geometry, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(cumsum_7_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1022,7 +1030,8 @@ INLINE void cumsum_7_stencil_masked_at(
 
 #if BUILD_cumsum_7_stencil_masked
 // Vectors along one axis.
-ENTRY(cumsum_7_stencil_masked)(const Geometry geometry, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(cumsum_7_stencil_masked)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

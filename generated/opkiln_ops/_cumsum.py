@@ -733,8 +733,8 @@ class CumsumOp(Op):
 OP = CumsumOp
 
 DIGESTS = {
-    "_cumsum.cl": "841f4fdf07bd59c4f33b9e46e1c23a01679aaf291bd4ca56237a2c164bf7fee9",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_cumsum.cl": "5d27c417e09e47cb908000dce6c1569c7f1751efbffc7dc614ef09d9ff23aab8",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/reduction.op": "71f790260d7d8b6f463ee696181edc511e91a8948e401027a42cd56341445bc1",
     "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
 }

@@ -31,13 +31,13 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #if IS(TYPE_B, i32)
 #define B_derived4_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived4_t f64
+#define B_derived4_t f64_t
 #else
 #define B_derived4_t f32
 #endif
 #define B_derived4_t_v LANES(B_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived5_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -49,7 +49,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -215,10 +215,11 @@ void dense_contraction_at_sum(const Geometry *g, __global const B_t *restrict bi
     dense_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
 }
 
-ENTRY(dense_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+ENTRY(dense_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -426,7 +427,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(dense_contraction)(const Geometry geometry, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+ENTRY(dense_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -500,7 +502,7 @@ ENTRY(dense_contraction)(const Geometry geometry, __global const B_t *restrict b
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -522,7 +524,7 @@ ENTRY(dense_contraction)(const Geometry geometry, __global const B_t *restrict b
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -530,7 +532,7 @@ ENTRY(dense_contraction)(const Geometry geometry, __global const B_t *restrict b
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
@@ -643,7 +645,8 @@ INLINE void dense_row_at(
 
 #if BUILD_dense_split_row
 // Few long rows, each cut into parts.
-ENTRY(dense_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(dense_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -677,7 +680,8 @@ ENTRY(dense_split_row)(const Geometry geometry, __global const T_t *restrict x, 
 
 #if BUILD_dense_row
 // A team for each row, with vectors along it.
-ENTRY(dense_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(dense_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -804,7 +808,8 @@ INLINE void dense_column_at(
 
 #if BUILD_dense_split_column
 // Few long columns, each cut into parts.
-ENTRY(dense_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(dense_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -838,7 +843,8 @@ ENTRY(dense_split_column)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_dense_column
 // A team for each few columns, with vectors across them.
-ENTRY(dense_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+ENTRY(dense_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -877,7 +883,7 @@ ENTRY(dense_column)(const Geometry geometry, __global const T_t *restrict x, __g
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -899,7 +905,7 @@ ENTRY(dense_column)(const Geometry geometry, __global const T_t *restrict x, __g
 #if IS(TYPE_B, i32)
 #define B_derived6_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64
+#define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
@@ -907,7 +913,7 @@ ENTRY(dense_column)(const Geometry geometry, __global const T_t *restrict x, __g
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived7_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64
+#define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif

@@ -47,10 +47,12 @@ def plan(call: Call) -> None:
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, O_))[0]
     window_extent = call.window((*A, O_))[1]
-    few_rows = I_ >= 32768 and 2 * target.compute_units > math.prod(A) * O_
-    few_columns = few_rows or (I_ >= 1024 and (abs(planning.at(planning.row_major((*A, I_)), len(A))) > 1 or abs(planning.at(planning.row_major((O_, I_)), 1)) > 1) and (math.prod(A) * O_ * I_ >= 262144 and 256 * target.compute_units > math.prod(A) * O_ if target.gpu else math.prod(A) * O_ >= 1024))
-    most_parts = max(min(I_ // 32, 64) if not target.gpu and math.prod(A) * O_ >= 1024 else min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * O_, 1))), 1024), 3) if call.wants(f"dense_split_row_{form_name}", few_rows) or call.wants(f"dense_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (math.prod(A) * O_) * 8,), (0,), (0,))
+    few_rows = I_ >= 32768 and 2 * target.compute_units > math.prod(A) * O_ and not (I_ <= 442368 and (not target.gpu or math.prod(A) * O_ >= 16384) and planning.floordiv(math.prod(A) * O_ * I_, 12 if target.gpu else 4) >= planning.at(planning.span((math.prod(A) * I_, O_ * I_)), 1))
+    part = math.prod(A) * O_ * I_
+    part_2 = not (I_ <= 442368 and (not target.gpu or math.prod(A) * O_ >= 16384) and planning.floordiv(part, 12 if target.gpu else 4) >= planning.at(planning.span((math.prod(A) * I_, O_ * I_)), 1))
+    few_columns = few_rows or (I_ >= 1024 and (abs(planning.at(planning.row_major((*A, I_)), len(A))) > 1 or abs(planning.at(planning.row_major((O_, I_)), 1)) > 1) and part_2 and (part >= 262144 and 256 * target.compute_units > math.prod(A) * O_ if target.gpu else math.prod(A) * O_ >= 1024 and min(min(I_ // 32, 64), planning.floordiv(math.prod(A) * I_ * planning.BYTES[call.types["T"]] + O_ * I_ * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(math.prod(A) * O_ * 8, 1))) >= 3))
+    most_parts = max(min(min(I_ // 32, 64), planning.floordiv(math.prod(A) * I_ * planning.BYTES[call.types["T"]] + O_ * I_ * planning.BYTES[call.types["T"]] + O_ * planning.BYTES[call.types["B"]], max(math.prod(A) * O_ * 8, 1))) if not target.gpu and math.prod(A) * O_ >= 1024 else min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * O_, 1))), 1024), 3) if call.wants(f"dense_split_row_{form_name}", few_rows) or call.wants(f"dense_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(A) * O_ * 8),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent) > 0:
 
@@ -86,9 +88,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*y_at, *w_at), ()))
             output_forms = (*y_at, *y_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_2 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_2 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_2 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"dense_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"dense_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
             slab = call.knob(f"dense_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
@@ -360,8 +362,8 @@ class DenseOp(Op):
 OP = DenseOp
 
 DIGESTS = {
-    "_dense.cl": "f91f36af304ff5f9d06bc64ef34f1370214c7dadbc4b9fa6649fefec51cba530",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_dense.cl": "cbcf99867b9b0d0f3a80a8db24261d328e203beda1aa6e0bdafc80e4285be72d",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -37,7 +37,8 @@ INLINE U_t_v dequantize_map_at(
 
 #if BUILD_dequantize_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(dequantize_transpose)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(dequantize_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -123,7 +124,8 @@ ENTRY(dequantize_transpose)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_dequantize_map
 // Vectors along one axis.
-ENTRY(dequantize_map)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(dequantize_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

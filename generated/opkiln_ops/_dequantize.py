@@ -178,8 +178,8 @@ class DequantizeOp(Op):
 OP = DequantizeOp
 
 DIGESTS = {
-    "_dequantize.cl": "21e78b3f76e631b1d03c5452881e798fad7b5d62a3d1451dcef0cab2614422a1",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_dequantize.cl": "bef477f54427898c0c6c34ec8c16a104eca07edc0303af2a49fd6bf5562892bf",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/conversion.op": "552e9ecfb538339e5cd0a87ee09a9087d4463eaaf67f2922d96ae670354b0536",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",
     "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",

@@ -86,7 +86,8 @@ INLINE T_t_v div_map_at(
 
 #if BUILD_div_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(div_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(div_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -172,7 +173,8 @@ ENTRY(div_transpose)(const Geometry geometry, __global const T_t *restrict a, __
 
 #if BUILD_div_map
 // Vectors along one axis.
-ENTRY(div_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(div_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

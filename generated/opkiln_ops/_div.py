@@ -215,8 +215,8 @@ class DivOp(Op):
 OP = DivOp
 
 DIGESTS = {
-    "_div.cl": "11f5a5b114af1910f156aefe16753b7ed03d94352c2b52d7aaedac8b90cc6454",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_div.cl": "69a0c8d1c5f2d2428016dbb4cde30b89617b318d44c13cd0f42ec6875c4c56ca",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/elementwise.op": "67f3f3105cfb2ddba66682e5fc24d5ec73f1924a109848db47f91ac1248d789f",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

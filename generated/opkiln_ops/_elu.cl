@@ -39,7 +39,8 @@ INLINE T_t_v elu_map_at(
 
 #if BUILD_elu_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(elu_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(elu_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -125,7 +126,8 @@ ENTRY(elu_transpose)(const Geometry geometry, __global const T_t *restrict x, __
 
 #if BUILD_elu_map
 // Vectors along one axis.
-ENTRY(elu_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(elu_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -185,7 +187,8 @@ INLINE T_t elu_lookup_at(
 
 #if BUILD_elu_lookup
 // Looks each element up in a table of all results.
-ENTRY(elu_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(elu_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

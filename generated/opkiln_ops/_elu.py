@@ -216,7 +216,7 @@ class EluOp(Op):
 OP = EluOp
 
 DIGESTS = {
-    "_elu.cl": "70d08789e4228032f3a4c951b268ed28d3028ea479b52c94647a286e3c17b96c",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_elu.cl": "ef0f79c23c93b1ded400eef833243bda01a28c2d1dc52e06a1983c1df15abd10",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -189,7 +189,7 @@ class EqualOp(Op):
 OP = EqualOp
 
 DIGESTS = {
-    "_equal.cl": "b4805afc2dc88b306587a3fd1b84eda7192ce03645797d42e1d50b9018f3d3aa",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_equal.cl": "409f4cc2c8ecd244dbf4606c6e948c4fab04eebbad19e63dca0773ce1fe27557",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -210,7 +210,7 @@ class ExpOp(Op):
 OP = ExpOp
 
 DIGESTS = {
-    "_exp.cl": "b9b08a642fcf3cfd14ef00537f3ba3d6260ba7ae65bf7a6940809ab844119d6c",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_exp.cl": "497a84d642733e43c24c17f89a83edfc0031dd8a41ae5b1583c943ee9d9db897",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

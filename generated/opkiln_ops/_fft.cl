@@ -53,7 +53,8 @@ INLINE void fft_1_map_masked_at(
 
 #if BUILD_fft_1_map_masked
 // Vectors along one axis.
-ENTRY(fft_1_map_masked)(const Geometry geometry, __global T_wide_t *restrict roots) {
+ENTRY(fft_1_map_masked)(GEOMETRY_PARAMETER, __global T_wide_t *restrict roots) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -192,7 +193,8 @@ INLINE void fft_2_map_at(
 
 #if BUILD_fft_2_map
 // Vectors along one axis.
-ENTRY(fft_2_map)(const Geometry geometry, __global const T_t *restrict re, __global const T_t *restrict im, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+ENTRY(fft_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict re, __global const T_t *restrict im, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -350,7 +352,8 @@ INLINE void fft_3_row_at(
 
 #if BUILD_fft_3_row
 // A team for each row, with vectors along it.
-ENTRY(fft_3_row)(const Geometry geometry, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+ENTRY(fft_3_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -428,7 +431,8 @@ INLINE void fft_3_column_at(
 
 #if BUILD_fft_3_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_3_column)(const Geometry geometry, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+ENTRY(fft_3_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -516,7 +520,8 @@ INLINE void fft_3_column_masked_at(
 
 #if BUILD_fft_3_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(fft_3_column_masked)(const Geometry geometry, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+ENTRY(fft_3_column_masked)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -683,7 +688,8 @@ INLINE void fft_4_map_at(
 
 #if BUILD_fft_4_map
 // Vectors along one axis.
-ENTRY(fft_4_map)(const Geometry geometry, __global const T_wide_t *restrict p_pair, __global const T_wide_t *restrict q_pair, __global T_t *restrict real, __global T_t *restrict imag) {
+ENTRY(fft_4_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict p_pair, __global const T_wide_t *restrict q_pair, __global T_t *restrict real, __global T_t *restrict imag) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -480,8 +480,8 @@ class FftOp(Op):
 OP = FftOp
 
 DIGESTS = {
-    "_fft.cl": "2f2a099302a799a0bd22c671b089c650b260642656302085d98b8a5b5db0ce3b",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_fft.cl": "f90ba1c8f59f4d6893c8c20496fbdfa15e1f54d0cebac813666e7f29968b79ed",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/spectral.op": "a7f3e553ec1f4e8575b9a4ab94270ecf24a6639ac2acb730b94efbacaecfba93",
     "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

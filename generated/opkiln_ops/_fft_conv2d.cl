@@ -63,7 +63,8 @@ INLINE void fft_conv2d_1_map_masked_at(
 
 #if BUILD_fft_conv2d_1_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_1_map_masked)(const Geometry geometry, __global f32 *restrict fft_roots, __global f32 *restrict fft_roots_4) {
+ENTRY(fft_conv2d_1_map_masked)(GEOMETRY_PARAMETER, __global f32 *restrict fft_roots, __global f32 *restrict fft_roots_4) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -220,7 +221,8 @@ INLINE void fft_conv2d_2_map_at(
 
 #if BUILD_fft_conv2d_2_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_2_map)(const Geometry geometry, __global const f32 *restrict x, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+ENTRY(fft_conv2d_2_map)(GEOMETRY_PARAMETER, __global const f32 *restrict x, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -292,7 +294,8 @@ INLINE void fft_conv2d_2_map_masked_at(
 
 #if BUILD_fft_conv2d_2_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_2_map_masked)(const Geometry geometry, __global const f32 *restrict x, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+ENTRY(fft_conv2d_2_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict x, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -454,7 +457,8 @@ INLINE void fft_conv2d_3_row_at(
 
 #if BUILD_fft_conv2d_3_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_3_row)(const Geometry geometry, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+ENTRY(fft_conv2d_3_row)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -532,7 +536,8 @@ INLINE void fft_conv2d_3_column_at(
 
 #if BUILD_fft_conv2d_3_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_3_column)(const Geometry geometry, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+ENTRY(fft_conv2d_3_column)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -620,7 +625,8 @@ INLINE void fft_conv2d_3_column_masked_at(
 
 #if BUILD_fft_conv2d_3_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_3_column_masked)(const Geometry geometry, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+ENTRY(fft_conv2d_3_column_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair, __global f32 *restrict fft_q_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -804,7 +810,8 @@ INLINE void fft_conv2d_4_map_masked_at(
 
 #if BUILD_fft_conv2d_4_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_4_map_masked)(const Geometry geometry, __global f32 *restrict fft_roots_2, __global f32 *restrict fft_roots_3) {
+ENTRY(fft_conv2d_4_map_masked)(GEOMETRY_PARAMETER, __global f32 *restrict fft_roots_2, __global f32 *restrict fft_roots_3) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -953,7 +960,8 @@ INLINE void fft_conv2d_5_map_at(
 
 #if BUILD_fft_conv2d_5_map
 // Vectors along one axis.
-ENTRY(fft_conv2d_5_map)(const Geometry geometry, __global const f32 *restrict fft_p_pair, __global const f32 *restrict fft_q_pair, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+ENTRY(fft_conv2d_5_map)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_pair, __global const f32 *restrict fft_q_pair, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1117,7 +1125,8 @@ INLINE void fft_conv2d_6_row_at(
 
 #if BUILD_fft_conv2d_6_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_6_row)(const Geometry geometry, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+ENTRY(fft_conv2d_6_row)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1195,7 +1204,8 @@ INLINE void fft_conv2d_6_column_at(
 
 #if BUILD_fft_conv2d_6_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_6_column)(const Geometry geometry, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+ENTRY(fft_conv2d_6_column)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1283,7 +1293,8 @@ INLINE void fft_conv2d_6_column_masked_at(
 
 #if BUILD_fft_conv2d_6_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_6_column_masked)(const Geometry geometry, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+ENTRY(fft_conv2d_6_column_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1456,7 +1467,8 @@ INLINE void fft_conv2d_7_map_masked_at(
 
 #if BUILD_fft_conv2d_7_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_7_map_masked)(const Geometry geometry, __global f32 *restrict across) {
+ENTRY(fft_conv2d_7_map_masked)(GEOMETRY_PARAMETER, __global f32 *restrict across) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1598,7 +1610,8 @@ INLINE void fft_conv2d_8_map_masked_at(
 
 #if BUILD_fft_conv2d_8_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_8_map_masked)(const Geometry geometry, __global f32 *restrict down) {
+ENTRY(fft_conv2d_8_map_masked)(GEOMETRY_PARAMETER, __global f32 *restrict down) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1785,10 +1798,11 @@ void fft_conv2d_9_contraction_at_sum(const Geometry *g, __global const f32 *rest
     fft_conv2d_9_contraction_at(g, across_, w_, filter_rows_, p, 1, true, AS(f32, total));
 }
 
-ENTRY(fft_conv2d_9_contraction)(const Geometry geometry, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
+ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1996,7 +2010,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(fft_conv2d_9_contraction)(const Geometry geometry, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
+ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -2096,7 +2111,8 @@ INLINE void fft_conv2d_9_row_at(
 
 #if BUILD_fft_conv2d_9_split_row
 // Few long rows, each cut into parts.
-ENTRY(fft_conv2d_9_split_row)(const Geometry geometry, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, __global ulong *workspace) {
+ENTRY(fft_conv2d_9_split_row)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2130,7 +2146,8 @@ ENTRY(fft_conv2d_9_split_row)(const Geometry geometry, __global const f32 *restr
 
 #if BUILD_fft_conv2d_9_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_9_row)(const Geometry geometry, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
+ENTRY(fft_conv2d_9_row)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2182,7 +2199,8 @@ INLINE void fft_conv2d_9_column_at(
 
 #if BUILD_fft_conv2d_9_split_column
 // Few long columns, each cut into parts.
-ENTRY(fft_conv2d_9_split_column)(const Geometry geometry, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, __global ulong *workspace) {
+ENTRY(fft_conv2d_9_split_column)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2216,7 +2234,8 @@ ENTRY(fft_conv2d_9_split_column)(const Geometry geometry, __global const f32 *re
 
 #if BUILD_fft_conv2d_9_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_9_column)(const Geometry geometry, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
+ENTRY(fft_conv2d_9_column)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2372,10 +2391,11 @@ void fft_conv2d_10_contraction_at_sum(const Geometry *g, __global const f32 *res
     fft_conv2d_10_contraction_at(g, down_, filter_rows_, filters_, p, 1, true, AS(f32, total));
 }
 
-ENTRY(fft_conv2d_10_contraction)(const Geometry geometry, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
+ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -2583,7 +2603,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(fft_conv2d_10_contraction)(const Geometry geometry, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
+ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -2683,7 +2704,8 @@ INLINE void fft_conv2d_10_row_at(
 
 #if BUILD_fft_conv2d_10_split_row
 // Few long rows, each cut into parts.
-ENTRY(fft_conv2d_10_split_row)(const Geometry geometry, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, __global ulong *workspace) {
+ENTRY(fft_conv2d_10_split_row)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2717,7 +2739,8 @@ ENTRY(fft_conv2d_10_split_row)(const Geometry geometry, __global const f32 *rest
 
 #if BUILD_fft_conv2d_10_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_10_row)(const Geometry geometry, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
+ENTRY(fft_conv2d_10_row)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2769,7 +2792,8 @@ INLINE void fft_conv2d_10_column_at(
 
 #if BUILD_fft_conv2d_10_split_column
 // Few long columns, each cut into parts.
-ENTRY(fft_conv2d_10_split_column)(const Geometry geometry, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, __global ulong *workspace) {
+ENTRY(fft_conv2d_10_split_column)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2803,7 +2827,8 @@ ENTRY(fft_conv2d_10_split_column)(const Geometry geometry, __global const f32 *r
 
 #if BUILD_fft_conv2d_10_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_10_column)(const Geometry geometry, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
+ENTRY(fft_conv2d_10_column)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2909,7 +2934,8 @@ INLINE f32_v fft_conv2d_11_transpose_at(
 
 #if BUILD_fft_conv2d_11_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(fft_conv2d_11_transpose)(const Geometry geometry, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+ENTRY(fft_conv2d_11_transpose)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3011,7 +3037,8 @@ INLINE void fft_conv2d_11_map_at(
 
 #if BUILD_fft_conv2d_11_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_11_map)(const Geometry geometry, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+ENTRY(fft_conv2d_11_map)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3074,7 +3101,8 @@ INLINE void fft_conv2d_11_map_masked_at(
 
 #if BUILD_fft_conv2d_11_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_11_map_masked)(const Geometry geometry, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+ENTRY(fft_conv2d_11_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3248,10 +3276,11 @@ void fft_conv2d_12_contraction_at_sum(const Geometry *g, __global const f32 *res
     fft_conv2d_12_contraction_at(g, spectra_, filters_, mixed_, p, 1, true, AS(f32, total));
 }
 
-ENTRY(fft_conv2d_12_contraction)(const Geometry geometry, __global const f32 *restrict spectra_, __global const f32 *restrict filters_, __global f32 *restrict mixed_) {
+ENTRY(fft_conv2d_12_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra_, __global const f32 *restrict filters_, __global f32 *restrict mixed_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -3459,7 +3488,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(fft_conv2d_12_contraction)(const Geometry geometry, __global const f32 *restrict spectra_, __global const f32 *restrict filters_, __global f32 *restrict mixed_) {
+ENTRY(fft_conv2d_12_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra_, __global const f32 *restrict filters_, __global f32 *restrict mixed_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -3564,7 +3594,8 @@ INLINE void fft_conv2d_12_row_at(
 
 #if BUILD_fft_conv2d_12_split_row
 // Few long rows, each cut into parts.
-ENTRY(fft_conv2d_12_split_row)(const Geometry geometry, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed, __global ulong *workspace) {
+ENTRY(fft_conv2d_12_split_row)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3598,7 +3629,8 @@ ENTRY(fft_conv2d_12_split_row)(const Geometry geometry, __global const f32 *rest
 
 #if BUILD_fft_conv2d_12_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_12_row)(const Geometry geometry, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed) {
+ENTRY(fft_conv2d_12_row)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3655,7 +3687,8 @@ INLINE void fft_conv2d_12_column_at(
 
 #if BUILD_fft_conv2d_12_split_column
 // Few long columns, each cut into parts.
-ENTRY(fft_conv2d_12_split_column)(const Geometry geometry, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed, __global ulong *workspace) {
+ENTRY(fft_conv2d_12_split_column)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3689,7 +3722,8 @@ ENTRY(fft_conv2d_12_split_column)(const Geometry geometry, __global const f32 *r
 
 #if BUILD_fft_conv2d_12_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_12_column)(const Geometry geometry, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed) {
+ENTRY(fft_conv2d_12_column)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3790,7 +3824,8 @@ INLINE void fft_conv2d_13_map_at(
 
 #if BUILD_fft_conv2d_13_map
 // Vectors along one axis.
-ENTRY(fft_conv2d_13_map)(const Geometry geometry, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+ENTRY(fft_conv2d_13_map)(GEOMETRY_PARAMETER, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3934,7 +3969,8 @@ INLINE void fft_conv2d_14_row_at(
 
 #if BUILD_fft_conv2d_14_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_14_row)(const Geometry geometry, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+ENTRY(fft_conv2d_14_row)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4012,7 +4048,8 @@ INLINE void fft_conv2d_14_column_at(
 
 #if BUILD_fft_conv2d_14_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_14_column)(const Geometry geometry, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+ENTRY(fft_conv2d_14_column)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4100,7 +4137,8 @@ INLINE void fft_conv2d_14_column_masked_at(
 
 #if BUILD_fft_conv2d_14_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_14_column_masked)(const Geometry geometry, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+ENTRY(fft_conv2d_14_column_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4288,7 +4326,8 @@ INLINE void fft_conv2d_15_map_at(
 
 #if BUILD_fft_conv2d_15_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_15_map)(const Geometry geometry, __global const f32 *restrict fft_p_3_pair, __global const f32 *restrict fft_q_3_pair, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+ENTRY(fft_conv2d_15_map)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_3_pair, __global const f32 *restrict fft_q_3_pair, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4374,7 +4413,8 @@ INLINE void fft_conv2d_15_map_masked_at(
 
 #if BUILD_fft_conv2d_15_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_15_map_masked)(const Geometry geometry, __global const f32 *restrict fft_p_3_pair, __global const f32 *restrict fft_q_3_pair, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+ENTRY(fft_conv2d_15_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_3_pair, __global const f32 *restrict fft_q_3_pair, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4546,7 +4586,8 @@ INLINE void fft_conv2d_16_row_at(
 
 #if BUILD_fft_conv2d_16_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_16_row)(const Geometry geometry, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+ENTRY(fft_conv2d_16_row)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4624,7 +4665,8 @@ INLINE void fft_conv2d_16_column_at(
 
 #if BUILD_fft_conv2d_16_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_16_column)(const Geometry geometry, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+ENTRY(fft_conv2d_16_column)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4712,7 +4754,8 @@ INLINE void fft_conv2d_16_column_masked_at(
 
 #if BUILD_fft_conv2d_16_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_16_column_masked)(const Geometry geometry, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+ENTRY(fft_conv2d_16_column_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4896,7 +4939,8 @@ INLINE f32_v fft_conv2d_17_transpose_at(
 
 #if BUILD_fft_conv2d_17_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(fft_conv2d_17_transpose)(const Geometry geometry, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias, __global f32 *restrict y) {
+ENTRY(fft_conv2d_17_transpose)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias, __global f32 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -5025,7 +5069,8 @@ INLINE void fft_conv2d_17_map_at(
 
 #if BUILD_fft_conv2d_17_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_17_map)(const Geometry geometry, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias, __global f32 *restrict y) {
+ENTRY(fft_conv2d_17_map)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias, __global f32 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -5110,7 +5155,8 @@ INLINE void fft_conv2d_17_map_masked_at(
 
 #if BUILD_fft_conv2d_17_map_masked
 // Vectors along one axis.
-ENTRY(fft_conv2d_17_map_masked)(const Geometry geometry, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias, __global f32 *restrict y) {
+ENTRY(fft_conv2d_17_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias, __global f32 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -119,27 +119,31 @@ def plan(call: Call) -> None:
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
-    few_rows = KW >= 32768 and 2 * KH * Half * C * O_ < 2 * target.compute_units
     part = 2 * KH * Half * C * O_
-    few_columns = few_rows or (KW >= 1024 and (abs(planning.at(planning.row_major((2, Half, KW)), 2)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
-    most_parts = max(min(KW // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"fft_conv2d_9_split_row_{form_name}", few_rows) or call.wants(f"fft_conv2d_9_split_column_{form_name}", few_columns) else 0
-    few_rows_2 = 2 * KH >= 32768 and 2 * FH * Half * C * O_ < 2 * target.compute_units
-    part_2 = 2 * FH * Half * C * O_
-    few_columns_2 = few_rows_2 or (2 * KH >= 1024 and (abs(planning.flat_step((2, KH), planning.row_major((2, FH, 2, KH))[2:4])) > 1 or abs(planning.flat_step((2, KH), planning.row_major((2, KH, Half, C, O_))[:2])) > 1) and (part_2 * (2 * KH) >= 262144 and part_2 < 256 * target.compute_units if target.gpu else part_2 >= 1024))
-    most_parts_2 = max(min(2 * KH // 32, 64) if not target.gpu and part_2 >= 1024 else min(min(planning.floordiv(2 * KH, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_2, 1))), 1024), 3) if call.wants(f"fft_conv2d_10_split_row_{form_name}", few_rows_2) or call.wants(f"fft_conv2d_10_split_column_{form_name}", few_columns_2) else 0
-    few_rows_3 = C >= 32768 and FH * Half * N * 2 * O_ < 2 * target.compute_units
-    part_3 = FH * Half * N * 2 * O_
-    few_columns_3 = few_rows_3 or (C >= 1024 and (abs(planning.at(planning.row_major((FH, Half, N, 2, 2, C)), 5)) > 1 or abs(planning.at(planning.row_major((2, FH, Half, C, O_)), 3)) > 1) and (part_3 * C >= 262144 and part_3 < 256 * target.compute_units if target.gpu else part_3 >= 1024))
-    most_parts_3 = max(min(C // 32, 64) if not target.gpu and part_3 >= 1024 else min(min(planning.floordiv(C, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_3, 1))), 1024), 3) if call.wants(f"fft_conv2d_12_split_row_{form_name}", few_rows_3) or call.wants(f"fft_conv2d_12_split_column_{form_name}", few_columns_3) else 0
-    part_4 = max(2 * FW, 0) * 4
-    part_5 = max(2 * H * FW * N * C, 0) * 4
-    part_6 = max(2 * FH, 0) * 4
-    part_7 = 2 * FH * Half * N
-    part_8 = max(part_7 * C, 0) * 4
-    part_9 = FH * Half * N * 2
-    part_10 = max(part_7 * O_, 0) * 4
-    part_11 = max(2 * OH * FW * N * O_, 0) * 4
-    offsets = planning.pack_temps((part_4, part_4, part_5, part_5, part_6, part_6, part_8, part_8, max(2 * Half * KW, 0) * 4, max(2 * FH * 2 * KH, 0) * 4, max(part, 0) * 4, max(part_2, 0) * 4, max(part_9 * 2 * C, 0) * 4, max(part_3, 0) * 4, part_10, part_10, part_11, part_11, most_parts * part * 8, most_parts_2 * part_2 * 8, most_parts_3 * part_3 * 8), (0, 0, 1, 1, 3, 3, 4, 4, 6, 7, 8, 9, 10, 11, 12, 12, 14, 14, 8, 9, 11), (2, 15, 4, 4, 5, 13, 10, 10, 8, 9, 9, 11, 11, 12, 14, 14, 16, 15, 8, 9, 11))
+    few_rows = KW >= 32768 and part < 2 * target.compute_units and not (KW <= 442368 and (not target.gpu or part >= 16384) and planning.at(planning.span((2 * Half * KW, O_ * C * KH * KW)), 1) <= planning.floordiv(part * KW, 12 if target.gpu else 4))
+    part_2 = O_ * C * KH * KW
+    part_3 = not (KW <= 442368 and (not target.gpu or part >= 16384) and planning.at(planning.span((2 * Half * KW, part_2)), 1) <= planning.floordiv(part * KW, 12 if target.gpu else 4))
+    few_columns = few_rows or (KW >= 1024 and (abs(planning.at(planning.row_major((2, Half, KW)), 2)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and part_3 and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(KW // 32, 64), planning.floordiv(2 * Half * KW * 4 + part_2 * 4, max(part * 8, 1))) >= 3))
+    most_parts = max(min(min(KW // 32, 64), planning.floordiv(2 * Half * KW * 4 + part_2 * 4, max(part * 8, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"fft_conv2d_9_split_row_{form_name}", few_rows) or call.wants(f"fft_conv2d_9_split_column_{form_name}", few_columns) else 0
+    part_4 = 2 * FH * Half * C * O_
+    few_rows_2 = 2 * KH >= 32768 and part_4 < 2 * target.compute_units and not (2 * KH <= 442368 and (not target.gpu or part_4 >= 16384) and planning.at(planning.span((2 * FH * 2 * KH, part)), 1) <= planning.floordiv(part_4 * (2 * KH), 12 if target.gpu else 4))
+    part_5 = 2 * FH * 2 * KH
+    part_6 = not (2 * KH <= 442368 and (not target.gpu or part_4 >= 16384) and planning.at(planning.span((part_5, part)), 1) <= planning.floordiv(part_4 * (2 * KH), 12 if target.gpu else 4))
+    few_columns_2 = few_rows_2 or (2 * KH >= 1024 and (abs(planning.flat_step((2, KH), planning.row_major((2, FH, 2, KH))[2:4])) > 1 or abs(planning.flat_step((2, KH), planning.row_major((2, KH, Half, C, O_))[:2])) > 1) and part_6 and (part_4 * (2 * KH) >= 262144 and part_4 < 256 * target.compute_units if target.gpu else part_4 >= 1024 and min(min(2 * KH // 32, 64), planning.floordiv(part_5 * 4 + part * 4, max(part_4 * 8, 1))) >= 3))
+    most_parts_2 = max(min(min(2 * KH // 32, 64), planning.floordiv(part_5 * 4 + part * 4, max(part_4 * 8, 1))) if not target.gpu and part_4 >= 1024 else min(min(planning.floordiv(2 * KH, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_4, 1))), 1024), 3) if call.wants(f"fft_conv2d_10_split_row_{form_name}", few_rows_2) or call.wants(f"fft_conv2d_10_split_column_{form_name}", few_columns_2) else 0
+    part_7 = FH * Half * N * 2
+    few_rows_3 = C >= 32768 and part_7 * O_ < 2 * target.compute_units and not (C <= 442368 and (not target.gpu or part_7 * O_ >= 16384) and planning.at(planning.span((part_7 * 2 * C, part_4)), 1) <= planning.floordiv(part_7 * O_ * C, 12 if target.gpu else 4))
+    part_8 = not (C <= 442368 and (not target.gpu or part_7 * O_ >= 16384) and planning.at(planning.span((part_7 * 2 * C, part_4)), 1) <= planning.floordiv(part_7 * O_ * C, 12 if target.gpu else 4))
+    few_columns_3 = few_rows_3 or (C >= 1024 and (abs(planning.at(planning.row_major((FH, Half, N, 2, 2, C)), 5)) > 1 or abs(planning.at(planning.row_major((2, FH, Half, C, O_)), 3)) > 1) and part_8 and (part_7 * O_ * C >= 262144 and part_7 * O_ < 256 * target.compute_units if target.gpu else part_7 * O_ >= 1024 and min(min(C // 32, 64), planning.floordiv(part_7 * 2 * C * 4 + part_4 * 4, max(part_7 * O_ * 8, 1))) >= 3))
+    most_parts_3 = max(min(min(C // 32, 64), planning.floordiv(part_7 * 2 * C * 4 + part_4 * 4, max(part_7 * O_ * 8, 1))) if not target.gpu and part_7 * O_ >= 1024 else min(min(planning.floordiv(C, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_7 * O_, 1))), 1024), 3) if call.wants(f"fft_conv2d_12_split_row_{form_name}", few_rows_3) or call.wants(f"fft_conv2d_12_split_column_{form_name}", few_columns_3) else 0
+    part_9 = max(2 * FW, 0) * 4
+    part_10 = max(2 * H * FW * N * C, 0) * 4
+    part_11 = max(2 * FH, 0) * 4
+    part_12 = 2 * FH * Half * N
+    part_13 = max(part_12 * C, 0) * 4
+    part_14 = max(part_12 * O_, 0) * 4
+    part_15 = max(2 * OH * FW * N * O_, 0) * 4
+    offsets = planning.pack_temps((part_9, part_9, part_10, part_10, part_11, part_11, part_13, part_13, max(2 * Half * KW, 0) * 4, max(part_5, 0) * 4, max(part, 0) * 4, max(part_4, 0) * 4, max(part_7 * 2 * C, 0) * 4, max(part_7 * O_, 0) * 4, part_14, part_14, part_15, part_15, most_parts * (part * 8), most_parts_2 * (part_4 * 8), most_parts_3 * (part_7 * O_ * 8)), (0, 0, 1, 1, 3, 3, 4, 4, 6, 7, 8, 9, 10, 11, 12, 12, 14, 14, 8, 9, 11), (2, 15, 4, 4, 5, 13, 10, 10, 8, 9, 9, 11, 11, 12, 14, 14, 16, 15, 8, 9, 11))
     fft_roots = planning.temp("f32", (2, FW), planning.at(offsets, 0))
     fft_roots_4 = planning.temp("f32", (2, FW), planning.at(offsets, 1))
     fft_p_pair = planning.temp("f32", (2, H, FW, N, C), planning.at(offsets, 2))
@@ -176,14 +180,14 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach(extent, fft_roots.strides, fft_roots.offset), *planning.reach(extent, fft_roots_4.strides, fft_roots_4.offset))
             values = (FW == 0, FW // 2, FW)
-            part_12 = planning.reach(extent, (0, 1), 0)
-            part_13 = (FW // 2, FW // 2)
-            part_14 = planning.span_add(planning.span_mul(part_12, (-1, 1)), part_13)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0), 0), 1, 1, *part_14, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_14, planning.span_mul(planning.span_div(part_14, (FW, FW)), (FW, FW)))), part_13)), *planning.span_add(part_12, part_13), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_12, part_13), planning.span_mul(planning.span_div(planning.span_add(part_12, part_13), (FW, FW)), (FW, FW)))), part_13))))
+            part_16 = planning.reach(extent, (0, 1), 0)
+            part_17 = (FW // 2, FW // 2)
+            part_18 = planning.span_add(planning.span_mul(part_16, (-1, 1)), part_17)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0), 0), 1, 1, *part_18, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_18, planning.span_mul(planning.span_div(part_18, (FW, FW)), (FW, FW)))), part_17)), *planning.span_add(part_16, part_17), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_16, part_17), planning.span_mul(planning.span_div(planning.span_add(part_16, part_17), (FW, FW)), (FW, FW)))), part_17))))
             fields = (1, 0, 1, 0, *planning.divisor(FW), *values)
-            part_15 = planning.step(axes, fft_roots_at, 0) == 0
-            part_16 = planning.step(axes, fft_roots_4_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
+            part_19 = planning.step(axes, fft_roots_at, 0) == 0
+            part_20 = planning.step(axes, fft_roots_4_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and ((part_19 or planning.step(axes, fft_roots_at, 0) == 1) and (part_20 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_19 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -207,8 +211,8 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 steady = (*p_at, *n_at)
-                part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
+                part_21 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_21
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RANK", 1)
@@ -263,19 +267,19 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, my_interior)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_12 = (2, H, FW, N, C)
-            reaches = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach(part_12, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_12, fft_q_pair.strides, fft_q_pair.offset))
+            part_16 = (2, H, FW, N, C)
+            reaches = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset))
             values = (P, Q, R)
-            part_13 = planning.reach(extent, (0, 0, 0, 1), 0)
-            part_14 = planning.reach(extent, (1, 0, 0, 0), 0)
-            part_15 = planning.reach(extent, (0, 1, 0, 0), 0)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.span_join(part_13, part_14), *planning.span_join(part_14, part_15), *planning.span_join(part_15, part_13), 0, 0))
+            part_17 = planning.reach(extent, (0, 0, 0, 1), 0)
+            part_18 = planning.reach(extent, (1, 0, 0, 0), 0)
+            part_19 = planning.reach(extent, (0, 1, 0, 0), 0)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.span_join(part_17, part_18), *planning.span_join(part_18, part_19), *planning.span_join(part_19, part_17), 0, 0))
             fields = (*planning.reach((N, P, Q, R), x.strides, x.offset), 1, 0, 1, 0, *values)
             steady = (*b1_at, *a_at, *n_at)
-            part_16 = planning.step(axes, x_at, 0) == 0
-            part_17 = planning.step(axes, fft_p_pair_at, 0) == 0
-            part_18 = planning.step(axes, fft_q_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_16 or planning.step(axes, x_at, 0) == 1) and (part_17 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_18 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_16 or planning.aligned(axes, x_at, 1, (), 4)) and (part_17 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_18 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
+            part_20 = planning.step(axes, x_at, 0) == 0
+            part_21 = planning.step(axes, fft_p_pair_at, 0) == 0
+            part_22 = planning.step(axes, fft_q_pair_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_20 or planning.step(axes, x_at, 0) == 1) and (part_21 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_22 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_20 or planning.aligned(axes, x_at, 1, (), 4)) and (part_21 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_22 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -299,8 +303,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_19 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19
+                part_23 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_23) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_23
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_2_map_{form_name}", "RANK", 1)
@@ -315,7 +319,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_16 or planning.step(axes, x_at, 0) == 1) and (part_17 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_18 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_16 or planning.aligned(axes, x_at, 1, (), 4)) and (part_17 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_18 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((part_20 or planning.step(axes, x_at, 0) == 1) and (part_21 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_22 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_20 or planning.aligned(axes, x_at, 1, (), 4)) and (part_21 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_22 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -338,8 +342,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_19 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_19
+                part_23 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_23) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_23
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "RANK", 1)
@@ -390,26 +394,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_12 = (2, H, FW, N, C)
-                reaches = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), *planning.reach(part_12, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_12, fft_q_pair.strides, fft_q_pair.offset))
-                part_13 = fft_Passes + fft_Passes_2 + fft_Passes_3 + fft_Passes_4
-                part_14 = 4 if fft_t < fft_Passes else 2 if fft_t < fft_Passes + fft_Passes_2 else 3 if fft_t < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if fft_t < part_13 else 7
-                part_15 = planning.reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + fft_Passes_2 else 3 if earlier < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if earlier < part_13 else 7 for earlier in range(fft_t)))
-                runs = planning.floordiv(FW, part_15 * part_14)
-                values = (part_14, part_15 == 0, part_15, planning.floordiv(FW, part_15 * part_14), runs == 0, FW, planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs, fft_t % 2 >= 0 and fft_t % 2 < 2, FW == 0, planning.at(fft_roots.strides, 1), planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs)
-                part_16 = planning.reach(extent, (0, 1, 0, 0), 0)
-                part_17 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_16, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_16, (runs, runs)), (part_15, part_15)), (part_15, part_15))))
-                part_18 = planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (runs, runs)), (runs, runs))))
-                part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
-                fields = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FW), *values)
-                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), vec))
-                share = 4 if part_14 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
+                part_16 = (2, H, FW, N, C)
+                reaches = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), *planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset))
+                part_17 = fft_Passes + fft_Passes_2 + fft_Passes_3 + fft_Passes_4
+                part_18 = 4 if fft_t < fft_Passes else 2 if fft_t < fft_Passes + fft_Passes_2 else 3 if fft_t < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if fft_t < part_17 else 7
+                part_19 = planning.reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + fft_Passes_2 else 3 if earlier < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if earlier < part_17 else 7 for earlier in range(fft_t)))
+                runs = planning.floordiv(FW, part_19 * part_18)
+                values = (part_18, part_19 == 0, part_19, planning.floordiv(FW, part_19 * part_18), runs == 0, FW, planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs, fft_t % 2 >= 0 and fft_t % 2 < 2, FW == 0, planning.at(fft_roots.strides, 1), planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs)
+                part_20 = planning.reach(extent, (0, 1, 0, 0), 0)
+                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
+                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
+                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
+                fields = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FW), *values)
+                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
+                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2)), vec))
+                share = 4 if part_18 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2)), vec)))))
+                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2)), vec)))))
                 step = call.knob(f"fft_conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_3_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -418,14 +422,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_pair.strides, 2) * runs) <= 1 and abs(planning.at(fft_q_pair.strides, 2) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_14 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_3_row_{form_name}", "RANK", 1)
@@ -440,11 +444,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1 and planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_p_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_14, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_14, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1 and planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_p_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_3_column_{form_name}",
@@ -456,7 +460,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_3_column_{form_name}", "RANK", 1)
@@ -472,10 +476,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_3_column_masked_{form_name}",
@@ -486,7 +490,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "RANK", 1)
@@ -503,7 +507,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
                 index_4 = call.knob("fft_conv2d_3_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -535,14 +539,14 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach(extent, fft_roots_2.strides, fft_roots_2.offset), *planning.reach(extent, fft_roots_3.strides, fft_roots_3.offset))
             values = (FH == 0, FH // 2, FH)
-            part_12 = planning.reach(extent, (0, 1), 0)
-            part_13 = (FH // 2, FH // 2)
-            part_14 = planning.span_add(planning.span_mul(part_12, (-1, 1)), part_13)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0), 0), 1, 1, *part_14, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_14, planning.span_mul(planning.span_div(part_14, (FH, FH)), (FH, FH)))), part_13)), *planning.span_add(part_12, part_13), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_12, part_13), planning.span_mul(planning.span_div(planning.span_add(part_12, part_13), (FH, FH)), (FH, FH)))), part_13))))
+            part_16 = planning.reach(extent, (0, 1), 0)
+            part_17 = (FH // 2, FH // 2)
+            part_18 = planning.span_add(planning.span_mul(part_16, (-1, 1)), part_17)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0), 0), 1, 1, *part_18, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_18, planning.span_mul(planning.span_div(part_18, (FH, FH)), (FH, FH)))), part_17)), *planning.span_add(part_16, part_17), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_16, part_17), planning.span_mul(planning.span_div(planning.span_add(part_16, part_17), (FH, FH)), (FH, FH)))), part_17))))
             fields = (1, 0, 1, 0, *planning.divisor(FH), *values)
-            part_15 = planning.step(axes, fft_roots_2_at, 0) == 0
-            part_16 = planning.step(axes, fft_roots_3_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_16 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
+            part_19 = planning.step(axes, fft_roots_2_at, 0) == 0
+            part_20 = planning.step(axes, fft_roots_3_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and ((part_19 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_20 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_19 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -566,8 +570,8 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 steady = (*p_at, *n_at)
-                part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
+                part_21 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_21
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RANK", 1)
@@ -621,17 +625,17 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, boxes)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_12 = (2, H, FW, N, C)
-            part_13 = (2, FH, Half, N, C)
-            reaches = (*planning.reach(part_12, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_12, fft_q_pair.strides, fft_q_pair.offset), *planning.reach(part_13, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_13, fft_q_2_pair.strides, fft_q_2_pair.offset))
+            part_16 = (2, H, FW, N, C)
+            part_17 = (2, FH, Half, N, C)
+            reaches = (*planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset), *planning.reach(part_17, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_17, fft_q_2_pair.strides, fft_q_2_pair.offset))
             values = (max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2,)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values))
-            fields = (*planning.reach(part_12, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_12, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values)
-            part_14 = planning.step(axes, fft_p_pair_at, 0) == 0
-            part_15 = planning.step(axes, fft_q_pair_at, 0) == 0
-            part_16 = planning.step(axes, fft_p_2_pair_at, 0) == 0
-            part_17 = planning.step(axes, fft_q_2_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_14 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_15 or planning.step(axes, fft_q_pair_at, 0) == 1) and (part_16 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_17 or planning.step(axes, fft_q_2_pair_at, 0) == 1)) and ((part_14 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_15 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_17 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)))
+            fields = (*planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values)
+            part_18 = planning.step(axes, fft_p_pair_at, 0) == 0
+            part_19 = planning.step(axes, fft_q_pair_at, 0) == 0
+            part_20 = planning.step(axes, fft_p_2_pair_at, 0) == 0
+            part_21 = planning.step(axes, fft_q_2_pair_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and ((part_18 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_pair_at, 0) == 1) and (part_20 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_21 or planning.step(axes, fft_q_2_pair_at, 0) == 1)) and ((part_18 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_21 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_5_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_5_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -673,7 +677,7 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             values_2 = (H, FW, max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2)
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *planning.reach(extent, (1, 0, 0, 0), 0), *planning.reach(extent, (0, 1, 0, 0), 0)))
-            fields_2 = (*planning.reach(part_12, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_12, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values_2)
+            fields_2 = (*planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values_2)
             index_2 = call.knob("fft_conv2d_5_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -707,26 +711,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_12 = (2, FH, Half, N, C)
-                reaches = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), *planning.reach(part_12, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_12, fft_q_2_pair.strides, fft_q_2_pair.offset))
-                part_13 = fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9
-                part_14 = 4 if fft_t_2 < fft_Passes_6 else 2 if fft_t_2 < fft_Passes_6 + fft_Passes_7 else 3 if fft_t_2 < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if fft_t_2 < part_13 else 7
-                part_15 = planning.reduce("prod", "int", (4 if earlier_ < fft_Passes_6 else 2 if earlier_ < fft_Passes_6 + fft_Passes_7 else 3 if earlier_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if earlier_ < part_13 else 7 for earlier_ in range(fft_t_2)))
-                runs = planning.floordiv(FH, part_15 * part_14)
-                values = (part_14, part_15 == 0, part_15, planning.floordiv(FH, part_15 * part_14), runs == 0, FH, planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs, fft_t_2 % 2 >= 0 and fft_t_2 % 2 < 2, FH == 0, planning.at(fft_roots_2.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs)
-                part_16 = planning.reach(extent, (1, 0, 0, 0), 0)
-                part_17 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_16, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_16, (runs, runs)), (part_15, part_15)), (part_15, part_15))))
-                part_18 = planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (runs, runs)), (runs, runs))))
-                part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
-                fields = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FH), *values)
-                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), vec))
-                share = 4 if part_14 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
+                part_16 = (2, FH, Half, N, C)
+                reaches = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), *planning.reach(part_16, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_16, fft_q_2_pair.strides, fft_q_2_pair.offset))
+                part_17 = fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9
+                part_18 = 4 if fft_t_2 < fft_Passes_6 else 2 if fft_t_2 < fft_Passes_6 + fft_Passes_7 else 3 if fft_t_2 < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if fft_t_2 < part_17 else 7
+                part_19 = planning.reduce("prod", "int", (4 if earlier_ < fft_Passes_6 else 2 if earlier_ < fft_Passes_6 + fft_Passes_7 else 3 if earlier_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if earlier_ < part_17 else 7 for earlier_ in range(fft_t_2)))
+                runs = planning.floordiv(FH, part_19 * part_18)
+                values = (part_18, part_19 == 0, part_19, planning.floordiv(FH, part_19 * part_18), runs == 0, FH, planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs, fft_t_2 % 2 >= 0 and fft_t_2 % 2 < 2, FH == 0, planning.at(fft_roots_2.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs)
+                part_20 = planning.reach(extent, (1, 0, 0, 0), 0)
+                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
+                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
+                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
+                fields = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FH), *values)
+                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
+                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1)), vec))
+                share = 4 if part_18 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1)), vec)))))
+                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1)), vec)))))
                 step = call.knob(f"fft_conv2d_6_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_6_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -735,14 +739,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_2_pair.strides, 1) * runs) <= 1 and abs(planning.at(fft_q_2_pair.strides, 1) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_14 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_6_row_{form_name}", "RANK", 1)
@@ -757,11 +761,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1 and planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_14, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_14, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1 and planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_6_column_{form_name}",
@@ -773,7 +777,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_6_column_{form_name}", "RANK", 1)
@@ -789,10 +793,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_6_column_masked_{form_name}",
@@ -803,7 +807,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "RANK", 1)
@@ -820,7 +824,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
                 index_4 = call.knob("fft_conv2d_6_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -852,12 +856,12 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = planning.reach(extent, across.strides, across.offset)
             values = (FW == 0, FW // 2, FW)
-            part_12 = (FW // 2, FW // 2)
-            part_13 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0), 0), planning.reach(extent, (0, 0, 1), 0)), part_12)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0, 0), 0), 0, 0, *part_13, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (FW, FW)), (FW, FW)))), part_12))))
+            part_16 = (FW // 2, FW // 2)
+            part_17 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0), 0), planning.reach(extent, (0, 0, 1), 0)), part_16)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0, 0), 0), 0, 0, *part_17, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_17, planning.span_mul(planning.span_div(part_17, (FW, FW)), (FW, FW)))), part_16))))
             fields = (1, 0, *planning.divisor(FW), *values)
-            part_14 = planning.step(axes, across_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, across_at, 0) == 1) and (part_14 or planning.aligned(axes, across_at, 1, (), 4))
+            part_18 = planning.step(axes, across_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and (part_18 or planning.step(axes, across_at, 0) == 1) and (part_18 or planning.aligned(axes, across_at, 1, (), 4))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -881,8 +885,8 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 steady = (*part_at, *j_at, *v_at)
-                part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15
+                part_19 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RANK", 1)
@@ -913,7 +917,7 @@ def plan(call: Call) -> None:
             )
 
         stage_7()
-    if 2 * FH * 2 * KH > 0:
+    if part_5 > 0:
 
         def stage_8() -> None:
             # Computes down.
@@ -931,12 +935,12 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = planning.reach(extent, down.strides, down.offset)
             values = (FH == 0, FH // 2, FH)
-            part_12 = (FH // 2, FH // 2)
-            part_13 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0), 0), planning.reach(extent, (0, 0, 0, 1), 0)), part_12)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0, 0, 0), 0), *planning.reach(extent, (0, 0, 1, 0), 0), *part_13, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (FH, FH)), (FH, FH)))), part_12))))
+            part_16 = (FH // 2, FH // 2)
+            part_17 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0), 0), planning.reach(extent, (0, 0, 0, 1), 0)), part_16)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0, 0, 0), 0), *planning.reach(extent, (0, 0, 1, 0), 0), *part_17, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_17, planning.span_mul(planning.span_div(part_17, (FH, FH)), (FH, FH)))), part_16))))
             fields = (1, 0, *planning.divisor(FH), *values)
-            part_14 = planning.step(axes, down_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and (part_14 or planning.step(axes, down_at, 0) == 1) and (part_14 or planning.aligned(axes, down_at, 1, (), 4))
+            part_18 = planning.step(axes, down_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and (part_18 or planning.step(axes, down_at, 0) == 1) and (part_18 or planning.aligned(axes, down_at, 1, (), 4))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -960,8 +964,8 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 steady = (*part_at, *source_at, *i_at, *u_at)
-                part_15 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_15) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_15
+                part_19 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RANK", 1)
@@ -1027,9 +1031,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*filter_rows_at, *w_at), ()))
             output_forms = (*filter_rows_at, *filter_rows_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_12 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_13 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_12 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_13 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_12 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_13 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_16 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_17 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_16 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_17 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_16 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_17 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"fft_conv2d_9_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"fft_conv2d_9_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
             slab = call.knob(f"fft_conv2d_9_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
@@ -1243,7 +1247,7 @@ def plan(call: Call) -> None:
             )
 
         stage_9()
-    if part_2 > 0:
+    if part_4 > 0:
 
         def stage_10() -> None:
             # Computes filters.
@@ -1278,9 +1282,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *filter_rows_at), ()), planning.collapse(batch, (*filters_at, *filter_rows_at), ()))
             output_forms = (*filters_at, *filters_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_12 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_13 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_12 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_13 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_12 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_13 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_16 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_17 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_16 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_17 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_16 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_17 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"fft_conv2d_10_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"fft_conv2d_10_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
             slab = call.knob(f"fft_conv2d_10_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
@@ -1489,11 +1493,11 @@ def plan(call: Call) -> None:
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             values_2 = (length, KH == 0, KH, planning.at(down.strides[2:4], 0), planning.at(down.strides[2:4], 1), planning.at(filter_rows.strides[:2], 0), planning.at(filter_rows.strides[:2], 1))
-            part_14 = planning.at(planning.row_major((2, KH)), 0)
-            part_15 = planning.at(planning.row_major((2, KH)), 1)
-            part_16 = planning.span_div((0, length - 1), (part_15, part_15))
-            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, part_14, part_15, KH, 0, length - 1, *part_16, *planning.span_mod(planning.span_div((0, length - 1), (part_14, part_14)), (2, 2)), *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (KH, KH)), (KH, KH))))))
-            fields_3 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *planning.divisor(part_14), *planning.divisor(part_15), *planning.divisor(KH), *values_2)
+            part_18 = planning.at(planning.row_major((2, KH)), 0)
+            part_19 = planning.at(planning.row_major((2, KH)), 1)
+            part_20 = planning.span_div((0, length - 1), (part_19, part_19))
+            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, part_18, part_19, KH, 0, length - 1, *part_20, *planning.span_mod(planning.span_div((0, length - 1), (part_18, part_18)), (2, 2)), *planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (KH, KH)), (KH, KH))))))
+            fields_3 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *planning.divisor(part_18), *planning.divisor(part_19), *planning.divisor(KH), *values_2)
             index_6 = call.knob("fft_conv2d_10_general", "INDEX", 32) if narrow_3 else 64
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -1508,7 +1512,7 @@ def plan(call: Call) -> None:
             )
 
         stage_10()
-    if part_9 * 2 * C > 0:
+    if part_7 * 2 * C > 0:
 
         def stage_11() -> None:
             # Computes spectra.
@@ -1524,15 +1528,15 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_12 = (2, FH, Half, N, C)
-            reaches = (*planning.reach(part_12, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_12, fft_q_2_pair.strides, fft_q_2_pair.offset), *planning.reach(extent, spectra.strides, spectra.offset))
+            part_16 = (2, FH, Half, N, C)
+            reaches = (*planning.reach(part_16, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_16, fft_q_2_pair.strides, fft_q_2_pair.offset), *planning.reach(extent, spectra.strides, spectra.offset))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *planning.reach(extent, (0, 0, 0, 1, 0, 0), 0), *planning.reach(extent, (0, 0, 0, 0, 1, 0), 0)))
-            fields = (*planning.reach(part_12, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_12, fft_q_2_pair.strides, fft_q_2_pair.offset), 1, 0)
+            fields = (*planning.reach(part_16, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_16, fft_q_2_pair.strides, fft_q_2_pair.offset), 1, 0)
             read_axis = planning.unit_axis(axes, extent, (*fft_p_2_pair_at, *fft_q_2_pair_at))
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, fft_p_2_pair_at, 0) == 1 and planning.step(axes_2, fft_q_2_pair_at, 0) == 1 and planning.step(axes, spectra_at, 0) == 1
-            part_13 = unit_steps and planning.aligned(axes, spectra_at, 1, (), 4) and (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), 4))
-            vec = call.knob(f"fft_conv2d_11_transpose_{form_name}", "VEC", (4 if part_13 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_13 else 1) if target.gpu else 16)
+            part_17 = unit_steps and planning.aligned(axes, spectra_at, 1, (), 4) and (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), 4))
+            vec = call.knob(f"fft_conv2d_11_transpose_{form_name}", "VEC", (4 if part_17 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_17 else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, spectra_at, 1, (), vec) and (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), vec))))
             step = call.knob(f"fft_conv2d_11_transpose_{form_name}", "STEP", 1 if dense else 0)
             tile = call.knob(f"fft_conv2d_11_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 17408 else 32)
@@ -1569,10 +1573,10 @@ def plan(call: Call) -> None:
                 return
 
             steady = (*part_at, *source_at)
-            part_14 = planning.step(axes, fft_p_2_pair_at, 0) == 0
-            part_15 = planning.step(axes, fft_q_2_pair_at, 0) == 0
-            part_16 = planning.step(axes, spectra_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_14 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_15 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_16 or planning.step(axes, spectra_at, 0) == 1)) and ((part_14 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_15 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_16 or planning.aligned(axes, spectra_at, 1, (), 4)))
+            part_18 = planning.step(axes, fft_p_2_pair_at, 0) == 0
+            part_19 = planning.step(axes, fft_q_2_pair_at, 0) == 0
+            part_20 = planning.step(axes, spectra_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_18 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_20 or planning.step(axes, spectra_at, 0) == 1)) and ((part_18 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, spectra_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -1596,8 +1600,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_17 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_17
+                part_21 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_21
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_11_map_{form_name}", "RANK", 1)
@@ -1612,7 +1616,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_14 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_15 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_16 or planning.step(axes, spectra_at, 0) == 1)) and ((part_14 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_15 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_16 or planning.aligned(axes, spectra_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((part_18 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_20 or planning.step(axes, spectra_at, 0) == 1)) and ((part_18 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, spectra_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_3 = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -1635,8 +1639,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_17 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_17
+                part_21 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_21
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "RANK", 1)
@@ -1667,7 +1671,7 @@ def plan(call: Call) -> None:
             )
 
         stage_11()
-    if part_3 > 0:
+    if part_7 * O_ > 0:
 
         def stage_12() -> None:
             # Computes mixed.
@@ -1702,9 +1706,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *filters_at), ()), planning.collapse(batch, (*mixed_at, *filters_at), ()))
             output_forms = (*mixed_at, *mixed_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_12 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_13 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_12 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_13 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_12 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_13 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_16 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_17 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_16 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_17 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_16 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_17 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"fft_conv2d_12_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"fft_conv2d_12_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
             slab = call.knob(f"fft_conv2d_12_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
@@ -1933,15 +1937,15 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_12 = (2, FH, Half, N, O_)
-            reaches = (*planning.reach((FH, Half, N, 2, O_), mixed.strides, mixed.offset), *planning.reach(part_12, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_12, fft_q_3_pair.strides, fft_q_3_pair.offset))
+            part_16 = (2, FH, Half, N, O_)
+            reaches = (*planning.reach((FH, Half, N, 2, O_), mixed.strides, mixed.offset), *planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches))
             fields = (*planning.reach((FH, Half, N, 2, O_), mixed.strides, mixed.offset), 1, 0, 1, 0)
-            part_13 = planning.step(axes, mixed_at, 0) == 0
-            part_14 = planning.step(axes, mixed_at_2, 0) == 0
-            part_15 = planning.step(axes, fft_p_3_pair_at, 0) == 0
-            part_16 = planning.step(axes, fft_q_3_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_13 or planning.step(axes, mixed_at, 0) == 1) and (part_14 or planning.step(axes, mixed_at_2, 0) == 1) and (part_15 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_16 or planning.step(axes, fft_q_3_pair_at, 0) == 1)) and ((part_13 or planning.aligned(axes, mixed_at, 1, (), 4)) and (part_14 or planning.aligned(axes, mixed_at_2, 1, (), 4)) and (part_15 or planning.aligned(axes, fft_p_3_pair_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_q_3_pair_at, 1, (), 4)))
+            part_17 = planning.step(axes, mixed_at, 0) == 0
+            part_18 = planning.step(axes, mixed_at_2, 0) == 0
+            part_19 = planning.step(axes, fft_p_3_pair_at, 0) == 0
+            part_20 = planning.step(axes, fft_q_3_pair_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and ((part_17 or planning.step(axes, mixed_at, 0) == 1) and (part_18 or planning.step(axes, mixed_at_2, 0) == 1) and (part_19 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_20 or planning.step(axes, fft_q_3_pair_at, 0) == 1)) and ((part_17 or planning.aligned(axes, mixed_at, 1, (), 4)) and (part_18 or planning.aligned(axes, mixed_at_2, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_p_3_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_q_3_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_13_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_13_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2008,26 +2012,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_12 = (2, FH, Half, N, O_)
-                reaches = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), *planning.reach(part_12, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_12, fft_q_3_pair.strides, fft_q_3_pair.offset))
-                part_13 = fft_Passes_11 + fft_Passes_12 + fft_Passes_13 + fft_Passes_14
-                part_14 = 4 if fft_t_3 < fft_Passes_11 else 2 if fft_t_3 < fft_Passes_11 + fft_Passes_12 else 3 if fft_t_3 < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if fft_t_3 < part_13 else 7
-                part_15 = planning.reduce("prod", "int", (4 if earlier__ < fft_Passes_11 else 2 if earlier__ < fft_Passes_11 + fft_Passes_12 else 3 if earlier__ < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if earlier__ < part_13 else 7 for earlier__ in range(fft_t_3)))
-                runs = planning.floordiv(FH, part_15 * part_14)
-                values = (part_14, part_15 == 0, part_15, planning.floordiv(FH, part_15 * part_14), runs == 0, FH, planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs, fft_t_3 % 2 >= 0 and fft_t_3 % 2 < 2, FH == 0, planning.at(fft_roots_3.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs)
-                part_16 = planning.reach(extent, (1, 0, 0, 0), 0)
-                part_17 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_16, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_16, (runs, runs)), (part_15, part_15)), (part_15, part_15))))
-                part_18 = planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (runs, runs)), (runs, runs))))
-                part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
-                fields = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FH), *values)
-                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), vec))
-                share = 4 if part_14 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_14_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_14_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
+                part_16 = (2, FH, Half, N, O_)
+                reaches = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), *planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset))
+                part_17 = fft_Passes_11 + fft_Passes_12 + fft_Passes_13 + fft_Passes_14
+                part_18 = 4 if fft_t_3 < fft_Passes_11 else 2 if fft_t_3 < fft_Passes_11 + fft_Passes_12 else 3 if fft_t_3 < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if fft_t_3 < part_17 else 7
+                part_19 = planning.reduce("prod", "int", (4 if earlier__ < fft_Passes_11 else 2 if earlier__ < fft_Passes_11 + fft_Passes_12 else 3 if earlier__ < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if earlier__ < part_17 else 7 for earlier__ in range(fft_t_3)))
+                runs = planning.floordiv(FH, part_19 * part_18)
+                values = (part_18, part_19 == 0, part_19, planning.floordiv(FH, part_19 * part_18), runs == 0, FH, planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs, fft_t_3 % 2 >= 0 and fft_t_3 % 2 < 2, FH == 0, planning.at(fft_roots_3.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs)
+                part_20 = planning.reach(extent, (1, 0, 0, 0), 0)
+                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
+                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
+                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
+                fields = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FH), *values)
+                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
+                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1)), vec))
+                share = 4 if part_18 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_14_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_14_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1)), vec)))))
+                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1)), vec)))))
                 step = call.knob(f"fft_conv2d_14_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_14_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -2036,14 +2040,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_3_pair.strides, 1) * runs) <= 1 and abs(planning.at(fft_q_3_pair.strides, 1) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_14 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_14_row_{form_name}", "RANK", 1)
@@ -2058,11 +2062,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1 and planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_p_3_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_14, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_14, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1 and planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_p_3_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_14_column_{form_name}",
@@ -2074,7 +2078,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_14_column_{form_name}", "RANK", 1)
@@ -2090,10 +2094,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_3_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_14_column_masked_{form_name}",
@@ -2104,7 +2108,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "RANK", 1)
@@ -2121,7 +2125,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_15, FH, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
                 index_4 = call.knob("fft_conv2d_14_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -2153,20 +2157,20 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_12 = (2, FH, Half, N, O_)
-            part_13 = (2, OH, FW, N, O_)
-            reaches = (*planning.reach(part_12, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_12, fft_q_3_pair.strides, fft_q_3_pair.offset), *planning.reach(part_13, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_13, fft_q_4_pair.strides, fft_q_4_pair.offset))
+            part_16 = (2, FH, Half, N, O_)
+            part_17 = (2, OH, FW, N, O_)
+            reaches = (*planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset), *planning.reach(part_17, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_17, fft_q_4_pair.strides, fft_q_4_pair.offset))
             values = (FW, Half, FH == 0, planning.at(pad, 0), FH, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2), max(fft_Rounds_3, 0) % 2 >= 0 and max(fft_Rounds_3, 0) % 2 < 2, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2))
-            part_14 = planning.reach(extent, (0, 1, 0, 0), 0)
-            part_15 = planning.span_sub(planning.reach(extent, (1, 0, 0, 0), 0), (planning.at(pad, 0), planning.at(pad, 0)))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.span_min(part_14, planning.span_sub((FW, FW), part_14)), *part_15, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_15, planning.span_mul(planning.span_div(part_15, (FH, FH)), (FH, FH)))), *part_14, *planning.span_join((1, 1), (-1, -1))))
-            fields = (*planning.reach(part_12, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_12, fft_q_3_pair.strides, fft_q_3_pair.offset), 1, 0, 1, 0, *planning.divisor(FH), *values)
+            part_18 = planning.reach(extent, (0, 1, 0, 0), 0)
+            part_19 = planning.span_sub(planning.reach(extent, (1, 0, 0, 0), 0), (planning.at(pad, 0), planning.at(pad, 0)))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.span_min(part_18, planning.span_sub((FW, FW), part_18)), *part_19, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH)))), *part_18, *planning.span_join((1, 1), (-1, -1))))
+            fields = (*planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset), 1, 0, 1, 0, *planning.divisor(FH), *values)
             steady = (*n_at, *a_at)
-            part_16 = planning.step(axes, fft_p_3_pair_at, 0) == 0
-            part_17 = planning.step(axes, fft_q_3_pair_at, 0) == 0
-            part_18 = planning.step(axes, fft_p_4_pair_at, 0) == 0
-            part_19 = planning.step(axes, fft_q_4_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_16 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_17 or planning.step(axes, fft_q_3_pair_at, 0) == 1) and (part_18 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_16 or planning.aligned(axes, fft_p_3_pair_at, 1, (planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2)), 4)) and (part_17 or planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2)), 4)) and (part_18 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
+            part_20 = planning.step(axes, fft_p_3_pair_at, 0) == 0
+            part_21 = planning.step(axes, fft_q_3_pair_at, 0) == 0
+            part_22 = planning.step(axes, fft_p_4_pair_at, 0) == 0
+            part_23 = planning.step(axes, fft_q_4_pair_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_20 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_21 or planning.step(axes, fft_q_3_pair_at, 0) == 1) and (part_22 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_23 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_20 or planning.aligned(axes, fft_p_3_pair_at, 1, (planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2)), 4)) and (part_21 or planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2)), 4)) and (part_22 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_23 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_15_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_15_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2190,8 +2194,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_20 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_20
+                part_24 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_24
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_15_map_{form_name}", "RANK", 1)
@@ -2206,7 +2210,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_18 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_18 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((part_22 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_23 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_22 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_23 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2229,8 +2233,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_20 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_20
+                part_24 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_24
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "RANK", 1)
@@ -2280,26 +2284,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_12 = (2, OH, FW, N, O_)
-                reaches = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), *planning.reach(part_12, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_12, fft_q_4_pair.strides, fft_q_4_pair.offset))
-                part_13 = fft_Passes_16 + fft_Passes_17 + fft_Passes_18 + fft_Passes_19
-                part_14 = 4 if fft_t_4 < fft_Passes_16 else 2 if fft_t_4 < fft_Passes_16 + fft_Passes_17 else 3 if fft_t_4 < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if fft_t_4 < part_13 else 7
-                part_15 = planning.reduce("prod", "int", (4 if earlier___ < fft_Passes_16 else 2 if earlier___ < fft_Passes_16 + fft_Passes_17 else 3 if earlier___ < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if earlier___ < part_13 else 7 for earlier___ in range(fft_t_4)))
-                runs = planning.floordiv(FW, part_15 * part_14)
-                values = (part_14, part_15 == 0, part_15, planning.floordiv(FW, part_15 * part_14), runs == 0, FW, planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs, fft_t_4 % 2 >= 0 and fft_t_4 % 2 < 2, FW == 0, planning.at(fft_roots_4.strides, 1), planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs)
-                part_16 = planning.reach(extent, (0, 1, 0, 0), 0)
-                part_17 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_16, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_16, (runs, runs)), (part_15, part_15)), (part_15, part_15))))
-                part_18 = planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (runs, runs)), (runs, runs))))
-                part_19 = planning.span_mul(planning.span_mul((0, part_14 - 1), planning.span_div(part_16, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_14 + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
-                fields = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_15), *planning.divisor(FW), *values)
-                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) else 4 if part_14 % 4 == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_14 > 8 else 8)
-                whole = planning.mod(part_14, vec) == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), vec))
-                share = 4 if part_14 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_16_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), 128), 256 if part_14 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_16_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, share) - 1), group), group) if target.gpu else 1)
+                part_16 = (2, OH, FW, N, O_)
+                reaches = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), *planning.reach(part_16, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_16, fft_q_4_pair.strides, fft_q_4_pair.offset))
+                part_17 = fft_Passes_16 + fft_Passes_17 + fft_Passes_18 + fft_Passes_19
+                part_18 = 4 if fft_t_4 < fft_Passes_16 else 2 if fft_t_4 < fft_Passes_16 + fft_Passes_17 else 3 if fft_t_4 < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if fft_t_4 < part_17 else 7
+                part_19 = planning.reduce("prod", "int", (4 if earlier___ < fft_Passes_16 else 2 if earlier___ < fft_Passes_16 + fft_Passes_17 else 3 if earlier___ < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if earlier___ < part_17 else 7 for earlier___ in range(fft_t_4)))
+                runs = planning.floordiv(FW, part_19 * part_18)
+                values = (part_18, part_19 == 0, part_19, planning.floordiv(FW, part_19 * part_18), runs == 0, FW, planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs, fft_t_4 % 2 >= 0 and fft_t_4 % 2 < 2, FW == 0, planning.at(fft_roots_4.strides, 1), planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs)
+                part_20 = planning.reach(extent, (0, 1, 0, 0), 0)
+                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
+                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
+                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
+                fields = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FW), *values)
+                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
+                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2)), vec))
+                share = 4 if part_18 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_16_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_16_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2)), vec)))))
+                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2)), vec)))))
                 step = call.knob(f"fft_conv2d_16_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_16_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -2308,14 +2312,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_14, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_4_pair.strides, 2) * runs) <= 1 and abs(planning.at(fft_q_4_pair.strides, 2) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_14 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_16_row_{form_name}", "RANK", 1)
@@ -2330,11 +2334,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1 and planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_p_4_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_14, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_14, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1 and planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_p_4_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_16_column_{form_name}",
@@ -2346,7 +2350,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_16_column_{form_name}", "RANK", 1)
@@ -2362,10 +2366,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_4_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_14 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_14, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_16_column_masked_{form_name}",
@@ -2376,7 +2380,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_14, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "RANK", 1)
@@ -2393,7 +2397,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_15, FW, *part_16, *planning.span_div(part_16, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_17, (part_14, part_14)), (runs, runs)), part_18), planning.span_mul((0, part_14 - 1), (runs, runs))), *part_17, *part_18, 0, part_14 - 1, *part_19, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
                 index_4 = call.knob("fft_conv2d_16_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -2430,17 +2434,17 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, my_interior)
             reaches = (*planning.reach((2, OH, FW, N, O_), fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach((O_,), bias.strides, bias.offset), *planning.reach(extent, y.strides, y.offset))
             values = (OH, O_, FW == 0, planning.at(pad, 1), FW, planning.at(fft_p_4_pair.strides, 2), max(fft_Rounds_4, 0) % 2 >= 0 and max(fft_Rounds_4, 0) % 2 < 2)
-            part_12 = planning.reach(extent, (0, 0, 1, 0), 0)
-            part_13 = planning.reach(extent, (0, 1, 0, 0), 0)
-            part_14 = planning.reach(extent, (0, 0, 0, 1), 0)
-            part_15 = planning.span_sub(planning.span_join(part_14, part_12), (planning.at(pad, 1), planning.at(pad, 1)))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.span_join(part_12, part_13), *planning.span_join(part_13, part_14), *part_15, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_15, planning.span_mul(planning.span_div(part_15, (FW, FW)), (FW, FW))))))
+            part_16 = planning.reach(extent, (0, 0, 1, 0), 0)
+            part_17 = planning.reach(extent, (0, 1, 0, 0), 0)
+            part_18 = planning.reach(extent, (0, 0, 0, 1), 0)
+            part_19 = planning.span_sub(planning.span_join(part_18, part_16), (planning.at(pad, 1), planning.at(pad, 1)))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.span_join(part_16, part_17), *planning.span_join(part_17, part_18), *part_19, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
             fields = (*planning.reach((2, OH, FW, N, O_), fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *planning.divisor(FW), *values)
             read_axis = planning.unit_axis(axes, extent, bias_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = (bias is planning.ABSENT or planning.step(axes_2, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            part_16 = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), 4))
-            vec = call.knob(f"fft_conv2d_17_transpose_{form_name}", "VEC", (4 if part_16 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_16 else 1) if target.gpu else 16)
+            part_20 = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), 4))
+            vec = call.knob(f"fft_conv2d_17_transpose_{form_name}", "VEC", (4 if part_20 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_20 else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), vec))))
             step = call.knob(f"fft_conv2d_17_transpose_{form_name}", "STEP", 1 if dense else 0)
             tile = call.knob(f"fft_conv2d_17_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 17408 else 32)
@@ -2477,10 +2481,10 @@ def plan(call: Call) -> None:
                 return
 
             steady = (*q_at, *p_at, *r_at)
-            part_17 = planning.step(axes, fft_p_4_pair_at, 0) == 0
-            part_18 = planning.step(axes, bias_at, 0) == 0
-            part_19 = planning.step(axes, y_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_17 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (bias is planning.ABSENT or (part_18 or planning.step(axes, bias_at, 0) == 1)) and (part_19 or planning.step(axes, y_at, 0) == 1)) and ((part_17 or planning.aligned(axes, fft_p_4_pair_at, 1, (planning.at(fft_p_4_pair.strides, 2),), 4)) and (bias is planning.ABSENT or (part_18 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_19 or planning.aligned(axes, y_at, 1, (), 4)))
+            part_21 = planning.step(axes, fft_p_4_pair_at, 0) == 0
+            part_22 = planning.step(axes, bias_at, 0) == 0
+            part_23 = planning.step(axes, y_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_21 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (bias is planning.ABSENT or (part_22 or planning.step(axes, bias_at, 0) == 1)) and (part_23 or planning.step(axes, y_at, 0) == 1)) and ((part_21 or planning.aligned(axes, fft_p_4_pair_at, 1, (planning.at(fft_p_4_pair.strides, 2),), 4)) and (bias is planning.ABSENT or (part_22 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_23 or planning.aligned(axes, y_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2504,8 +2508,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_20 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_20
+                part_24 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_24
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_17_map_{form_name}", "RANK", 1)
@@ -2520,7 +2524,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((bias is planning.ABSENT or (part_18 or planning.step(axes, bias_at, 0) == 1)) and (part_19 or planning.step(axes, y_at, 0) == 1)) and ((bias is planning.ABSENT or (part_18 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_19 or planning.aligned(axes, y_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((bias is planning.ABSENT or (part_22 or planning.step(axes, bias_at, 0) == 1)) and (part_23 or planning.step(axes, y_at, 0) == 1)) and ((bias is planning.ABSENT or (part_22 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_23 or planning.aligned(axes, y_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_3 = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2543,8 +2547,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_20 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_20) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_20
+                part_24 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_24
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "RANK", 1)
@@ -2630,8 +2634,8 @@ class FftConv2dOp(Op):
 OP = FftConv2dOp
 
 DIGESTS = {
-    "_fft_conv2d.cl": "3407070f3414296be607211cda3c4bb7e294afc581666113d4fed7eae7a962dd",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_fft_conv2d.cl": "7f79477de5d6887fa13ebd3d3aeb0f821c039ce2d9014a6c576c87d53f455262",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/spectral.op": "a7f3e553ec1f4e8575b9a4ab94270ecf24a6639ac2acb730b94efbacaecfba93",
     "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

@@ -35,7 +35,8 @@ INLINE void fill_map_at(
 
 #if BUILD_fill_map
 // Vectors along one axis.
-ENTRY(fill_map)(const Geometry geometry, __global T_t *restrict y) {
+ENTRY(fill_map)(GEOMETRY_PARAMETER, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -131,8 +131,8 @@ class FillOp(Op):
 OP = FillOp
 
 DIGESTS = {
-    "_fill.cl": "58bd83de2f65b417cd03f961dfa6b037860e8e8a1bec58de1e1c6d09e26ef762",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_fill.cl": "9fe5bb9a59cf1261f783b44b58e87f08c675adc5b6236863c4fccceb0f87d559",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/elementwise.op": "67f3f3105cfb2ddba66682e5fc24d5ec73f1924a109848db47f91ac1248d789f",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

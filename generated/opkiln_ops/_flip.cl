@@ -38,7 +38,8 @@ INLINE T_t_v flip_map_at(
 
 #if BUILD_flip_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(flip_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(flip_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -124,7 +125,8 @@ ENTRY(flip_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_flip_map
 // Vectors along one axis.
-ENTRY(flip_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(flip_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

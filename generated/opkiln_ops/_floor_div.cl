@@ -41,7 +41,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #elif IS(TYPE_T, bf16)
 #define T_derived2_t bf16
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -63,13 +63,13 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #elif IS(TYPE_T, u64)
 #define T_derived3_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, f64)
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #else
 #define T_derived4_t f32
 #endif
@@ -155,7 +155,8 @@ INLINE T_t_v floor_div_map_at(
 
 #if BUILD_floor_div_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(floor_div_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(floor_div_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -241,7 +242,8 @@ ENTRY(floor_div_transpose)(const Geometry geometry, __global const T_t *restrict
 
 #if BUILD_floor_div_map
 // Vectors along one axis.
-ENTRY(floor_div_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(floor_div_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -318,7 +320,7 @@ ENTRY(floor_div_map)(const Geometry geometry, __global const T_t *restrict a, __
 #elif IS(TYPE_T, bf16)
 #define T_derived2_t bf16
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -340,13 +342,13 @@ ENTRY(floor_div_map)(const Geometry geometry, __global const T_t *restrict a, __
 #elif IS(TYPE_T, u64)
 #define T_derived3_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, f64)
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #else
 #define T_derived4_t f32
 #endif

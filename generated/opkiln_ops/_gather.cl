@@ -60,7 +60,8 @@ INLINE T_t_v gather_transpose_at(
 
 #if BUILD_gather_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(gather_transpose)(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(gather_transpose)(GEOMETRY_PARAMETER, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -166,7 +167,8 @@ INLINE void gather_map_at(
 
 #if BUILD_gather_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(gather_map)(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(gather_map)(GEOMETRY_PARAMETER, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -233,7 +235,8 @@ INLINE void gather_map_masked_at(
 
 #if BUILD_gather_map_masked
 // Vectors along one axis.
-ENTRY(gather_map_masked)(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(gather_map_masked)(GEOMETRY_PARAMETER, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -39,7 +39,8 @@ INLINE T_t_v gelu_map_at(
 
 #if BUILD_gelu_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(gelu_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(gelu_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -125,7 +126,8 @@ ENTRY(gelu_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_gelu_map
 // Vectors along one axis.
-ENTRY(gelu_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(gelu_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -185,7 +187,8 @@ INLINE T_t gelu_lookup_at(
 
 #if BUILD_gelu_lookup
 // Looks each element up in a table of all results.
-ENTRY(gelu_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(gelu_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

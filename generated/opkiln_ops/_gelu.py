@@ -216,7 +216,7 @@ class GeluOp(Op):
 OP = GeluOp
 
 DIGESTS = {
-    "_gelu.cl": "1b79b1ccf9d9f3eb8e924081f25f012dfe5084ec2bc986e3fe7017d9292bd105",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_gelu.cl": "e12e80599111608eeeecf5678647544b9fbba727cafe61e070941147c5ec716f",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

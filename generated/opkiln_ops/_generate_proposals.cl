@@ -66,7 +66,8 @@ INLINE void generate_proposals_1_map_masked_at(
 
 #if BUILD_generate_proposals_1_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_1_map_masked)(const Geometry geometry, __global const T_t *restrict scores, __global T_t *restrict flat) {
+ENTRY(generate_proposals_1_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict scores, __global T_t *restrict flat) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -198,7 +199,8 @@ INLINE void generate_proposals_2_map_at(
 
 #if BUILD_generate_proposals_2_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_2_map)(const Geometry geometry, __global const T_t *restrict flat, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(generate_proposals_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict flat, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -260,7 +262,8 @@ INLINE void generate_proposals_2_map_masked_at(
 
 #if BUILD_generate_proposals_2_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_2_map_masked)(const Geometry geometry, __global const T_t *restrict flat, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(generate_proposals_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict flat, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -419,7 +422,8 @@ INLINE void generate_proposals_3_stencil_at(
 
 #if BUILD_generate_proposals_3_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_3_stencil)(const Geometry geometry, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(generate_proposals_3_stencil)(GEOMETRY_PARAMETER, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -549,7 +553,8 @@ INLINE void generate_proposals_3_stencil_masked_at(
 
 #if BUILD_generate_proposals_3_stencil_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_3_stencil_masked)(const Geometry geometry, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(generate_proposals_3_stencil_masked)(GEOMETRY_PARAMETER, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -891,7 +896,8 @@ INLINE void generate_proposals_4_map_at(
 
 #if BUILD_generate_proposals_4_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_4_map)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
+ENTRY(generate_proposals_4_map)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1093,7 +1099,8 @@ INLINE void generate_proposals_4_map_masked_at(
 
 #if BUILD_generate_proposals_4_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_4_map_masked)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
+ENTRY(generate_proposals_4_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1493,7 +1500,8 @@ INLINE void generate_proposals_5_map_at(
 
 #if BUILD_generate_proposals_5_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_5_map)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
+ENTRY(generate_proposals_5_map)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1683,7 +1691,8 @@ INLINE void generate_proposals_5_map_masked_at(
 
 #if BUILD_generate_proposals_5_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_5_map_masked)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
+ENTRY(generate_proposals_5_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1935,7 +1944,8 @@ INLINE void generate_proposals_6_map_at(
 
 #if BUILD_generate_proposals_6_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_6_map)(const Geometry geometry, __global const T_wide_t *restrict nms_top_k_x, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+ENTRY(generate_proposals_6_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict nms_top_k_x, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1997,7 +2007,8 @@ INLINE void generate_proposals_6_map_masked_at(
 
 #if BUILD_generate_proposals_6_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_6_map_masked)(const Geometry geometry, __global const T_wide_t *restrict nms_top_k_x, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+ENTRY(generate_proposals_6_map_masked)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict nms_top_k_x, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2154,7 +2165,8 @@ INLINE void generate_proposals_7_stencil_at(
 
 #if BUILD_generate_proposals_7_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_7_stencil)(const Geometry geometry, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+ENTRY(generate_proposals_7_stencil)(GEOMETRY_PARAMETER, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2284,7 +2296,8 @@ INLINE void generate_proposals_7_stencil_masked_at(
 
 #if BUILD_generate_proposals_7_stencil_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_7_stencil_masked)(const Geometry geometry, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+ENTRY(generate_proposals_7_stencil_masked)(GEOMETRY_PARAMETER, __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2469,7 +2482,8 @@ INLINE T_wide_t_v generate_proposals_8_map_at(
 
 #if BUILD_generate_proposals_8_map
 // Vectors along one axis.
-ENTRY(generate_proposals_8_map)(const Geometry geometry, __global const T_wide_t *restrict top_k_keys_2, __global T_wide_t *restrict top_k_values_2, __global uint *status, const uint token) {
+ENTRY(generate_proposals_8_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_keys_2, __global T_wide_t *restrict top_k_values_2, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2626,7 +2640,8 @@ INLINE void generate_proposals_9_map_at(
 
 #if BUILD_generate_proposals_9_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_9_map)(const Geometry geometry, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global uint *status, const uint token) {
+ENTRY(generate_proposals_9_map)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2717,7 +2732,8 @@ INLINE void generate_proposals_9_map_masked_at(
 
 #if BUILD_generate_proposals_9_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_9_map_masked)(const Geometry geometry, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global uint *status, const uint token) {
+ENTRY(generate_proposals_9_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2875,7 +2891,8 @@ INLINE void generate_proposals_10_stencil_at(
 
 #if BUILD_generate_proposals_10_stencil
 // Vectors along one axis.
-ENTRY(generate_proposals_10_stencil)(const Geometry geometry, __global const T_wide_t *restrict nms_corners, __global u64 *restrict nms_rivals) {
+ENTRY(generate_proposals_10_stencil)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict nms_corners, __global u64 *restrict nms_rivals) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3002,7 +3019,8 @@ INLINE void generate_proposals_11_map_at(
 
 #if BUILD_generate_proposals_11_map
 // Vectors along one axis.
-ENTRY(generate_proposals_11_map)(const Geometry geometry, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
+ENTRY(generate_proposals_11_map)(GEOMETRY_PARAMETER, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3142,7 +3160,8 @@ INLINE void generate_proposals_12_row_at(
 
 #if BUILD_generate_proposals_12_row
 // A team for each row, with vectors along it.
-ENTRY(generate_proposals_12_row)(const Geometry geometry, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open) {
+ENTRY(generate_proposals_12_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3207,7 +3226,8 @@ INLINE void generate_proposals_12_column_at(
 
 #if BUILD_generate_proposals_12_column
 // A team for each few columns, with vectors across them.
-ENTRY(generate_proposals_12_column)(const Geometry geometry, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open) {
+ENTRY(generate_proposals_12_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3340,7 +3360,8 @@ INLINE void generate_proposals_13_stencil_masked_at(
 
 #if BUILD_generate_proposals_13_stencil_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_13_stencil_masked)(const Geometry geometry, __global const b8 *restrict nms_open, __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals) {
+ENTRY(generate_proposals_13_stencil_masked)(GEOMETRY_PARAMETER, __global const b8 *restrict nms_open, __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3547,7 +3568,8 @@ INLINE void generate_proposals_14_stencil_masked_at(
 
 #if BUILD_generate_proposals_14_stencil_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_14_stencil_masked)(const Geometry geometry, __global const i32 *restrict nms_totals, __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
+ENTRY(generate_proposals_14_stencil_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict nms_totals, __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3741,7 +3763,8 @@ INLINE void generate_proposals_15_map_at(
 
 #if BUILD_generate_proposals_15_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_15_map)(const Geometry geometry, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global uint *status, const uint token) {
+ENTRY(generate_proposals_15_map)(GEOMETRY_PARAMETER, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3829,7 +3852,8 @@ INLINE void generate_proposals_15_map_masked_at(
 
 #if BUILD_generate_proposals_15_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_15_map_masked)(const Geometry geometry, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global uint *status, const uint token) {
+ENTRY(generate_proposals_15_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3985,7 +4009,8 @@ INLINE void generate_proposals_16_map_at(
 
 #if BUILD_generate_proposals_16_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_16_map)(const Geometry geometry, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global uint *status, const uint token) {
+ENTRY(generate_proposals_16_map)(GEOMETRY_PARAMETER, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4073,7 +4098,8 @@ INLINE void generate_proposals_16_map_masked_at(
 
 #if BUILD_generate_proposals_16_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_16_map_masked)(const Geometry geometry, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global uint *status, const uint token) {
+ENTRY(generate_proposals_16_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4207,7 +4233,8 @@ INLINE i64_v generate_proposals_17_map_at(
 
 #if BUILD_generate_proposals_17_map
 // Vectors along one axis.
-ENTRY(generate_proposals_17_map)(const Geometry geometry, __global const i32 *restrict nms_totals, __global i64 *restrict count) {
+ENTRY(generate_proposals_17_map)(GEOMETRY_PARAMETER, __global const i32 *restrict nms_totals, __global i64 *restrict count) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

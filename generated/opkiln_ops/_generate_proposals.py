@@ -2070,8 +2070,8 @@ class GenerateProposalsOp(Op):
 OP = GenerateProposalsOp
 
 DIGESTS = {
-    "_generate_proposals.cl": "288d830ad6cf0f56159e4b9531f42693050a79fb655f9da84eacefd63850df57",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_generate_proposals.cl": "cfa83ccafe1e99cd210a4cc27605a5f30736b9ec62f44c18acadf3e267e79456",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/detection.op": "ef80c7132d03d731e9155e3f235d579c071b10b5f8da7364ca5fc3a9f898208e",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
 }

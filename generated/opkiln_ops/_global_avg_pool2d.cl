@@ -22,7 +22,7 @@ enum { is_NCHW, is_NHWC };
 #if IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
@@ -44,7 +44,7 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif
@@ -123,7 +123,8 @@ INLINE void global_avg_pool2d_row_at(
 
 #if BUILD_global_avg_pool2d_split_row
 // Few long rows, each cut into parts.
-ENTRY(global_avg_pool2d_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(global_avg_pool2d_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -157,7 +158,8 @@ ENTRY(global_avg_pool2d_split_row)(const Geometry geometry, __global const T_t *
 
 #if BUILD_global_avg_pool2d_row
 // A team for each row, with vectors along it.
-ENTRY(global_avg_pool2d_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(global_avg_pool2d_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -250,7 +252,8 @@ INLINE void global_avg_pool2d_column_at(
 
 #if BUILD_global_avg_pool2d_split_column
 // Few long columns, each cut into parts.
-ENTRY(global_avg_pool2d_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(global_avg_pool2d_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -284,7 +287,8 @@ ENTRY(global_avg_pool2d_split_column)(const Geometry geometry, __global const T_
 
 #if BUILD_global_avg_pool2d_column
 // A team for each few columns, with vectors across them.
-ENTRY(global_avg_pool2d_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(global_avg_pool2d_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -323,7 +327,7 @@ ENTRY(global_avg_pool2d_column)(const Geometry geometry, __global const T_t *res
 #if IS(TYPE_T, u64)
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
@@ -347,7 +351,7 @@ ENTRY(global_avg_pool2d_column)(const Geometry geometry, __global const T_t *res
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif

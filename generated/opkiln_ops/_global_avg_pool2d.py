@@ -36,9 +36,9 @@ def plan(call: Call) -> None:
     window_start = call.window((*A, 1, 1, *B))[0]
     window_extent = call.window((*A, 1, 1, *B))[1]
     few_rows = H * W >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(B)
-    few_columns = few_rows or (H * W >= 1024 and abs(planning.flat_step((H, W), planning.row_major((*A, H, W, *B))[len(A):2 + len(A)])) > 1 and (math.prod(A) * math.prod(B) * (H * W) >= 262144 and 256 * target.compute_units > math.prod(A) * math.prod(B) if target.gpu else math.prod(A) * math.prod(B) >= 1024))
-    most_parts = max(min(H * W // 32, 64) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(H * W, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"global_avg_pool2d_split_row_{form_name}", few_rows) or call.wants(f"global_avg_pool2d_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B)) * 16,), (0,), (0,))
+    few_columns = few_rows or (H * W >= 1024 and abs(planning.flat_step((H, W), planning.row_major((*A, H, W, *B))[len(A):2 + len(A)])) > 1 and (math.prod(A) * math.prod(B) * (H * W) >= 262144 and 256 * target.compute_units > math.prod(A) * math.prod(B) if target.gpu else math.prod(A) * math.prod(B) >= 1024 and min(min(H * W // 32, 64), planning.floordiv(math.prod(A) * H * W * math.prod(B) * planning.BYTES[call.types["T"]], max(math.prod(A) * math.prod(B) * 16, 1))) >= 3))
+    most_parts = max(min(min(H * W // 32, 64), planning.floordiv(math.prod(A) * H * W * math.prod(B) * planning.BYTES[call.types["T"]], max(math.prod(A) * math.prod(B) * 16, 1))) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(H * W, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"global_avg_pool2d_split_row_{form_name}", few_rows) or call.wants(f"global_avg_pool2d_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B) * 16),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent) > 0:
 
@@ -283,8 +283,8 @@ class GlobalAvgPool2dOp(Op):
 OP = GlobalAvgPool2dOp
 
 DIGESTS = {
-    "_global_avg_pool2d.cl": "42e7160371103f7b36774ddbe99bebdc63432fcbc84a120873c2dbd59bee0f5a",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_global_avg_pool2d.cl": "5f1d1ad85e78d2a8eb75e863a4102293bda592613e5a33338e59cc33546339fb",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -38,7 +38,8 @@ INLINE b8_v greater_map_at(
 
 #if BUILD_greater_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(greater_transpose)(const Geometry geometry, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
+ENTRY(greater_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -124,7 +125,8 @@ ENTRY(greater_transpose)(const Geometry geometry, __global const T_t *restrict b
 
 #if BUILD_greater_map
 // Vectors along one axis.
-ENTRY(greater_map)(const Geometry geometry, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
+ENTRY(greater_map)(GEOMETRY_PARAMETER, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -189,7 +189,7 @@ class GreaterOp(Op):
 OP = GreaterOp
 
 DIGESTS = {
-    "_greater.cl": "af8e5a0f97ee2f0e961688825de1ba28d681da73aafe225824bc1fe7faa0d024",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_greater.cl": "f502e0c8559c1722d1bb3403dd57464846836abc554dc10554f19e0c0aab6021",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -189,7 +189,7 @@ class GreaterEqualOp(Op):
 OP = GreaterEqualOp
 
 DIGESTS = {
-    "_greater_equal.cl": "e7bfa66a9f338c1c6494db35c8add6347c302e023ad706ff823cf58a08c5915a",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_greater_equal.cl": "b853d7d8d1bb1ea1815571a5b50fb3bf51fe0e6c665ba71b9cf53b0dc4504e25",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

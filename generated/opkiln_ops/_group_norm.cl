@@ -111,7 +111,8 @@ INLINE void group_norm_1_row_at(
 
 #if BUILD_group_norm_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(group_norm_1_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(group_norm_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -145,7 +146,8 @@ ENTRY(group_norm_1_split_row)(const Geometry geometry, __global const T_t *restr
 
 #if BUILD_group_norm_1_row
 // A team for each row, with vectors along it.
-ENTRY(group_norm_1_row)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+ENTRY(group_norm_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -254,7 +256,8 @@ INLINE void group_norm_1_column_at(
 
 #if BUILD_group_norm_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(group_norm_1_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(group_norm_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -288,7 +291,8 @@ ENTRY(group_norm_1_split_column)(const Geometry geometry, __global const T_t *re
 
 #if BUILD_group_norm_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(group_norm_1_column)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+ENTRY(group_norm_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -397,7 +401,8 @@ INLINE void group_norm_1_column_masked_at(
 
 #if BUILD_group_norm_1_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(group_norm_1_column_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+ENTRY(group_norm_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -629,7 +634,8 @@ INLINE T_t_v group_norm_2_transpose_at(
 
 #if BUILD_group_norm_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(group_norm_2_transpose)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(group_norm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -753,7 +759,8 @@ INLINE void group_norm_2_map_at(
 
 #if BUILD_group_norm_2_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(group_norm_2_map)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(group_norm_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -844,7 +851,8 @@ INLINE void group_norm_2_map_masked_at(
 
 #if BUILD_group_norm_2_map_masked
 // Vectors along one axis.
-ENTRY(group_norm_2_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(group_norm_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -46,10 +46,10 @@ def plan(call: Call) -> None:
     window_start = call.window((N, C, *S))[0]
     window_extent = call.window((N, C, *S))[1]
     few_rows = math.prod(S) >= 32768 and N * groups < 2 * target.compute_units
-    few_columns = few_rows or (math.prod(S) >= 1024 and abs(planning.flat_step(S, planning.row_major((N, C, *S))[2:len(S) + 2])) > 1 and (N * groups * math.prod(S) >= 262144 and N * groups < 256 * target.compute_units if target.gpu else N * groups >= 1024))
-    most_parts = max(min(math.prod(S) // 32, 64) if not target.gpu and N * groups >= 1024 else min(min(planning.floordiv(math.prod(S), 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(N * groups, 1))), 1024), 3) if call.wants(f"group_norm_1_split_row_{form_name}", few_rows) or call.wants(f"group_norm_1_split_column_{form_name}", few_columns) else 0
+    few_columns = few_rows or (math.prod(S) >= 1024 and abs(planning.flat_step(S, planning.row_major((N, C, *S))[2:len(S) + 2])) > 1 and (N * groups * math.prod(S) >= 262144 and N * groups < 256 * target.compute_units if target.gpu else N * groups >= 1024 and min(min(math.prod(S) // 32, 64), planning.floordiv(N * C * math.prod(S) * planning.BYTES[call.types["T"]], max(N * groups * 16, 1))) >= 3))
+    most_parts = max(min(min(math.prod(S) // 32, 64), planning.floordiv(N * C * math.prod(S) * planning.BYTES[call.types["T"]], max(N * groups * 16, 1))) if not target.gpu and N * groups >= 1024 else min(min(planning.floordiv(math.prod(S), 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(N * groups, 1))), 1024), 3) if call.wants(f"group_norm_1_split_row_{form_name}", few_rows) or call.wants(f"group_norm_1_split_column_{form_name}", few_columns) else 0
     part = max(N * groups, 0) * planning.BYTES[planning.WIDE[call.types["T"]]]
-    offsets = planning.pack_temps((part, part, most_parts * (N * groups) * 16), (0, 0, 0), (1, 1, 0))
+    offsets = planning.pack_temps((part, part, most_parts * (N * groups * 16)), (0, 0, 0), (1, 1, 0))
     centres = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 0))
     factors = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 1))
     call.reserve(planning.at(offsets, 3))
@@ -556,8 +556,8 @@ class GroupNormOp(Op):
 OP = GroupNormOp
 
 DIGESTS = {
-    "_group_norm.cl": "cd4dc896dc2830692bd075fc119fca808bf8a3731cbf3bacb09db1e8e05b4199",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_group_norm.cl": "8d2864e94de68b5dcc34d9b947ff413129095f03a487c9eb83774448f851cbb7",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

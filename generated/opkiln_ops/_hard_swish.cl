@@ -38,7 +38,8 @@ INLINE T_t_v hard_swish_map_at(
 
 #if BUILD_hard_swish_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(hard_swish_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(hard_swish_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -124,7 +125,8 @@ ENTRY(hard_swish_transpose)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_hard_swish_map
 // Vectors along one axis.
-ENTRY(hard_swish_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(hard_swish_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

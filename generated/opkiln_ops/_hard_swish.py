@@ -177,7 +177,7 @@ class HardSwishOp(Op):
 OP = HardSwishOp
 
 DIGESTS = {
-    "_hard_swish.cl": "cbba5ac646b5b8d424bb030a4be6e039da7a800f6f211a9f4f0a3f59b4b398c6",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_hard_swish.cl": "f2a3cf719236810743dc2d07c1f8717995e563d7fa35ca93ff4c9be7f02a3d1e",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

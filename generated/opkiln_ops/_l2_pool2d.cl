@@ -74,7 +74,8 @@ INLINE void l2_pool2d_stencil_at(
 
 #if BUILD_l2_pool2d_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(l2_pool2d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(l2_pool2d_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -158,7 +159,8 @@ INLINE void l2_pool2d_stencil_masked_at(
 
 #if BUILD_l2_pool2d_stencil_masked
 // Vectors along one axis.
-ENTRY(l2_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(l2_pool2d_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

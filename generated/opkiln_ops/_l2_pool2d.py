@@ -280,8 +280,8 @@ class L2Pool2dOp(Op):
 OP = L2Pool2dOp
 
 DIGESTS = {
-    "_l2_pool2d.cl": "be25e8a114a41497a92c7955e8f5d0ddadc2e882b4774ccc14b1ba9ea7074636",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_l2_pool2d.cl": "e9d8a97bf533186e1ee31fdd89eff13a13f2938856b5d45a3f0161971195bb44",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -106,7 +106,8 @@ INLINE void layer_norm_row_at(
 
 #if BUILD_layer_norm_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(layer_norm_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+ENTRY(layer_norm_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -130,7 +131,8 @@ ENTRY(layer_norm_short_rows)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_layer_norm_split_row
 // Few long rows, each cut into parts.
-ENTRY(layer_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(layer_norm_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -164,7 +166,8 @@ ENTRY(layer_norm_split_row)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_layer_norm_row
 // A team for each row, with vectors along it.
-ENTRY(layer_norm_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+ENTRY(layer_norm_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -267,7 +270,8 @@ INLINE void layer_norm_column_at(
 
 #if BUILD_layer_norm_split_column
 // Few long columns, each cut into parts.
-ENTRY(layer_norm_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(layer_norm_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -301,7 +305,8 @@ ENTRY(layer_norm_split_column)(const Geometry geometry, __global const T_t *rest
 
 #if BUILD_layer_norm_column
 // A team for each few columns, with vectors across them.
-ENTRY(layer_norm_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+ENTRY(layer_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

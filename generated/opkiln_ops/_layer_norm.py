@@ -41,8 +41,8 @@ def plan(call: Call) -> None:
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(R)
     part = abs(planning.at(planning.row_major((N,)), 0)) > 1
     few_columns = few_rows or (N >= 1024 and (abs(planning.at(planning.row_major((*R, N)), len(R))) > 1 or part or part) and (math.prod(R) * N >= 262144 and 256 * target.compute_units > math.prod(R) if target.gpu else False))
-    most_parts = max(min(N // 32, 64) if not target.gpu and math.prod(R) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(R), 1))), 1024), 3) if call.wants(f"layer_norm_split_row_{form_name}", few_rows) or call.wants(f"layer_norm_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * math.prod(R) * 16,), (0,), (0,))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(R) * N * planning.BYTES[call.types["T"]] + N * planning.BYTES[call.types["T"]] + N * planning.BYTES[call.types["T"]], max(math.prod(R) * 16, 1))) if not target.gpu and math.prod(R) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(R), 1))), 1024), 3) if call.wants(f"layer_norm_split_row_{form_name}", few_rows) or call.wants(f"layer_norm_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(R) * 16),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent[:len(R)]) * planning.at(window_extent, len(R)) > 0:
 
@@ -324,8 +324,8 @@ class LayerNormOp(Op):
 OP = LayerNormOp
 
 DIGESTS = {
-    "_layer_norm.cl": "a2676394a7c7260de72e284d753017c4f86af0195ff55f99537a0db38fb671e5",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_layer_norm.cl": "f8e5eb3758a5497b91c9af5b6ae684a5b0cf3e80c855c498a6c427588f0e7c23",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -75,7 +75,8 @@ INLINE void layer_norm_stats_row_at(
 
 #if BUILD_layer_norm_stats_split_row
 // Few long rows, each cut into parts.
-ENTRY(layer_norm_stats_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
+ENTRY(layer_norm_stats_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -109,7 +110,8 @@ ENTRY(layer_norm_stats_split_row)(const Geometry geometry, __global const T_t *r
 
 #if BUILD_layer_norm_stats_row
 // A team for each row, with vectors along it.
-ENTRY(layer_norm_stats_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
+ENTRY(layer_norm_stats_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -186,7 +188,8 @@ INLINE void layer_norm_stats_column_at(
 
 #if BUILD_layer_norm_stats_split_column
 // Few long columns, each cut into parts.
-ENTRY(layer_norm_stats_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
+ENTRY(layer_norm_stats_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -220,7 +223,8 @@ ENTRY(layer_norm_stats_split_column)(const Geometry geometry, __global const T_t
 
 #if BUILD_layer_norm_stats_column
 // A team for each few columns, with vectors across them.
-ENTRY(layer_norm_stats_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
+ENTRY(layer_norm_stats_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

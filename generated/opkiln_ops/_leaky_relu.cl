@@ -39,7 +39,8 @@ INLINE T_t_v leaky_relu_map_at(
 
 #if BUILD_leaky_relu_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(leaky_relu_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(leaky_relu_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -125,7 +126,8 @@ ENTRY(leaky_relu_transpose)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_leaky_relu_map
 // Vectors along one axis.
-ENTRY(leaky_relu_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(leaky_relu_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

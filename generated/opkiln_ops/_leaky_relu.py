@@ -183,7 +183,7 @@ class LeakyReluOp(Op):
 OP = LeakyReluOp
 
 DIGESTS = {
-    "_leaky_relu.cl": "3fd7a4fb603c764debc92993c0f9c9c3d9a71bea86f02e9506eba3b448f0a022",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_leaky_relu.cl": "a55afaf26b54cc18c940e3bffa7ebefb6229342614c53484669bd5e5f9ef6185",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -189,7 +189,7 @@ class LessOp(Op):
 OP = LessOp
 
 DIGESTS = {
-    "_less.cl": "0097f2c9ba8e7c9feb2e20ec781e252c996c7d460dff81bf8fa0524cb93ebc96",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_less.cl": "b0c431d1e9bc0b99bcfdf414788e7828d4152bce1a5649814296721ad5f6467a",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -38,7 +38,8 @@ INLINE b8_v less_equal_map_at(
 
 #if BUILD_less_equal_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(less_equal_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global b8 *restrict y) {
+ENTRY(less_equal_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global b8 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -124,7 +125,8 @@ ENTRY(less_equal_transpose)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_less_equal_map
 // Vectors along one axis.
-ENTRY(less_equal_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global b8 *restrict y) {
+ENTRY(less_equal_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global b8 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -189,7 +189,7 @@ class LessEqualOp(Op):
 OP = LessEqualOp
 
 DIGESTS = {
-    "_less_equal.cl": "073278a5c27faa6b4c0f91d8f7ea9f5f206c896ec80d5922eb5a336b66563e8d",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_less_equal.cl": "7167e87aa1348ddeef6f03ae0dc65df177d79d82066601d0c28ef258602db2c8",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -37,7 +37,8 @@ INLINE T_t_v linear_map_at(
 
 #if BUILD_linear_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(linear_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(linear_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -123,7 +124,8 @@ ENTRY(linear_transpose)(const Geometry geometry, __global const T_t *restrict x,
 
 #if BUILD_linear_map
 // Vectors along one axis.
-ENTRY(linear_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(linear_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

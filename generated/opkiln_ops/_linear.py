@@ -189,7 +189,7 @@ class LinearOp(Op):
 OP = LinearOp
 
 DIGESTS = {
-    "_linear.cl": "ce4b2fa5bcf0d54bc84c458106050874442e9e43c6f0f5d6a734a008077714a8",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_linear.cl": "5ae52229c73abd79fb511b019f4f6c6e63bea5131d49d618ba94c21acb031aa4",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

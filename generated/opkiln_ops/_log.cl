@@ -36,7 +36,8 @@ INLINE T_t_v log_map_at(
 
 #if BUILD_log_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(log_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(log_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -122,7 +123,8 @@ ENTRY(log_transpose)(const Geometry geometry, __global const T_t *restrict x, __
 
 #if BUILD_log_map
 // Vectors along one axis.
-ENTRY(log_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(log_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -180,7 +182,8 @@ INLINE T_t log_lookup_at(
 
 #if BUILD_log_lookup
 // Looks each element up in a table of all results.
-ENTRY(log_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(log_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -210,7 +210,7 @@ class LogOp(Op):
 OP = LogOp
 
 DIGESTS = {
-    "_log.cl": "293bb96a2f9506365912bb8328cd32590cd46a82a52c95d16d048655a964a815",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_log.cl": "87169b2f3582a63a51a72f3e6672003f8a6bec672586908681de942540436890",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -108,7 +108,8 @@ INLINE void log_softmax_row_at(
 
 #if BUILD_log_softmax_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(log_softmax_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(log_softmax_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -132,7 +133,8 @@ ENTRY(log_softmax_short_rows)(const Geometry geometry, __global const T_t *restr
 
 #if BUILD_log_softmax_split_row
 // Few long rows, each cut into parts.
-ENTRY(log_softmax_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(log_softmax_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -166,7 +168,8 @@ ENTRY(log_softmax_split_row)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_log_softmax_row
 // A team for each row, with vectors along it.
-ENTRY(log_softmax_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(log_softmax_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -273,7 +276,8 @@ INLINE void log_softmax_column_at(
 
 #if BUILD_log_softmax_split_column
 // Few long columns, each cut into parts.
-ENTRY(log_softmax_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(log_softmax_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -307,7 +311,8 @@ ENTRY(log_softmax_split_column)(const Geometry geometry, __global const T_t *res
 
 #if BUILD_log_softmax_column
 // A team for each few columns, with vectors across them.
-ENTRY(log_softmax_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(log_softmax_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -39,8 +39,8 @@ def plan(call: Call) -> None:
     window_extent = call.window((*A, N, *B))[1]
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(B)
     few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (math.prod(A) * math.prod(B) * N >= 262144 and 256 * target.compute_units > math.prod(A) * math.prod(B) if target.gpu else False))
-    most_parts = max(min(N // 32, 64) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"log_softmax_split_row_{form_name}", few_rows) or call.wants(f"log_softmax_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B)) * 32,), (0,), (0,))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(math.prod(A) * math.prod(B) * 32, 1))) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"log_softmax_split_row_{form_name}", few_rows) or call.wants(f"log_softmax_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B) * 32),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent[:len(A)]) * planning.at(window_extent, len(A)) * math.prod(window_extent[len(A) + 1:len(A) + len(B) + 1]) > 0:
 
@@ -316,7 +316,7 @@ class LogSoftmaxOp(Op):
 OP = LogSoftmaxOp
 
 DIGESTS = {
-    "_log_softmax.cl": "2a4f8d167b597b11d8c769e3494ae6c81c9fe7eb69b09e8606c2f5cff3dbf7ba",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_log_softmax.cl": "3028f0abb108399bb64fe81c122a3256a98b6c645c78dc885e9b7e70b1698ec9",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/softmax.op": "4c91ae8ae93ee0104acdd87347c42963620ff1d3da377171930ba3c50191ddf0",
 }

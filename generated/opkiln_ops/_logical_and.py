@@ -186,7 +186,7 @@ class LogicalAndOp(Op):
 OP = LogicalAndOp
 
 DIGESTS = {
-    "_logical_and.cl": "81a8a860a64a7d8a7bf7855dcf9ea15aad26009cfd0475f36393414490fcba3a",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_logical_and.cl": "d255a474af7ec527b10a359ddef45f80a1c933504b5407f1390b600242f666e0",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

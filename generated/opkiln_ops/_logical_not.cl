@@ -41,7 +41,8 @@ INLINE T_t_v logical_not_map_at(
 
 #if BUILD_logical_not_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(logical_not_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(logical_not_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -127,7 +128,8 @@ ENTRY(logical_not_transpose)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_logical_not_map
 // Vectors along one axis.
-ENTRY(logical_not_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(logical_not_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -175,7 +175,7 @@ class LogicalNotOp(Op):
 OP = LogicalNotOp
 
 DIGESTS = {
-    "_logical_not.cl": "34252967036b612fab94c0dad0b08c14081fb7a388ee7d71de145a80f45f26a7",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_logical_not.cl": "5c18ada585a10f17db51fec39451df23cd483ae20ab3943026739d992c4fcf8d",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

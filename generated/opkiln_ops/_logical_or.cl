@@ -42,7 +42,8 @@ INLINE T_t_v logical_or_map_at(
 
 #if BUILD_logical_or_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(logical_or_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(logical_or_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -128,7 +129,8 @@ ENTRY(logical_or_transpose)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_logical_or_map
 // Vectors along one axis.
-ENTRY(logical_or_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(logical_or_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -186,7 +186,7 @@ class LogicalOrOp(Op):
 OP = LogicalOrOp
 
 DIGESTS = {
-    "_logical_or.cl": "5c1e37f35481e2b28313f57614e91a4536a645491677714a5caaed8d5f04cc76",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_logical_or.cl": "5ae11ea11cae641f9277c1da895e31393081eede583f3a92f2a9e7639c19ad38",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -186,7 +186,7 @@ class LogicalXorOp(Op):
 OP = LogicalXorOp
 
 DIGESTS = {
-    "_logical_xor.cl": "09d25c11ce0e6d87c1c3fcfe1f545028be54876656959e224dbbdb340ac7d4e1",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_logical_xor.cl": "a58f1ad680a3999eb61cbc9d87d48f8944c4add773ba7db7b495160cd9b967e3",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

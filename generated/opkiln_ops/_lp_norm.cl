@@ -72,7 +72,8 @@ INLINE void lp_norm_row_at(
 
 #if BUILD_lp_norm_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(lp_norm_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(lp_norm_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -96,7 +97,8 @@ ENTRY(lp_norm_short_rows)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_lp_norm_split_row
 // Few long rows, each cut into parts.
-ENTRY(lp_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(lp_norm_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -130,7 +132,8 @@ ENTRY(lp_norm_split_row)(const Geometry geometry, __global const T_t *restrict x
 
 #if BUILD_lp_norm_row
 // A team for each row, with vectors along it.
-ENTRY(lp_norm_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(lp_norm_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -202,7 +205,8 @@ INLINE void lp_norm_column_at(
 
 #if BUILD_lp_norm_split_column
 // Few long columns, each cut into parts.
-ENTRY(lp_norm_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(lp_norm_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -236,7 +240,8 @@ ENTRY(lp_norm_split_column)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_lp_norm_column
 // A team for each few columns, with vectors across them.
-ENTRY(lp_norm_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(lp_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -44,8 +44,8 @@ def plan(call: Call) -> None:
     window_extent = call.window((*A, N, *B))[1]
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(B)
     few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (math.prod(A) * math.prod(B) * N >= 262144 and 256 * target.compute_units > math.prod(A) * math.prod(B) if target.gpu else False))
-    most_parts = max(min(N // 32, 64) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"lp_norm_split_row_{form_name}", few_rows) or call.wants(f"lp_norm_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B)) * 8,), (0,), (0,))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(math.prod(A) * math.prod(B) * 8, 1))) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"lp_norm_split_row_{form_name}", few_rows) or call.wants(f"lp_norm_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B) * 8),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent[:len(A)]) * planning.at(window_extent, len(A)) * math.prod(window_extent[len(A) + 1:len(A) + len(B) + 1]) > 0:
 
@@ -321,8 +321,8 @@ class LpNormOp(Op):
 OP = LpNormOp
 
 DIGESTS = {
-    "_lp_norm.cl": "7639d10b2a2ea75b31c380c0d7bc3fc96993b1644a500e799b44a542b31a02d2",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_lp_norm.cl": "de541b13c89dd5ed703d209575ef147842a91892bc5d9937c524e39a25c0b72a",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

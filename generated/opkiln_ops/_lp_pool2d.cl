@@ -71,7 +71,8 @@ INLINE void lp_pool2d_stencil_at(
 
 #if BUILD_lp_pool2d_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(lp_pool2d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(lp_pool2d_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -152,7 +153,8 @@ INLINE void lp_pool2d_stencil_masked_at(
 
 #if BUILD_lp_pool2d_stencil_masked
 // Vectors along one axis.
-ENTRY(lp_pool2d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(lp_pool2d_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

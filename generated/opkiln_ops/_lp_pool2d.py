@@ -276,8 +276,8 @@ class LpPool2dOp(Op):
 OP = LpPool2dOp
 
 DIGESTS = {
-    "_lp_pool2d.cl": "582aa10d7e1b6cc4deb4b0a44f04124ad69c8166eb1ff4392e80eae1565eff26",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_lp_pool2d.cl": "87057d1c229c1db74e42370911cc7b80879e297bce71141d94ae8c6cfa897ea0",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -84,7 +84,8 @@ INLINE void lrn_stencil_at(
 
 #if BUILD_lrn_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(lrn_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(lrn_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -178,7 +179,8 @@ INLINE void lrn_stencil_masked_at(
 
 #if BUILD_lrn_stencil_masked
 // Vectors along one axis.
-ENTRY(lrn_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(lrn_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -253,8 +253,8 @@ class LrnOp(Op):
 OP = LrnOp
 
 DIGESTS = {
-    "_lrn.cl": "c363ca6d70f5c34dce8343a3adcc2efafd6d0082f42b1fa3148d636be7c467e6",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_lrn.cl": "fc8b2090136d0dd6a0e1ee474c5e3d962fba73c0873f4519ece73799005fcfa2",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

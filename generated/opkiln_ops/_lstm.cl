@@ -122,10 +122,11 @@ void lstm_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict b
     lstm_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(T_wide_t, total));
 }
 
-ENTRY(lstm_1_contraction)(const Geometry geometry, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
+ENTRY(lstm_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -333,7 +334,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(lstm_1_contraction)(const Geometry geometry, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
+ENTRY(lstm_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -449,7 +451,8 @@ INLINE void lstm_1_row_at(
 
 #if BUILD_lstm_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(lstm_1_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed, __global ulong *workspace) {
+ENTRY(lstm_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -483,7 +486,8 @@ ENTRY(lstm_1_split_row)(const Geometry geometry, __global const T_t *restrict x,
 
 #if BUILD_lstm_1_row
 // A team for each row, with vectors along it.
-ENTRY(lstm_1_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed) {
+ENTRY(lstm_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -546,7 +550,8 @@ INLINE void lstm_1_column_at(
 
 #if BUILD_lstm_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(lstm_1_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed, __global ulong *workspace) {
+ENTRY(lstm_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -580,7 +585,8 @@ ENTRY(lstm_1_split_column)(const Geometry geometry, __global const T_t *restrict
 
 #if BUILD_lstm_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(lstm_1_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed) {
+ENTRY(lstm_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias, __global T_wide_t *restrict fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -699,7 +705,8 @@ INLINE T_wide_t_v lstm_2_map_at(
 
 #if BUILD_lstm_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(lstm_2_transpose)(const Geometry geometry, __global const T_t *restrict h0, __global T_wide_t *restrict state) {
+ENTRY(lstm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict h0, __global T_wide_t *restrict state) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -785,7 +792,8 @@ ENTRY(lstm_2_transpose)(const Geometry geometry, __global const T_t *restrict h0
 
 #if BUILD_lstm_2_map
 // Vectors along one axis.
-ENTRY(lstm_2_map)(const Geometry geometry, __global const T_t *restrict h0, __global T_wide_t *restrict state) {
+ENTRY(lstm_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict h0, __global T_wide_t *restrict state) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -914,7 +922,8 @@ INLINE T_wide_t_v lstm_3_map_at(
 
 #if BUILD_lstm_3_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(lstm_3_transpose)(const Geometry geometry, __global const T_t *restrict c0, __global T_wide_t *restrict cell) {
+ENTRY(lstm_3_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict c0, __global T_wide_t *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1000,7 +1009,8 @@ ENTRY(lstm_3_transpose)(const Geometry geometry, __global const T_t *restrict c0
 
 #if BUILD_lstm_3_map
 // Vectors along one axis.
-ENTRY(lstm_3_map)(const Geometry geometry, __global const T_t *restrict c0, __global T_wide_t *restrict cell) {
+ENTRY(lstm_3_map)(GEOMETRY_PARAMETER, __global const T_t *restrict c0, __global T_wide_t *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1186,10 +1196,11 @@ void lstm_4_contraction_at_sum(const Geometry *g, __global const T_wide_t *restr
     lstm_4_contraction_at(g, fed_, state_, r_, summed_, p, 1, true, AS(T_wide_t, total));
 }
 
-ENTRY(lstm_4_contraction)(const Geometry geometry, __global const T_wide_t *restrict fed_, __global const T_wide_t *restrict state_, __global const T_t *restrict r_, __global T_wide_t *restrict summed_) {
+ENTRY(lstm_4_contraction)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed_, __global const T_wide_t *restrict state_, __global const T_t *restrict r_, __global T_wide_t *restrict summed_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1397,7 +1408,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(lstm_4_contraction)(const Geometry geometry, __global const T_wide_t *restrict fed_, __global const T_wide_t *restrict state_, __global const T_t *restrict r_, __global T_wide_t *restrict summed_) {
+ENTRY(lstm_4_contraction)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed_, __global const T_wide_t *restrict state_, __global const T_t *restrict r_, __global T_wide_t *restrict summed_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1505,7 +1517,8 @@ INLINE void lstm_4_row_at(
 
 #if BUILD_lstm_4_row
 // A team for each row, with vectors along it.
-ENTRY(lstm_4_row)(const Geometry geometry, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state, __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+ENTRY(lstm_4_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state, __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1560,7 +1573,8 @@ INLINE void lstm_4_column_at(
 
 #if BUILD_lstm_4_column
 // A team for each few columns, with vectors across them.
-ENTRY(lstm_4_column)(const Geometry geometry, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state, __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+ENTRY(lstm_4_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state, __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1734,7 +1748,8 @@ INLINE void lstm_5_map_at(
 
 #if BUILD_lstm_5_map
 // Vectors along one axis.
-ENTRY(lstm_5_map)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(lstm_5_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2155,7 +2170,8 @@ INLINE void lstm_6_row_at(
 
 #if BUILD_lstm_6_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(lstm_6_short_rows)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+ENTRY(lstm_6_short_rows)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2179,7 +2195,8 @@ ENTRY(lstm_6_short_rows)(const Geometry geometry, __global const T_wide_t *restr
 
 #if BUILD_lstm_6_row
 // A team for each row, with vectors along it.
-ENTRY(lstm_6_row)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+ENTRY(lstm_6_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2448,7 +2465,8 @@ INLINE void lstm_6_column_at(
 
 #if BUILD_lstm_6_column
 // A team for each few columns, with vectors across them.
-ENTRY(lstm_6_column)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+ENTRY(lstm_6_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2813,7 +2831,8 @@ INLINE void lstm_7_row_at(
 
 #if BUILD_lstm_7_row
 // A team for each row, with vectors along it.
-ENTRY(lstm_7_row)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+ENTRY(lstm_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2935,7 +2954,8 @@ INLINE void lstm_7_column_at(
 
 #if BUILD_lstm_7_column
 // A team for each few columns, with vectors across them.
-ENTRY(lstm_7_column)(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+ENTRY(lstm_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3167,10 +3187,11 @@ void lstm_8_contraction_at_sum(const Geometry *g, __global const T_t *restrict p
     lstm_8_contraction_at(g, projection_bias_, hidden_, projection_, state_, y_, p, 1, true, AS(T_wide_t, total));
 }
 
-ENTRY(lstm_8_contraction)(const Geometry geometry, __global const T_t *restrict projection_bias_, __global const T_wide_t *restrict hidden_, __global const T_t *restrict projection_, __global T_wide_t *restrict state_, __global T_t *restrict y_) {
+ENTRY(lstm_8_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict projection_bias_, __global const T_wide_t *restrict hidden_, __global const T_t *restrict projection_, __global T_wide_t *restrict state_, __global T_t *restrict y_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -3378,7 +3399,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(lstm_8_contraction)(const Geometry geometry, __global const T_t *restrict projection_bias_, __global const T_wide_t *restrict hidden_, __global const T_t *restrict projection_, __global T_wide_t *restrict state_, __global T_t *restrict y_) {
+ENTRY(lstm_8_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict projection_bias_, __global const T_wide_t *restrict hidden_, __global const T_t *restrict projection_, __global T_wide_t *restrict state_, __global T_t *restrict y_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -3496,7 +3518,8 @@ INLINE void lstm_8_row_at(
 
 #if BUILD_lstm_8_row
 // A team for each row, with vectors along it.
-ENTRY(lstm_8_row)(const Geometry geometry, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection, __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
+ENTRY(lstm_8_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection, __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3560,7 +3583,8 @@ INLINE void lstm_8_column_at(
 
 #if BUILD_lstm_8_column
 // A team for each few columns, with vectors across them.
-ENTRY(lstm_8_column)(const Geometry geometry, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection, __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
+ENTRY(lstm_8_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection, __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3679,7 +3703,8 @@ INLINE void lstm_9_map_at(
 
 #if BUILD_lstm_9_map
 // Vectors along one axis.
-ENTRY(lstm_9_map)(const Geometry geometry, __global const T_wide_t *restrict hidden, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(lstm_9_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict hidden, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3797,7 +3822,8 @@ INLINE T_t_v lstm_10_map_at(
 
 #if BUILD_lstm_10_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(lstm_10_transpose)(const Geometry geometry, __global const T_wide_t *restrict state, __global T_t *restrict h) {
+ENTRY(lstm_10_transpose)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict state, __global T_t *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3883,7 +3909,8 @@ ENTRY(lstm_10_transpose)(const Geometry geometry, __global const T_wide_t *restr
 
 #if BUILD_lstm_10_map
 // Vectors along one axis.
-ENTRY(lstm_10_map)(const Geometry geometry, __global const T_wide_t *restrict state, __global T_t *restrict h) {
+ENTRY(lstm_10_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict state, __global T_t *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4000,7 +4027,8 @@ INLINE T_t_v lstm_11_map_at(
 
 #if BUILD_lstm_11_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(lstm_11_transpose)(const Geometry geometry, __global const T_wide_t *restrict cell, __global T_t *restrict c) {
+ENTRY(lstm_11_transpose)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict cell, __global T_t *restrict c) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4086,7 +4114,8 @@ ENTRY(lstm_11_transpose)(const Geometry geometry, __global const T_wide_t *restr
 
 #if BUILD_lstm_11_map
 // Vectors along one axis.
-ENTRY(lstm_11_map)(const Geometry geometry, __global const T_wide_t *restrict cell, __global T_t *restrict c) {
+ENTRY(lstm_11_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict cell, __global T_t *restrict c) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

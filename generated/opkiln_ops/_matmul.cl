@@ -18,7 +18,7 @@
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -130,10 +130,11 @@ void matmul_contraction_at_sum(const Geometry *g, __global const T_t *restrict a
     matmul_contraction_at(g, a_, b_, y_, p, 1, true, AS(T_derived2_t, total));
 }
 
-ENTRY(matmul_contraction)(const Geometry geometry, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_) {
+ENTRY(matmul_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -341,7 +342,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(matmul_contraction)(const Geometry geometry, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_) {
+ENTRY(matmul_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -413,7 +415,7 @@ ENTRY(matmul_contraction)(const Geometry geometry, __global const T_t *restrict 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived1_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
@@ -496,7 +498,8 @@ INLINE void matmul_row_at(
 
 #if BUILD_matmul_split_row
 // Few long rows, each cut into parts.
-ENTRY(matmul_split_row)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(matmul_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -530,7 +533,8 @@ ENTRY(matmul_split_row)(const Geometry geometry, __global const T_t *restrict a,
 
 #if BUILD_matmul_row
 // A team for each row, with vectors along it.
-ENTRY(matmul_row)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(matmul_row)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -614,7 +618,8 @@ INLINE void matmul_column_at(
 
 #if BUILD_matmul_split_column
 // Few long columns, each cut into parts.
-ENTRY(matmul_split_column)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(matmul_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -648,7 +653,8 @@ ENTRY(matmul_split_column)(const Geometry geometry, __global const T_t *restrict
 
 #if BUILD_matmul_column
 // A team for each few columns, with vectors across them.
-ENTRY(matmul_column)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(matmul_column)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -685,7 +691,7 @@ ENTRY(matmul_column)(const Geometry geometry, __global const T_t *restrict a, __
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif IS(TYPE_T, qi16)
 #define T_derived1_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))

@@ -258,8 +258,8 @@ class MaxPool1dOp(Op):
 OP = MaxPool1dOp
 
 DIGESTS = {
-    "_max_pool1d.cl": "4fb565516bc9ce9c0ab2784d6658f3845e44702e7543ccbe7e8e768e83a67abd",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_max_pool1d.cl": "da36399c3975a89fb4319702aaeae5e24ac6810da41a079df6c75ca15a886414",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -275,8 +275,8 @@ class MaxPool2dOp(Op):
 OP = MaxPool2dOp
 
 DIGESTS = {
-    "_max_pool2d.cl": "cef9ed80104b8e5411568343ed2dfb2cd90f6022cf9da78002db6513f3cfdcd0",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_max_pool2d.cl": "85cb8c5c2516a867c62abf1d0ef1e3b9b56311c3bbf542a1d1e26b8920992fae",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -34,7 +34,7 @@ enum { is_NCHW, is_NHWC };
 #elif IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
@@ -42,7 +42,7 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
 #if IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
@@ -109,7 +109,8 @@ INLINE void max_pool2d_with_indices_stencil_at(
 
 #if BUILD_max_pool2d_with_indices_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(max_pool2d_with_indices_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices) {
+ENTRY(max_pool2d_with_indices_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -220,7 +221,8 @@ INLINE void max_pool2d_with_indices_stencil_masked_at(
 
 #if BUILD_max_pool2d_with_indices_stencil_masked
 // Vectors along one axis.
-ENTRY(max_pool2d_with_indices_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices) {
+ENTRY(max_pool2d_with_indices_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global i64 *restrict indices) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -281,7 +283,7 @@ ENTRY(max_pool2d_with_indices_stencil_masked)(const Geometry geometry, __global 
 #elif IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
@@ -289,7 +291,7 @@ ENTRY(max_pool2d_with_indices_stencil_masked)(const Geometry geometry, __global 
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
 #if IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif

@@ -277,8 +277,8 @@ class MaxPool2dWithIndicesOp(Op):
 OP = MaxPool2dWithIndicesOp
 
 DIGESTS = {
-    "_max_pool2d_with_indices.cl": "b35a79cb80c42b578c9d60d47e97b307e9c02b5183a3d62cbd2c2cee285f3e78",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_max_pool2d_with_indices.cl": "3a7d1e58dd841236f31f2c72a0fcc7893ef8cfd71d0c300051b78b9a0c8677b4",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -37,7 +37,7 @@ enum { is_NCHW, is_NHWC };
 #elif IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
@@ -45,7 +45,7 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
 #if IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
@@ -139,7 +139,8 @@ INLINE void max_pool3d_stencil_at(
 
 #if BUILD_max_pool3d_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(max_pool3d_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(max_pool3d_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -264,7 +265,8 @@ INLINE void max_pool3d_stencil_masked_at(
 
 #if BUILD_max_pool3d_stencil_masked
 // Vectors along one axis.
-ENTRY(max_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(max_pool3d_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -326,7 +328,7 @@ ENTRY(max_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #elif IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
@@ -334,7 +336,7 @@ ENTRY(max_pool3d_stencil_masked)(const Geometry geometry, __global const T_t *re
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
 #if IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif

@@ -292,8 +292,8 @@ class MaxPool3dOp(Op):
 OP = MaxPool3dOp
 
 DIGESTS = {
-    "_max_pool3d.cl": "15502873f8b92a125c4021a6806d01f93d78ca6f234c23604d1686b3ae9548ab",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_max_pool3d.cl": "2a7201dac450e1094e66ce72da2321632adab71f4f8d10f97ac2ff3986569592",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

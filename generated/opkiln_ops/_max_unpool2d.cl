@@ -37,7 +37,8 @@ INLINE void max_unpool2d_1_map_at(
 
 #if BUILD_max_unpool2d_1_map
 // Vectors along one axis.
-ENTRY(max_unpool2d_1_map)(const Geometry geometry, __global i32 *restrict found) {
+ENTRY(max_unpool2d_1_map)(GEOMETRY_PARAMETER, __global i32 *restrict found) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -217,7 +218,8 @@ INLINE T_t_v max_unpool2d_3_transpose_at(
 
 #if BUILD_max_unpool2d_3_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(max_unpool2d_3_transpose)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(max_unpool2d_3_transpose)(GEOMETRY_PARAMETER, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -324,7 +326,8 @@ INLINE void max_unpool2d_3_map_at(
 
 #if BUILD_max_unpool2d_3_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(max_unpool2d_3_map)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(max_unpool2d_3_map)(GEOMETRY_PARAMETER, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -404,7 +407,8 @@ INLINE void max_unpool2d_3_map_masked_at(
 
 #if BUILD_max_unpool2d_3_map_masked
 // Vectors along one axis.
-ENTRY(max_unpool2d_3_map_masked)(const Geometry geometry, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(max_unpool2d_3_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict found, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -396,8 +396,8 @@ class MaxUnpool2dOp(Op):
 OP = MaxUnpool2dOp
 
 DIGESTS = {
-    "_max_unpool2d.cl": "4502b939131d72fb748e44bd3c9e423ccd1431327c0c3c70a90a38fdf0dd16d9",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_max_unpool2d.cl": "ad0f16da4ee34eaeaf79dc345913a320e9280bd70f95ac3a0e27e911854b3174",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",

@@ -218,8 +218,8 @@ class MaximumOp(Op):
 OP = MaximumOp
 
 DIGESTS = {
-    "_maximum.cl": "fdf64d678bf5f7b20b49a5a23cc0622a1f360058aca5d3e371c4b662de79fa7d",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_maximum.cl": "687c1f4983e15f37a3b66fc29efc9e79753a67d9d14af3046b4aa1a6779d4db2",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/elementwise.op": "67f3f3105cfb2ddba66682e5fc24d5ec73f1924a109848db47f91ac1248d789f",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

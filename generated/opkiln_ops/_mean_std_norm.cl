@@ -88,7 +88,8 @@ INLINE void mean_std_norm_row_at(
 
 #if BUILD_mean_std_norm_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(mean_std_norm_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(mean_std_norm_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -112,7 +113,8 @@ ENTRY(mean_std_norm_short_rows)(const Geometry geometry, __global const T_t *res
 
 #if BUILD_mean_std_norm_split_row
 // Few long rows, each cut into parts.
-ENTRY(mean_std_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(mean_std_norm_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -146,7 +148,8 @@ ENTRY(mean_std_norm_split_row)(const Geometry geometry, __global const T_t *rest
 
 #if BUILD_mean_std_norm_row
 // A team for each row, with vectors along it.
-ENTRY(mean_std_norm_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(mean_std_norm_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -235,7 +238,8 @@ INLINE void mean_std_norm_column_at(
 
 #if BUILD_mean_std_norm_split_column
 // Few long columns, each cut into parts.
-ENTRY(mean_std_norm_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(mean_std_norm_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -269,7 +273,8 @@ ENTRY(mean_std_norm_split_column)(const Geometry geometry, __global const T_t *r
 
 #if BUILD_mean_std_norm_column
 // A team for each few columns, with vectors across them.
-ENTRY(mean_std_norm_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(mean_std_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

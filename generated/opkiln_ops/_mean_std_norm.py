@@ -34,8 +34,8 @@ def plan(call: Call) -> None:
     window_extent = call.window((*R, N))[1]
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(R)
     few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*R, N)), len(R))) > 1 and (math.prod(R) * N >= 262144 and 256 * target.compute_units > math.prod(R) if target.gpu else False))
-    most_parts = max(min(N // 32, 64) if not target.gpu and math.prod(R) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(R), 1))), 1024), 3) if call.wants(f"mean_std_norm_split_row_{form_name}", few_rows) or call.wants(f"mean_std_norm_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * math.prod(R) * 16,), (0,), (0,))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(R) * N * planning.BYTES[call.types["T"]], max(math.prod(R) * 16, 1))) if not target.gpu and math.prod(R) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(R), 1))), 1024), 3) if call.wants(f"mean_std_norm_split_row_{form_name}", few_rows) or call.wants(f"mean_std_norm_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(R) * 16),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent[:len(R)]) * planning.at(window_extent, len(R)) > 0:
 
@@ -307,8 +307,8 @@ class MeanStdNormOp(Op):
 OP = MeanStdNormOp
 
 DIGESTS = {
-    "_mean_std_norm.cl": "8a1b1dd49a8a2818dc5c072c59e66895519570f2d5a5061da095e300f21a8e1b",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_mean_std_norm.cl": "87df34fdd28dd5586b195c796f0e9ac822921640f87d92e1c4f8ad3caa7a4daf",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

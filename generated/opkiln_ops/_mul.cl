@@ -33,7 +33,7 @@ enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_
 #elif IS(TYPE_T, u64)
 #define T_derived3_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #elif (IS(TYPE_T, i32) || IS(TYPE_T, i64))
 #define T_derived3_t i64
 #elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
@@ -82,7 +82,7 @@ enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_
 #elif IS(TYPE_U, u64)
 #define U_derived8_t u64
 #elif IS(TYPE_U, f64)
-#define U_derived8_t f64
+#define U_derived8_t f64_t
 #else
 #define U_derived8_t f32
 #endif
@@ -108,13 +108,13 @@ enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_
 #elif IS(TYPE_U, bf16)
 #define U_derived9_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived9_t f64
+#define U_derived9_t f64_t
 #else
 #define U_derived9_t f32
 #endif
 #define U_derived9_t_v LANES(U_derived9_t)
 #if IS(TYPE_U, f64)
-#define U_derived10_t f64
+#define U_derived10_t f64_t
 #else
 #define U_derived10_t f32
 #endif
@@ -252,7 +252,8 @@ INLINE U_t_v mul_1_map_at(
 
 #if BUILD_mul_1_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(mul_1_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+ENTRY(mul_1_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -338,7 +339,8 @@ ENTRY(mul_1_transpose)(const Geometry geometry, __global const T_t *restrict a, 
 
 #if BUILD_mul_1_map
 // Vectors along one axis.
-ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+ENTRY(mul_1_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -403,7 +405,7 @@ ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __glob
 #elif IS(TYPE_T, u64)
 #define T_derived3_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #elif (IS(TYPE_T, i32) || IS(TYPE_T, i64))
 #define T_derived3_t i64
 #elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
@@ -452,7 +454,7 @@ ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __glob
 #elif IS(TYPE_U, u64)
 #define U_derived8_t u64
 #elif IS(TYPE_U, f64)
-#define U_derived8_t f64
+#define U_derived8_t f64_t
 #else
 #define U_derived8_t f32
 #endif
@@ -478,13 +480,13 @@ ENTRY(mul_1_map)(const Geometry geometry, __global const T_t *restrict a, __glob
 #elif IS(TYPE_U, bf16)
 #define U_derived9_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived9_t f64
+#define U_derived9_t f64_t
 #else
 #define U_derived9_t f32
 #endif
 #define U_derived9_t_v LANES(U_derived9_t)
 #if IS(TYPE_U, f64)
-#define U_derived10_t f64
+#define U_derived10_t f64_t
 #else
 #define U_derived10_t f32
 #endif
@@ -678,13 +680,13 @@ __kernel void mul_1_general(const Geometry geometry, __global const T_t *restric
 #elif IS(TYPE_U, bf16)
 #define U_derived4_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived4_t f64
+#define U_derived4_t f64_t
 #else
 #define U_derived4_t f32
 #endif
 #define U_derived4_t_v LANES(U_derived4_t)
 #if IS(TYPE_U, f64)
-#define U_derived5_t f64
+#define U_derived5_t f64_t
 #else
 #define U_derived5_t f32
 #endif
@@ -706,7 +708,7 @@ __kernel void mul_1_general(const Geometry geometry, __global const T_t *restric
 #elif IS(TYPE_U, u64)
 #define U_derived6_t u64
 #elif IS(TYPE_U, f64)
-#define U_derived6_t f64
+#define U_derived6_t f64_t
 #else
 #define U_derived6_t f32
 #endif
@@ -794,7 +796,8 @@ INLINE U_t_v mul_2_map_at(
 
 #if BUILD_mul_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(mul_2_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+ENTRY(mul_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -880,7 +883,8 @@ ENTRY(mul_2_transpose)(const Geometry geometry, __global const T_t *restrict a, 
 
 #if BUILD_mul_2_map
 // Vectors along one axis.
-ENTRY(mul_2_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+ENTRY(mul_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -963,13 +967,13 @@ ENTRY(mul_2_map)(const Geometry geometry, __global const T_t *restrict a, __glob
 #elif IS(TYPE_U, bf16)
 #define U_derived4_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived4_t f64
+#define U_derived4_t f64_t
 #else
 #define U_derived4_t f32
 #endif
 #define U_derived4_t_v LANES(U_derived4_t)
 #if IS(TYPE_U, f64)
-#define U_derived5_t f64
+#define U_derived5_t f64_t
 #else
 #define U_derived5_t f32
 #endif
@@ -991,7 +995,7 @@ ENTRY(mul_2_map)(const Geometry geometry, __global const T_t *restrict a, __glob
 #elif IS(TYPE_U, u64)
 #define U_derived6_t u64
 #elif IS(TYPE_U, f64)
-#define U_derived6_t f64
+#define U_derived6_t f64_t
 #else
 #define U_derived6_t f32
 #endif

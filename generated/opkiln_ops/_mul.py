@@ -370,8 +370,8 @@ class MulOp(Op):
 OP = MulOp
 
 DIGESTS = {
-    "_mul.cl": "049d40b41c6b5af7832efcbddff97d541761f5bde449e8f2a53c38a3fd3c2575",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_mul.cl": "413cfdf813d2382e1a3b8f51233d32567f4955eaef453da1c5dfd935b38d4bc3",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/elementwise.op": "67f3f3105cfb2ddba66682e5fc24d5ec73f1924a109848db47f91ac1248d789f",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

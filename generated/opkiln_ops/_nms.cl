@@ -46,7 +46,8 @@ INLINE void nms_1_map_at(
 
 #if BUILD_nms_1_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(nms_1_map)(const Geometry geometry, __global const T_t *restrict scores, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(nms_1_map)(GEOMETRY_PARAMETER, __global const T_t *restrict scores, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -109,7 +110,8 @@ INLINE void nms_1_map_masked_at(
 
 #if BUILD_nms_1_map_masked
 // Vectors along one axis.
-ENTRY(nms_1_map_masked)(const Geometry geometry, __global const T_t *restrict scores, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(nms_1_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict scores, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -269,7 +271,8 @@ INLINE void nms_2_stencil_at(
 
 #if BUILD_nms_2_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(nms_2_stencil)(const Geometry geometry, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(nms_2_stencil)(GEOMETRY_PARAMETER, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -399,7 +402,8 @@ INLINE void nms_2_stencil_masked_at(
 
 #if BUILD_nms_2_stencil_masked
 // Vectors along one axis.
-ENTRY(nms_2_stencil_masked)(const Geometry geometry, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+ENTRY(nms_2_stencil_masked)(GEOMETRY_PARAMETER, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -584,7 +588,8 @@ INLINE T_wide_t_v nms_3_map_at(
 
 #if BUILD_nms_3_map
 // Vectors along one axis.
-ENTRY(nms_3_map)(const Geometry geometry, __global const T_wide_t *restrict top_k_keys, __global T_wide_t *restrict top_k_values, __global uint *status, const uint token) {
+ENTRY(nms_3_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_keys, __global T_wide_t *restrict top_k_values, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -738,7 +743,8 @@ INLINE void nms_4_map_masked_at(
 
 #if BUILD_nms_4_map_masked
 // Vectors along one axis.
-ENTRY(nms_4_map_masked)(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes, __global T_wide_t *restrict corners, __global uint *status, const uint token) {
+ENTRY(nms_4_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes, __global T_wide_t *restrict corners, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -898,7 +904,8 @@ INLINE void nms_5_stencil_at(
 
 #if BUILD_nms_5_stencil
 // Vectors along one axis.
-ENTRY(nms_5_stencil)(const Geometry geometry, __global const T_wide_t *restrict corners, __global u64 *restrict rivals) {
+ENTRY(nms_5_stencil)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict corners, __global u64 *restrict rivals) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1025,7 +1032,8 @@ INLINE void nms_6_map_at(
 
 #if BUILD_nms_6_map
 // Vectors along one axis.
-ENTRY(nms_6_map)(const Geometry geometry, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+ENTRY(nms_6_map)(GEOMETRY_PARAMETER, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1165,7 +1173,8 @@ INLINE void nms_7_row_at(
 
 #if BUILD_nms_7_row
 // A team for each row, with vectors along it.
-ENTRY(nms_7_row)(const Geometry geometry, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open) {
+ENTRY(nms_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1230,7 +1239,8 @@ INLINE void nms_7_column_at(
 
 #if BUILD_nms_7_column
 // A team for each few columns, with vectors across them.
-ENTRY(nms_7_column)(const Geometry geometry, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open) {
+ENTRY(nms_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1363,7 +1373,8 @@ INLINE void nms_8_stencil_masked_at(
 
 #if BUILD_nms_8_stencil_masked
 // Vectors along one axis.
-ENTRY(nms_8_stencil_masked)(const Geometry geometry, __global const b8 *restrict open, __global const u64 *restrict rivals, __global i32 *restrict totals) {
+ENTRY(nms_8_stencil_masked)(GEOMETRY_PARAMETER, __global const b8 *restrict open, __global const u64 *restrict rivals, __global i32 *restrict totals) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1570,7 +1581,8 @@ INLINE void nms_9_stencil_masked_at(
 
 #if BUILD_nms_9_stencil_masked
 // Vectors along one axis.
-ENTRY(nms_9_stencil_masked)(const Geometry geometry, __global const i32 *restrict totals, __global const T_wide_t *restrict corners, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+ENTRY(nms_9_stencil_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict totals, __global const T_wide_t *restrict corners, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1759,7 +1771,8 @@ INLINE void nms_10_map_at(
 
 #if BUILD_nms_10_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(nms_10_map)(const Geometry geometry, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token) {
+ENTRY(nms_10_map)(GEOMETRY_PARAMETER, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1828,7 +1841,8 @@ INLINE void nms_10_map_masked_at(
 
 #if BUILD_nms_10_map_masked
 // Vectors along one axis.
-ENTRY(nms_10_map_masked)(const Geometry geometry, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token) {
+ENTRY(nms_10_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict kept, __global const i32 *restrict top_k_places, __global i64 *restrict indices, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1954,7 +1968,8 @@ INLINE i64_v nms_11_map_at(
 
 #if BUILD_nms_11_map
 // Vectors along one axis.
-ENTRY(nms_11_map)(const Geometry geometry, __global const i32 *restrict totals, __global i64 *restrict count) {
+ENTRY(nms_11_map)(GEOMETRY_PARAMETER, __global const i32 *restrict totals, __global i64 *restrict count) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

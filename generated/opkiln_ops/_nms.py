@@ -1218,8 +1218,8 @@ class NmsOp(Op):
 OP = NmsOp
 
 DIGESTS = {
-    "_nms.cl": "ddb1e70d823bffc719ffa4cca06ea1a27c9036dc36466942236736e2cd18db40",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_nms.cl": "0b4f2861d67795d477776c7d31ce0cd26ce59918adb99b1d88e5b8a18ae159ba",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/detection.op": "ef80c7132d03d731e9155e3f235d579c071b10b5f8da7364ca5fc3a9f898208e",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
 }

@@ -237,7 +237,8 @@ INLINE T_t_v pad_transpose_at(
 
 #if BUILD_pad_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(pad_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(pad_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -392,7 +393,8 @@ INLINE void pad_map_at(
 
 #if BUILD_pad_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(pad_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(pad_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -510,7 +512,8 @@ INLINE void pad_map_masked_at(
 
 #if BUILD_pad_map_masked
 // Vectors along one axis.
-ENTRY(pad_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(pad_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

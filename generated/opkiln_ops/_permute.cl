@@ -38,7 +38,8 @@ INLINE T_t_v permute_map_at(
 
 #if BUILD_permute_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(permute_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(permute_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -124,7 +125,8 @@ ENTRY(permute_transpose)(const Geometry geometry, __global const T_t *restrict x
 
 #if BUILD_permute_map
 // Vectors along one axis.
-ENTRY(permute_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(permute_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

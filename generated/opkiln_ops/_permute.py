@@ -187,8 +187,8 @@ class PermuteOp(Op):
 OP = PermuteOp
 
 DIGESTS = {
-    "_permute.cl": "0e18c5fd25f0531cfa09338c64b1a6dd5abf028b366ca765b7035326e7ca5683",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_permute.cl": "27f48b30be4db58fdd02b5978f3f8bee5b941970d1a4531f28a1f842b1984451",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "8f8b224333009c64729810262f69687698caeb42ccd0761362a699a4f9e4e0a9",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

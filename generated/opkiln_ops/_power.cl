@@ -86,7 +86,8 @@ INLINE T_t_v power_map_at(
 
 #if BUILD_power_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(power_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(power_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -172,7 +173,8 @@ ENTRY(power_transpose)(const Geometry geometry, __global const T_t *restrict a, 
 
 #if BUILD_power_map
 // Vectors along one axis.
-ENTRY(power_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(power_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

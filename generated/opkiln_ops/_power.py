@@ -206,8 +206,8 @@ class PowerOp(Op):
 OP = PowerOp
 
 DIGESTS = {
-    "_power.cl": "dd7f647e7021f92b529fd04a977d70acf68a006056d41155e48f63fd57d3c3e2",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_power.cl": "75f55214e3efc6e56507d52de1afee2965c6c86a90cafc14d4ac3fcbbfcfe100",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/elementwise.op": "67f3f3105cfb2ddba66682e5fc24d5ec73f1924a109848db47f91ac1248d789f",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -41,7 +41,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #elif IS(TYPE_T, bf16)
 #define T_derived2_t bf16
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -63,13 +63,13 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #elif IS(TYPE_T, u64)
 #define T_derived3_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, f64)
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #else
 #define T_derived4_t f32
 #endif
@@ -156,7 +156,8 @@ INLINE T_t_v prelu_map_at(
 
 #if BUILD_prelu_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(prelu_transpose)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict slope, __global T_t *restrict y) {
+ENTRY(prelu_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict slope, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -242,7 +243,8 @@ ENTRY(prelu_transpose)(const Geometry geometry, __global const T_t *restrict x, 
 
 #if BUILD_prelu_map
 // Vectors along one axis.
-ENTRY(prelu_map)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict slope, __global T_t *restrict y) {
+ENTRY(prelu_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict slope, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -319,7 +321,7 @@ ENTRY(prelu_map)(const Geometry geometry, __global const T_t *restrict x, __glob
 #elif IS(TYPE_T, bf16)
 #define T_derived2_t bf16
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -341,13 +343,13 @@ ENTRY(prelu_map)(const Geometry geometry, __global const T_t *restrict x, __glob
 #elif IS(TYPE_T, u64)
 #define T_derived3_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, f64)
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #else
 #define T_derived4_t f32
 #endif

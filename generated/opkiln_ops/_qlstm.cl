@@ -120,10 +120,11 @@ void qlstm_1_contraction_at_sum(const Geometry *g, __global const i32 *restrict 
     qlstm_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(i32, total));
 }
 
-ENTRY(qlstm_1_contraction)(const Geometry geometry, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_) {
+ENTRY(qlstm_1_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -331,7 +332,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(qlstm_1_contraction)(const Geometry geometry, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_) {
+ENTRY(qlstm_1_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -445,7 +447,8 @@ INLINE void qlstm_1_row_at(
 
 #if BUILD_qlstm_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(qlstm_1_split_row)(const Geometry geometry, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed, __global ulong *workspace) {
+ENTRY(qlstm_1_split_row)(GEOMETRY_PARAMETER, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -479,7 +482,8 @@ ENTRY(qlstm_1_split_row)(const Geometry geometry, __global const qi8 *restrict x
 
 #if BUILD_qlstm_1_row
 // A team for each row, with vectors along it.
-ENTRY(qlstm_1_row)(const Geometry geometry, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed) {
+ENTRY(qlstm_1_row)(GEOMETRY_PARAMETER, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -543,7 +547,8 @@ INLINE void qlstm_1_column_at(
 
 #if BUILD_qlstm_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(qlstm_1_split_column)(const Geometry geometry, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed, __global ulong *workspace) {
+ENTRY(qlstm_1_split_column)(GEOMETRY_PARAMETER, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -577,7 +582,8 @@ ENTRY(qlstm_1_split_column)(const Geometry geometry, __global const qi8 *restric
 
 #if BUILD_qlstm_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(qlstm_1_column)(const Geometry geometry, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed) {
+ENTRY(qlstm_1_column)(GEOMETRY_PARAMETER, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -682,7 +688,8 @@ INLINE qi8_v qlstm_2_map_at(
 
 #if BUILD_qlstm_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(qlstm_2_transpose)(const Geometry geometry, __global const qi8 *restrict h0, __global qi8 *restrict states) {
+ENTRY(qlstm_2_transpose)(GEOMETRY_PARAMETER, __global const qi8 *restrict h0, __global qi8 *restrict states) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -768,7 +775,8 @@ ENTRY(qlstm_2_transpose)(const Geometry geometry, __global const qi8 *restrict h
 
 #if BUILD_qlstm_2_map
 // Vectors along one axis.
-ENTRY(qlstm_2_map)(const Geometry geometry, __global const qi8 *restrict h0, __global qi8 *restrict states) {
+ENTRY(qlstm_2_map)(GEOMETRY_PARAMETER, __global const qi8 *restrict h0, __global qi8 *restrict states) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -875,7 +883,8 @@ INLINE qi16_v qlstm_3_map_at(
 
 #if BUILD_qlstm_3_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(qlstm_3_transpose)(const Geometry geometry, __global const qi16 *restrict c0, __global qi16 *restrict cell) {
+ENTRY(qlstm_3_transpose)(GEOMETRY_PARAMETER, __global const qi16 *restrict c0, __global qi16 *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -961,7 +970,8 @@ ENTRY(qlstm_3_transpose)(const Geometry geometry, __global const qi16 *restrict 
 
 #if BUILD_qlstm_3_map
 // Vectors along one axis.
-ENTRY(qlstm_3_map)(const Geometry geometry, __global const qi16 *restrict c0, __global qi16 *restrict cell) {
+ENTRY(qlstm_3_map)(GEOMETRY_PARAMETER, __global const qi16 *restrict c0, __global qi16 *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1133,10 +1143,11 @@ void qlstm_4_contraction_at_sum(const Geometry *g, __global const i16 *restrict 
     qlstm_4_contraction_at(g, fed_, states_, r_, summed_, p, 1, true, AS(i32, total));
 }
 
-ENTRY(qlstm_4_contraction)(const Geometry geometry, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_) {
+ENTRY(qlstm_4_contraction)(GEOMETRY_PARAMETER, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1344,7 +1355,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(qlstm_4_contraction)(const Geometry geometry, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_) {
+ENTRY(qlstm_4_contraction)(GEOMETRY_PARAMETER, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1449,7 +1461,8 @@ INLINE void qlstm_4_row_at(
 
 #if BUILD_qlstm_4_row
 // A team for each row, with vectors along it.
-ENTRY(qlstm_4_row)(const Geometry geometry, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed) {
+ENTRY(qlstm_4_row)(GEOMETRY_PARAMETER, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1504,7 +1517,8 @@ INLINE void qlstm_4_column_at(
 
 #if BUILD_qlstm_4_column
 // A team for each few columns, with vectors across them.
-ENTRY(qlstm_4_column)(const Geometry geometry, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed) {
+ENTRY(qlstm_4_column)(GEOMETRY_PARAMETER, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1893,7 +1907,8 @@ INLINE void qlstm_5_row_at(
 
 #if BUILD_qlstm_5_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(qlstm_5_short_rows)(const Geometry geometry, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
+ENTRY(qlstm_5_short_rows)(GEOMETRY_PARAMETER, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1917,7 +1932,8 @@ ENTRY(qlstm_5_short_rows)(const Geometry geometry, __global const i16 *restrict 
 
 #if BUILD_qlstm_5_row
 // A team for each row, with vectors along it.
-ENTRY(qlstm_5_row)(const Geometry geometry, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
+ENTRY(qlstm_5_row)(GEOMETRY_PARAMETER, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2229,7 +2245,8 @@ INLINE void qlstm_5_column_at(
 
 #if BUILD_qlstm_5_column
 // A team for each few columns, with vectors across them.
-ENTRY(qlstm_5_column)(const Geometry geometry, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
+ENTRY(qlstm_5_column)(GEOMETRY_PARAMETER, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global qi16 *restrict fresh, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2702,7 +2719,8 @@ INLINE void qlstm_6_row_at(
 
 #if BUILD_qlstm_6_row
 // A team for each row, with vectors along it.
-ENTRY(qlstm_6_row)(const Geometry geometry, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global i8 *restrict hidden, __global qi16 *restrict cell) {
+ENTRY(qlstm_6_row)(GEOMETRY_PARAMETER, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global i8 *restrict hidden, __global qi16 *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -2842,7 +2860,8 @@ INLINE void qlstm_6_column_at(
 
 #if BUILD_qlstm_6_column
 // A team for each few columns, with vectors across them.
-ENTRY(qlstm_6_column)(const Geometry geometry, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global i8 *restrict hidden, __global qi16 *restrict cell) {
+ENTRY(qlstm_6_column)(GEOMETRY_PARAMETER, __global const i16 *restrict summed, __global const qi16 *restrict peephole, __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias, __global i8 *restrict hidden, __global qi16 *restrict cell) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3103,10 +3122,11 @@ void qlstm_7_contraction_at_sum(const Geometry *g, __global const i32 *restrict 
     qlstm_7_contraction_at(g, projection_bias_, hidden_, projection_, states_, p, 1, true, AS(i32, total));
 }
 
-ENTRY(qlstm_7_contraction)(const Geometry geometry, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_) {
+ENTRY(qlstm_7_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -3314,7 +3334,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(qlstm_7_contraction)(const Geometry geometry, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_) {
+ENTRY(qlstm_7_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -3427,7 +3448,8 @@ INLINE void qlstm_7_row_at(
 
 #if BUILD_qlstm_7_row
 // A team for each row, with vectors along it.
-ENTRY(qlstm_7_row)(const Geometry geometry, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
+ENTRY(qlstm_7_row)(GEOMETRY_PARAMETER, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3490,7 +3512,8 @@ INLINE void qlstm_7_column_at(
 
 #if BUILD_qlstm_7_column
 // A team for each few columns, with vectors across them.
-ENTRY(qlstm_7_column)(const Geometry geometry, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
+ENTRY(qlstm_7_column)(GEOMETRY_PARAMETER, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3597,7 +3620,8 @@ INLINE qi8_v qlstm_8_map_at(
 
 #if BUILD_qlstm_8_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(qlstm_8_transpose)(const Geometry geometry, __global const i8 *restrict hidden, __global qi8 *restrict states, __global uint *status, const uint token) {
+ENTRY(qlstm_8_transpose)(GEOMETRY_PARAMETER, __global const i8 *restrict hidden, __global qi8 *restrict states, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3683,7 +3707,8 @@ ENTRY(qlstm_8_transpose)(const Geometry geometry, __global const i8 *restrict hi
 
 #if BUILD_qlstm_8_map
 // Vectors along one axis.
-ENTRY(qlstm_8_map)(const Geometry geometry, __global const i8 *restrict hidden, __global qi8 *restrict states, __global uint *status, const uint token) {
+ENTRY(qlstm_8_map)(GEOMETRY_PARAMETER, __global const i8 *restrict hidden, __global qi8 *restrict states, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3797,7 +3822,8 @@ INLINE qi8_v qlstm_9_map_at(
 
 #if BUILD_qlstm_9_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(qlstm_9_transpose)(const Geometry geometry, __global const qi8 *restrict states, __global qi8 *restrict y) {
+ENTRY(qlstm_9_transpose)(GEOMETRY_PARAMETER, __global const qi8 *restrict states, __global qi8 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3883,7 +3909,8 @@ ENTRY(qlstm_9_transpose)(const Geometry geometry, __global const qi8 *restrict s
 
 #if BUILD_qlstm_9_map
 // Vectors along one axis.
-ENTRY(qlstm_9_map)(const Geometry geometry, __global const qi8 *restrict states, __global qi8 *restrict y) {
+ENTRY(qlstm_9_map)(GEOMETRY_PARAMETER, __global const qi8 *restrict states, __global qi8 *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -3994,7 +4021,8 @@ INLINE qi8_v qlstm_10_map_at(
 
 #if BUILD_qlstm_10_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(qlstm_10_transpose)(const Geometry geometry, __global const qi8 *restrict states, __global qi8 *restrict h) {
+ENTRY(qlstm_10_transpose)(GEOMETRY_PARAMETER, __global const qi8 *restrict states, __global qi8 *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4080,7 +4108,8 @@ ENTRY(qlstm_10_transpose)(const Geometry geometry, __global const qi8 *restrict 
 
 #if BUILD_qlstm_10_map
 // Vectors along one axis.
-ENTRY(qlstm_10_map)(const Geometry geometry, __global const qi8 *restrict states, __global qi8 *restrict h) {
+ENTRY(qlstm_10_map)(GEOMETRY_PARAMETER, __global const qi8 *restrict states, __global qi8 *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4191,7 +4220,8 @@ INLINE qi16_v qlstm_11_map_at(
 
 #if BUILD_qlstm_11_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(qlstm_11_transpose)(const Geometry geometry, __global const qi16 *restrict cell, __global qi16 *restrict c) {
+ENTRY(qlstm_11_transpose)(GEOMETRY_PARAMETER, __global const qi16 *restrict cell, __global qi16 *restrict c) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -4277,7 +4307,8 @@ ENTRY(qlstm_11_transpose)(const Geometry geometry, __global const qi16 *restrict
 
 #if BUILD_qlstm_11_map
 // Vectors along one axis.
-ENTRY(qlstm_11_map)(const Geometry geometry, __global const qi16 *restrict cell, __global qi16 *restrict c) {
+ENTRY(qlstm_11_map)(GEOMETRY_PARAMETER, __global const qi16 *restrict cell, __global qi16 *restrict c) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

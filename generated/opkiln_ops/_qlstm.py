@@ -102,11 +102,13 @@ def plan(call: Call) -> None:
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
-    few_rows = I_ >= 32768 and 2 * target.compute_units > L * B * G
-    few_columns = few_rows or (I_ >= 1024 and (abs(planning.at(planning.row_major((L, B, I_)), 2)) > 1 or abs(planning.at(planning.row_major((G, I_)), 1)) > 1) and (L * B * G * I_ >= 262144 and 256 * target.compute_units > L * B * G if target.gpu else L * B * G >= 1024))
-    most_parts = max(min(I_ // 32, 64) if not target.gpu and L * B * G >= 1024 else min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(L * B * G, 1))), 1024), 3) if call.wants(f"qlstm_1_split_row_{form_name}", few_rows) or call.wants(f"qlstm_1_split_column_{form_name}", few_columns) else 0
-    part_2 = max(B * H, 0) * 2
-    offsets = planning.pack_temps((max(L * B * G, 0) * 2, max((L + 1) * B * P, 0), part_2, max(B * G, 0) * 2, part_2, max(B * H, 0), most_parts * (L * B * G) * 8), (0, 1, 2, 3, 3, 3, 0), (7, 9, 10, 7, 7, 7, 0))
+    few_rows = I_ >= 32768 and 2 * target.compute_units > L * B * G and not (I_ <= 442368 and (not target.gpu or L * B * G >= 16384) and planning.floordiv(L * B * G * I_, 12 if target.gpu else 4) >= planning.at(planning.span((L * B * I_, G * I_)), 1))
+    part_2 = L * B * G * I_
+    part_3 = not (I_ <= 442368 and (not target.gpu or L * B * G >= 16384) and planning.floordiv(part_2, 12 if target.gpu else 4) >= planning.at(planning.span((L * B * I_, G * I_)), 1))
+    few_columns = few_rows or (I_ >= 1024 and (abs(planning.at(planning.row_major((L, B, I_)), 2)) > 1 or abs(planning.at(planning.row_major((G, I_)), 1)) > 1) and part_3 and (part_2 >= 262144 and 256 * target.compute_units > L * B * G if target.gpu else L * B * G >= 1024 and min(min(I_ // 32, 64), planning.floordiv(L * B * I_ + G * I_ + G * 4, max(L * B * G * 8, 1))) >= 3))
+    most_parts = max(min(min(I_ // 32, 64), planning.floordiv(L * B * I_ + G * I_ + G * 4, max(L * B * G * 8, 1))) if not target.gpu and L * B * G >= 1024 else min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(L * B * G, 1))), 1024), 3) if call.wants(f"qlstm_1_split_row_{form_name}", few_rows) or call.wants(f"qlstm_1_split_column_{form_name}", few_columns) else 0
+    part_4 = max(B * H, 0) * 2
+    offsets = planning.pack_temps((max(L * B * G, 0) * 2, max((L + 1) * B * P, 0), part_4, max(B * G, 0) * 2, part_4, max(B * H, 0), most_parts * (L * B * G * 8)), (0, 1, 2, 3, 3, 3, 0), (7, 9, 10, 7, 7, 7, 0))
     fed = planning.temp("i16", (L, B, G), planning.at(offsets, 0))
     states = planning.temp("qi8", (L + 1, B, P), planning.at(offsets, 1))
     cell = planning.temp("qi16", (B, H), planning.at(offsets, 2))
@@ -150,9 +152,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed_2, (*order, *w_at), ()), planning.collapse(batch, (*fed_at, *w_at), ()))
             output_forms = (*fed_at, *fed_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_5 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_6 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_5 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_6 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_5 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_6 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"qlstm_1_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"qlstm_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
             slab = call.knob(f"qlstm_1_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
@@ -186,9 +188,9 @@ def plan(call: Call) -> None:
                 placed = (*planning.place_forms(output_axes, extent_2, (*fed_at, *bias_at)), *planning.place_forms(left_axes, extent_2, x_at), *planning.place_forms(right_axes, extent_2, w_at))
                 rank = call.knob(f"qlstm_1_contraction_{form_name}", "RANK", 1)
                 unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
-                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
+                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     f"qlstm_1_contraction_{form_name}",
                     "contraction",
@@ -242,9 +244,9 @@ def plan(call: Call) -> None:
                 for phase in range(2):
                     rank = call.knob(f"qlstm_1_split_row_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_6 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_2)
-                    shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_2)
+                    shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_1_split_row_{form_name}",
                         "split",
@@ -283,9 +285,9 @@ def plan(call: Call) -> None:
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                 rank = call.knob(f"qlstm_1_row_{form_name}", "RANK", 1)
                 unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_3)
-                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_3)
+                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     f"qlstm_1_row_{form_name}",
                     "row",
@@ -323,9 +325,9 @@ def plan(call: Call) -> None:
                 for phase in range(2):
                     rank = call.knob(f"qlstm_1_split_column_{form_name}", "RANK", 1)
                     unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_4)
-                    shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_4)
+                    shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_1_split_column_{form_name}",
                         "split",
@@ -357,9 +359,9 @@ def plan(call: Call) -> None:
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
                 rank = call.knob(f"qlstm_1_column_{form_name}", "RANK", 1)
                 unit_5 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_5)
-                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                part_11 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_5)
+                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     f"qlstm_1_column_{form_name}",
                     "column",
@@ -378,9 +380,9 @@ def plan(call: Call) -> None:
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             unit_6 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-            part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_6)
-            shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
-            multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+            part_12 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_6)
+            shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+            multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
             choice.launch(
                 "qlstm_1_general",
                 "general",
@@ -449,9 +451,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_3 = planning.step(axes, h0_at, 0) == 0
-            part_4 = planning.step(axes, states_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 16 and ((part_3 or planning.step(axes, h0_at, 0) == 1) and (part_4 or planning.step(axes, states_at, 0) == 1)) and ((part_3 or planning.aligned(axes, h0_at, 1, (), 16)) and (part_4 or planning.aligned(axes, states_at, 1, (), 16)))
+            part_5 = planning.step(axes, h0_at, 0) == 0
+            part_6 = planning.step(axes, states_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 16 and ((part_5 or planning.step(axes, h0_at, 0) == 1) and (part_6 or planning.step(axes, states_at, 0) == 1)) and ((part_5 or planning.aligned(axes, h0_at, 1, (), 16)) and (part_6 or planning.aligned(axes, states_at, 1, (), 16)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"qlstm_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"qlstm_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 16 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -474,8 +476,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_2_map_{form_name}", "RANK", 1)
@@ -563,9 +565,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_3 = planning.step(axes, c0_at, 0) == 0
-            part_4 = planning.step(axes, cell_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 8 and ((part_3 or planning.step(axes, c0_at, 0) == 1) and (part_4 or planning.step(axes, cell_at, 0) == 1)) and ((part_3 or planning.aligned(axes, c0_at, 1, (), 8)) and (part_4 or planning.aligned(axes, cell_at, 1, (), 8)))
+            part_5 = planning.step(axes, c0_at, 0) == 0
+            part_6 = planning.step(axes, cell_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 8 and ((part_5 or planning.step(axes, c0_at, 0) == 1) and (part_6 or planning.step(axes, cell_at, 0) == 1)) and ((part_5 or planning.aligned(axes, c0_at, 1, (), 8)) and (part_6 or planning.aligned(axes, cell_at, 1, (), 8)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"qlstm_3_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"qlstm_3_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 8 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -588,8 +590,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_3_map_{form_name}", "RANK", 1)
@@ -658,9 +660,9 @@ def plan(call: Call) -> None:
                 right_axes = planning.stack_axes(right_rows, planning.collapse(summed_2, (*order, *r_at), ()), planning.collapse(batch, (*summed_at, *r_at), ()))
                 output_forms = (*summed_at, *summed_at, *fed_at)
                 output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-                part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
-                part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
-                best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+                part_5 = math.prod(batch) * planning.ceildiv(rows, 128)
+                part_6 = math.prod(batch) * planning.ceildiv(rows, 64)
+                best = min(min(min(min(planning.ceildiv(part_5 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_6 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_5 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_6 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
                 height = call.knob(f"qlstm_4_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
                 width = call.knob(f"qlstm_4_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
                 slab = call.knob(f"qlstm_4_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
@@ -694,9 +696,9 @@ def plan(call: Call) -> None:
                     placed = (*planning.place_forms(output_axes, extent_2, (*summed_at, *fed_at)), *planning.place_forms(left_axes, extent_2, states_at), *planning.place_forms(right_axes, extent_2, r_at))
                     rank = call.knob(f"qlstm_4_contraction_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit)
-                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit)
+                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_4_contraction_{form_name}",
                         "contraction",
@@ -746,9 +748,9 @@ def plan(call: Call) -> None:
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
                     rank = call.knob(f"qlstm_4_row_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_6 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_2)
-                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_2)
+                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_4_row_{form_name}",
                         "row",
@@ -780,9 +782,9 @@ def plan(call: Call) -> None:
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                     rank = call.knob(f"qlstm_4_column_{form_name}", "RANK", 1)
                     unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_3)
-                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_3)
+                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_4_column_{form_name}",
                         "column",
@@ -801,9 +803,9 @@ def plan(call: Call) -> None:
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_4)
-                shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_4)
+                shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     "qlstm_4_general",
                     "general",
@@ -845,13 +847,13 @@ def plan(call: Call) -> None:
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 reaches = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), *planning.reach((B, H), fresh.strides, fresh.offset))
-                part_3 = G - planning.floordiv(G, 3 if coupled else 4)
-                values = (H, planning.at(fresh.strides, 1), planning.convert(cell_clip, "f32") > 0.0, planning.at(summed.strides, 1), planning.at(peephole.strides, 0), f * H, part_3, planning.at(cell.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0), H > 0, f * H < part_3, f * H + (H - 1) < part_3, part_3 > 0, part_3 > H - 1)
+                part_5 = G - planning.floordiv(G, 3 if coupled else 4)
+                values = (H, planning.at(fresh.strides, 1), planning.convert(cell_clip, "f32") > 0.0, planning.at(summed.strides, 1), planning.at(peephole.strides, 0), f * H, part_5, planning.at(cell.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0), H > 0, f * H < part_5, f * H + (H - 1) < part_5, part_5 > 0, part_5 > H - 1)
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1)), 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
-                fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((part_3,), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
-                part_4 = not (peephole is not planning.ABSENT and f >= 0)
-                part_5 = not (not coupled and norm is not planning.ABSENT and bias is not planning.ABSENT)
-                dense = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_5 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), 1) and (part_4 or planning.aligned(axes, peephole_at, 0, (), 1)) and planning.aligned(axes, cell_at, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 1)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 1)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 1)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 1)) and (part_5 or planning.aligned(axes, bias_at_2, 0, (), 1)) and planning.aligned(axes, summed_at_3, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 1)) and planning.aligned(axes, fresh_at, 0, (), 1)))
+                fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((part_5,), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
+                part_6 = not (peephole is not planning.ABSENT and f >= 0)
+                part_7 = not (not coupled and norm is not planning.ABSENT and bias is not planning.ABSENT)
+                dense = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_6 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_7 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 0, (), 1) and (part_6 or planning.aligned(axes, peephole_at, 0, (), 1)) and planning.aligned(axes, cell_at, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 1)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 1)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 1)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 1)) and (part_7 or planning.aligned(axes, bias_at_2, 0, (), 1)) and planning.aligned(axes, summed_at_3, 0, (), 1) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 1)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 1)) and planning.aligned(axes, fresh_at, 0, (), 1)))
                 step_2 = call.knob(f"qlstm_5_short_rows_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"qlstm_5_short_rows_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -867,9 +869,9 @@ def plan(call: Call) -> None:
                     groups = planning.ceildiv(planning.tile_count(axes, 1, 1), 128)
                     rank = call.knob(f"qlstm_5_short_rows_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_6 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
-                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
+                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
@@ -888,18 +890,18 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec = call.knob(f"qlstm_5_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_5 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_4 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, cell_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 4)) and (part_5 or planning.aligned(axes, bias_at_2, 0, (), 4)) and planning.aligned(axes, summed_at_3, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
-                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_5 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec))
+                vec = call.knob(f"qlstm_5_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_6 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_7 or planning.at(bias.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_6 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, cell_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), 4)) and (part_7 or planning.aligned(axes, bias_at_2, 0, (), 4)) and planning.aligned(axes, summed_at_3, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_6 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, cell_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and (coupled or planning.aligned(axes, summed_at_2, 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 0, (), vec)) and (part_7 or planning.aligned(axes, bias_at_2, 0, (), vec)) and planning.aligned(axes, summed_at_3, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec))
                 share = 4 if H <= 16 else 8 * vec
                 group = call.knob(f"qlstm_5_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"qlstm_5_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense_2 = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_5 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), vec) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), vec)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), vec)) and (part_5 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), vec)))))
+                dense_2 = planning.at(fresh.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_6 or planning.at(peephole.strides, 0) == 1) and planning.at(cell.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and (coupled or planning.at(summed.strides, 1) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.at(peephole.strides, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.at(norm.strides, 0) == 1) and (part_7 or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, fresh_at), 0, (), vec) and (part_6 or planning.aligned(axes, planning.sub(peephole_at, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(cell_at, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, fresh_at), 0, (), vec)) and (coupled or planning.aligned(axes, planning.sub(summed_at_2, fresh_at), 0, (), vec)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, planning.sub(peephole_at_2, fresh_at), 0, (), vec)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, planning.sub(norm_at_2, fresh_at), 0, (), vec)) and (part_7 or planning.aligned(axes, planning.sub(bias_at_2, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(summed_at_3, fresh_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at_3, fresh_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at_3, fresh_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, fresh_at), 0, (), vec)))))
                 step_3 = call.knob(f"qlstm_5_row_{form_name}", "STEP", 1 if dense_2 else 0)
-                part_7 = abs(planning.at(summed.strides, 1)) <= 1
-                part_8 = abs(planning.at(peephole.strides, 0)) <= 1
-                part_9 = abs(planning.at(norm.strides, 0)) <= 1
-                part_10 = abs(planning.at(bias.strides, 0)) <= 1
+                part_9 = abs(planning.at(summed.strides, 1)) <= 1
+                part_10 = abs(planning.at(peephole.strides, 0)) <= 1
+                part_11 = abs(planning.at(norm.strides, 0)) <= 1
+                part_12 = abs(planning.at(bias.strides, 0)) <= 1
                 index_2 = call.knob(f"qlstm_5_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"qlstm_5_row_{form_name}",
@@ -910,7 +912,7 @@ def plan(call: Call) -> None:
                         (not target.gpu or ragged or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
-                        ((part_7 and (part_4 or part_8) and abs(planning.at(cell.strides, 1)) <= 1 and (norm is planning.ABSENT or part_9) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or part_10) and (coupled or part_7) and (not (not coupled and peephole is not planning.ABSENT) or part_8) and (not (not coupled and norm is not planning.ABSENT) or part_9) and (part_5 or part_10)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        ((part_9 and (part_6 or part_10) and abs(planning.at(cell.strides, 1)) <= 1 and (norm is planning.ABSENT or part_11) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or part_12) and (coupled or part_9) and (not (not coupled and peephole is not planning.ABSENT) or part_10) and (not (not coupled and norm is not planning.ABSENT) or part_11) and (part_7 or part_12)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                         (target.gpu or H >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
@@ -919,9 +921,9 @@ def plan(call: Call) -> None:
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"qlstm_5_row_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_11 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
-                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_13 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
+                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_13, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_13, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
@@ -940,9 +942,9 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"qlstm_5_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_4 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_5 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1) and planning.step(axes, fresh_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_4 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), 4)) and (part_5 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"qlstm_5_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_7 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1) and planning.step(axes, fresh_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), 4)) and (part_7 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"qlstm_5_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_3 = planning.step(axes, fresh_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_4 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_5 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_4 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_5 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
+                dense_3 = planning.step(axes, fresh_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_7 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_7 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
                 step_4 = call.knob(f"qlstm_5_column_{form_name}", "STEP", 1 if dense_3 else 0)
                 team_2 = call.knob(f"qlstm_5_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_3 = call.knob(f"qlstm_5_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -960,9 +962,9 @@ def plan(call: Call) -> None:
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"qlstm_5_column_{form_name}", "RANK", 1)
                     unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_12 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
-                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_14 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
+                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_14, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_14, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
@@ -989,9 +991,9 @@ def plan(call: Call) -> None:
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_13 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_4)
-                shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_13, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_13, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                part_15 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_4)
+                shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_15, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_15, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                 shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
                 multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
@@ -1031,17 +1033,17 @@ def plan(call: Call) -> None:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 reaches = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), fresh.strides, fresh.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), *planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((B, H), cell.strides, cell.offset))
                 values = (H, planning.at(hidden.strides, 1), planning.at(summed.strides, 1), planning.at(peephole.strides, 0), planning.at(fresh.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0), planning.at(cell.strides, 1))
-                part_3 = (3 if coupled else 4) - 2
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, part_3, part_3, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
+                part_5 = (3 if coupled else 4) - 2
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, part_5, part_5, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
                 fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), fresh.strides, fresh.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, 1, 0, *values)
-                part_4 = not (peephole is not planning.ABSENT and part_3 >= 0)
-                vec = call.knob(f"qlstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_4 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and planning.aligned(axes, hidden_at, 0, (), 4) and planning.aligned(axes, cell_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
-                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_4 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec))
+                part_6 = not (peephole is not planning.ABSENT and part_5 >= 0)
+                vec = call.knob(f"qlstm_6_row_{form_name}", "VEC", (1 if not (planning.at(summed.strides, 1) == 1 and (part_6 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1) and planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1) else 4 if H % 4 == 0 and (planning.aligned(axes, summed_at, 0, (), 4) and (part_6 or planning.aligned(axes, peephole_at, 0, (), 4)) and planning.aligned(axes, fresh_at, 0, (), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), 4)) and planning.aligned(axes, hidden_at, 0, (), 4) and planning.aligned(axes, cell_at, 0, (), 4)) else 1) if target.gpu else 16 if H > 8 else 8)
+                whole = planning.mod(H, vec) == 0 and (planning.aligned(axes, summed_at, 0, (), vec) and (part_6 or planning.aligned(axes, peephole_at, 0, (), vec)) and planning.aligned(axes, fresh_at, 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 0, (), vec)) and planning.aligned(axes, hidden_at, 0, (), vec) and planning.aligned(axes, cell_at, 0, (), vec))
                 share = 4 if H <= 16 else 8 * vec
                 group = call.knob(f"qlstm_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), 128), 256 if H <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
                 team = call.knob(f"qlstm_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_4 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), vec) and (part_4 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), vec) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), vec)))))
+                dense = planning.at(hidden.strides, 1) == 1 and planning.at(cell.strides, 1) == 1 and (planning.at(summed.strides, 1) == 1 and (part_6 or planning.at(peephole.strides, 0) == 1) and planning.at(fresh.strides, 1) == 1 and (norm is planning.ABSENT or planning.at(norm.strides, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.at(bias.strides, 0) == 1)) and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(summed_at, hidden_at), 0, (), vec) and (part_6 or planning.aligned(axes, planning.sub(peephole_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(fresh_at, hidden_at), 0, (), vec) and (norm is planning.ABSENT or planning.aligned(axes, planning.sub(norm_at, hidden_at), 0, (), vec)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, planning.sub(bias_at, hidden_at), 0, (), vec)) and planning.aligned(axes, planning.sub(hidden_at, hidden_at), 0, (), vec) and planning.aligned(axes, planning.sub(cell_at, hidden_at), 0, (), vec)))))
                 step_2 = call.knob(f"qlstm_6_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"qlstm_6_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -1053,7 +1055,7 @@ def plan(call: Call) -> None:
                         (not target.gpu or ragged or planning.mod(H, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
-                        ((abs(planning.at(summed.strides, 1)) <= 1 and (part_4 or abs(planning.at(peephole.strides, 0)) <= 1) and abs(planning.at(fresh.strides, 1)) <= 1 and (norm is planning.ABSENT or abs(planning.at(norm.strides, 0)) <= 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or abs(planning.at(bias.strides, 0)) <= 1)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        ((abs(planning.at(summed.strides, 1)) <= 1 and (part_6 or abs(planning.at(peephole.strides, 0)) <= 1) and abs(planning.at(fresh.strides, 1)) <= 1 and (norm is planning.ABSENT or abs(planning.at(norm.strides, 0)) <= 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or abs(planning.at(bias.strides, 0)) <= 1)) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                         (target.gpu or H >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
@@ -1062,9 +1064,9 @@ def plan(call: Call) -> None:
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"qlstm_6_row_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_5 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
-                    shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_5, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
+                    shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     shift_2 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     shift_3 = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
@@ -1083,9 +1085,9 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"qlstm_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_4 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, fresh_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_4 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), 4) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"qlstm_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, fresh_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), 4) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"qlstm_6_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_4 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, fresh_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_4 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), vec_2) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2)))
+                dense_2 = planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, fresh_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), vec_2) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2)))
                 step_3 = call.knob(f"qlstm_6_column_{form_name}", "STEP", 1 if dense_2 else 0)
                 team_2 = call.knob(f"qlstm_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"qlstm_6_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -1103,9 +1105,9 @@ def plan(call: Call) -> None:
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"qlstm_6_column_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_6 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
-                    shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_6, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
+                    shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                     shift_2 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     shift_3 = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
@@ -1126,14 +1128,14 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, part_3, part_3, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, part_5, part_5, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
                 index_3 = call.knob("qlstm_6_general", "INDEX", 32) if narrow_2 else 64
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
-                shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
+                shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
                 shift_2 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
                 multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 shift_3 = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
@@ -1189,9 +1191,9 @@ def plan(call: Call) -> None:
                 right_axes = planning.stack_axes(right_rows, planning.collapse(summed_2, (*order, *projection_at), ()), planning.collapse(batch, (*states_at, *projection_at), ()))
                 output_forms = (*states_at, *states_at, *projection_bias_at)
                 output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-                part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
-                part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
-                best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+                part_5 = math.prod(batch) * planning.ceildiv(rows, 128)
+                part_6 = math.prod(batch) * planning.ceildiv(rows, 64)
+                best = min(min(min(min(planning.ceildiv(part_5 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_6 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_5 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_6 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
                 height = call.knob(f"qlstm_7_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
                 width = call.knob(f"qlstm_7_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
                 slab = call.knob(f"qlstm_7_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
@@ -1409,9 +1411,9 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                part_3 = planning.step(axes, hidden_at, 0) == 0
-                part_4 = planning.step(axes, states_at, 0) == 0
-                in_words = planning.at(axes, 0) >= 16 and ((part_3 or planning.step(axes, hidden_at, 0) == 1) and (part_4 or planning.step(axes, states_at, 0) == 1)) and ((part_3 or planning.aligned(axes, hidden_at, 1, (), 16)) and (part_4 or planning.aligned(axes, states_at, 1, (), 16)))
+                part_5 = planning.step(axes, hidden_at, 0) == 0
+                part_6 = planning.step(axes, states_at, 0) == 0
+                in_words = planning.at(axes, 0) >= 16 and ((part_5 or planning.step(axes, hidden_at, 0) == 1) and (part_6 or planning.step(axes, states_at, 0) == 1)) and ((part_5 or planning.aligned(axes, hidden_at, 1, (), 16)) and (part_6 or planning.aligned(axes, states_at, 1, (), 16)))
                 lane_axis = planning.steady_axis(axes, extent, ())
                 across = call.knob(f"qlstm_8_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
                 vec_2 = call.knob(f"qlstm_8_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 16 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -1435,8 +1437,8 @@ def plan(call: Call) -> None:
                     wanted = (layers if across == 0 else 1) if target.gpu else 1
                     three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                     axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                    part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                    layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                    part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                    layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
                     tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                     rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                     rank = call.knob(f"qlstm_8_map_{form_name}", "RANK", 1)
@@ -1485,9 +1487,9 @@ def plan(call: Call) -> None:
             start = (0, 0, 0)
             extent = (L, B, P)
             y_at = planning.form(y.offset, (planning.at(y.strides, 0), planning.at(y.strides, 1), planning.at(y.strides, 2)), start)
-            part_3 = planning.at(states.strides, 0) if reverse else 0
-            part_4 = 0 if reverse else planning.at(states.strides, 0)
-            states_at = planning.form(states.offset + L * part_3 + part_4, (-part_3 + part_4, planning.at(states.strides, 1), planning.at(states.strides, 2)), start)
+            part_5 = planning.at(states.strides, 0) if reverse else 0
+            part_6 = 0 if reverse else planning.at(states.strides, 0)
+            states_at = planning.form(states.offset + L * part_5 + part_6, (-part_5 + part_6, planning.at(states.strides, 1), planning.at(states.strides, 2)), start)
             forms = (*y_at, *states_at)
             axes = planning.collapse(extent, forms, ())
             reaches = (*planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach(extent, y.strides, y.offset))
@@ -1534,9 +1536,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_5 = planning.step(axes, states_at, 0) == 0
-            part_6 = planning.step(axes, y_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 16 and ((part_5 or planning.step(axes, states_at, 0) == 1) and (part_6 or planning.step(axes, y_at, 0) == 1)) and ((part_5 or planning.aligned(axes, states_at, 1, (), 16)) and (part_6 or planning.aligned(axes, y_at, 1, (), 16)))
+            part_7 = planning.step(axes, states_at, 0) == 0
+            part_8 = planning.step(axes, y_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 16 and ((part_7 or planning.step(axes, states_at, 0) == 1) and (part_8 or planning.step(axes, y_at, 0) == 1)) and ((part_7 or planning.aligned(axes, states_at, 1, (), 16)) and (part_8 or planning.aligned(axes, y_at, 1, (), 16)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"qlstm_9_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"qlstm_9_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 16 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -1559,8 +1561,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
+                part_9 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_9) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_9
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_9_map_{form_name}", "RANK", 1)
@@ -1644,9 +1646,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_3 = planning.step(axes, states_at, 0) == 0
-            part_4 = planning.step(axes, h_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 16 and ((part_3 or planning.step(axes, states_at, 0) == 1) and (part_4 or planning.step(axes, h_at, 0) == 1)) and ((part_3 or planning.aligned(axes, states_at, 1, (), 16)) and (part_4 or planning.aligned(axes, h_at, 1, (), 16)))
+            part_5 = planning.step(axes, states_at, 0) == 0
+            part_6 = planning.step(axes, h_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 16 and ((part_5 or planning.step(axes, states_at, 0) == 1) and (part_6 or planning.step(axes, h_at, 0) == 1)) and ((part_5 or planning.aligned(axes, states_at, 1, (), 16)) and (part_6 or planning.aligned(axes, h_at, 1, (), 16)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"qlstm_10_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"qlstm_10_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 16 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -1669,8 +1671,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_10_map_{form_name}", "RANK", 1)
@@ -1754,9 +1756,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_3 = planning.step(axes, cell_at, 0) == 0
-            part_4 = planning.step(axes, c_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 8 and ((part_3 or planning.step(axes, cell_at, 0) == 1) and (part_4 or planning.step(axes, c_at, 0) == 1)) and ((part_3 or planning.aligned(axes, cell_at, 1, (), 8)) and (part_4 or planning.aligned(axes, c_at, 1, (), 8)))
+            part_5 = planning.step(axes, cell_at, 0) == 0
+            part_6 = planning.step(axes, c_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 8 and ((part_5 or planning.step(axes, cell_at, 0) == 1) and (part_6 or planning.step(axes, c_at, 0) == 1)) and ((part_5 or planning.aligned(axes, cell_at, 1, (), 8)) and (part_6 or planning.aligned(axes, c_at, 1, (), 8)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"qlstm_11_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"qlstm_11_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else 8 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -1779,8 +1781,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
+                part_7 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_7
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"qlstm_11_map_{form_name}", "RANK", 1)
@@ -1905,8 +1907,8 @@ class QlstmOp(Op):
 OP = QlstmOp
 
 DIGESTS = {
-    "_qlstm.cl": "11f7b2532441e9905c7f2db40d2f1fe13af750e631dcf2c015f4fed73f8f4800",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_qlstm.cl": "ac9a658a995dde22ca582abcf76ca3e1aff2a9d6e62ea032eadf3b6057320997",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/quantized_recurrent.op": "1be5756953f3d94fb87f806852ff40fb5458a8196a68d90f14adf5d5ce4b47f2",
     "specs/fixed_point.op": "58147d8a3ab55634ebb6b2a20a6a1c470a97260ec80c4c24f7105124f0efe49b",
     "specs/recurrent.op": "0e20885ae8493bf54349d26b3335e5ea2a6158ecaa4de9594334202702c3ad43",

@@ -39,7 +39,8 @@ INLINE U_t_v quantize_map_at(
 
 #if BUILD_quantize_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(quantize_transpose)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(quantize_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -125,7 +126,8 @@ ENTRY(quantize_transpose)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_quantize_map
 // Vectors along one axis.
-ENTRY(quantize_map)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(quantize_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

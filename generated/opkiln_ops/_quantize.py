@@ -178,8 +178,8 @@ class QuantizeOp(Op):
 OP = QuantizeOp
 
 DIGESTS = {
-    "_quantize.cl": "e8e60a802c64106fa0aff20d0643a20bde9a85892146a7d98fdbfec11b05ce87",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_quantize.cl": "dd6d3a5e9856c9aecc7648b5f4cc2d609508ec63b3feab7c4dedd27662b97159",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/conversion.op": "552e9ecfb538339e5cd0a87ee09a9087d4463eaaf67f2922d96ae670354b0536",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",
     "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",

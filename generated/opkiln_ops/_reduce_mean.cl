@@ -24,7 +24,7 @@ enum { is_zero, is_half_up, is_half_even };
 #if IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
@@ -46,7 +46,7 @@ enum { is_zero, is_half_up, is_half_even };
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif
@@ -124,7 +124,8 @@ INLINE void reduce_mean_row_at(
 
 #if BUILD_reduce_mean_split_row
 // Few long rows, each cut into parts.
-ENTRY(reduce_mean_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(reduce_mean_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -158,7 +159,8 @@ ENTRY(reduce_mean_split_row)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_reduce_mean_row
 // A team for each row, with vectors along it.
-ENTRY(reduce_mean_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(reduce_mean_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -250,7 +252,8 @@ INLINE void reduce_mean_column_at(
 
 #if BUILD_reduce_mean_split_column
 // Few long columns, each cut into parts.
-ENTRY(reduce_mean_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(reduce_mean_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -284,7 +287,8 @@ ENTRY(reduce_mean_split_column)(const Geometry geometry, __global const T_t *res
 
 #if BUILD_reduce_mean_column
 // A team for each few columns, with vectors across them.
-ENTRY(reduce_mean_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(reduce_mean_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -323,7 +327,7 @@ ENTRY(reduce_mean_column)(const Geometry geometry, __global const T_t *restrict 
 #if IS(TYPE_T, u64)
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
@@ -347,7 +351,7 @@ ENTRY(reduce_mean_column)(const Geometry geometry, __global const T_t *restrict 
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
-#define T_derived5_t f64
+#define T_derived5_t f64_t
 #else
 #define T_derived5_t f32
 #endif

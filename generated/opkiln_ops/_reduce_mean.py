@@ -45,9 +45,9 @@ def plan(call: Call) -> None:
     window_extent = call.window((*A, *K, *B))[1]
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(K) * math.prod(B)
     part = math.prod(A) * math.prod(K) * math.prod(B)
-    few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (part * N >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024))
-    most_parts = max(min(N // 32, 64) if not target.gpu and part >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"reduce_mean_split_row_{form_name}", few_rows) or call.wants(f"reduce_mean_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * part * 16,), (0,), (0,))
+    few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (part * N >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(part * 16, 1))) >= 3))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(part * 16, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"reduce_mean_split_row_{form_name}", few_rows) or call.wants(f"reduce_mean_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (part * 16),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent) > 0:
 
@@ -281,8 +281,8 @@ class ReduceMeanOp(Op):
 OP = ReduceMeanOp
 
 DIGESTS = {
-    "_reduce_mean.cl": "5e9791c5d93189deea095819c9f7afbd39e528a2bbef0a25bf8cb17ab5338011",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_reduce_mean.cl": "83ffc437d839081de0c9008107891ff0e37d44da1219f53dfbf012025da4f5ce",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/reduction.op": "71f790260d7d8b6f463ee696181edc511e91a8948e401027a42cd56341445bc1",
     "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
 }

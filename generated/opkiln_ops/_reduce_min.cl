@@ -73,7 +73,8 @@ INLINE void reduce_min_row_at(
 
 #if BUILD_reduce_min_split_row
 // Few long rows, each cut into parts.
-ENTRY(reduce_min_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(reduce_min_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -107,7 +108,8 @@ ENTRY(reduce_min_split_row)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_reduce_min_row
 // A team for each row, with vectors along it.
-ENTRY(reduce_min_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(reduce_min_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -176,7 +178,8 @@ INLINE void reduce_min_column_at(
 
 #if BUILD_reduce_min_split_column
 // Few long columns, each cut into parts.
-ENTRY(reduce_min_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(reduce_min_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -210,7 +213,8 @@ ENTRY(reduce_min_split_column)(const Geometry geometry, __global const T_t *rest
 
 #if BUILD_reduce_min_column
 // A team for each few columns, with vectors across them.
-ENTRY(reduce_min_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(reduce_min_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -54,7 +54,8 @@ INLINE void reduce_sum_row_at(
 
 #if BUILD_reduce_sum_split_row
 // Few long rows, each cut into parts.
-ENTRY(reduce_sum_split_row)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y, __global ulong *workspace) {
+ENTRY(reduce_sum_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -88,7 +89,8 @@ ENTRY(reduce_sum_split_row)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_reduce_sum_row
 // A team for each row, with vectors along it.
-ENTRY(reduce_sum_row)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(reduce_sum_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -139,7 +141,8 @@ INLINE void reduce_sum_column_at(
 
 #if BUILD_reduce_sum_split_column
 // Few long columns, each cut into parts.
-ENTRY(reduce_sum_split_column)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y, __global ulong *workspace) {
+ENTRY(reduce_sum_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -173,7 +176,8 @@ ENTRY(reduce_sum_split_column)(const Geometry geometry, __global const T_t *rest
 
 #if BUILD_reduce_sum_column
 // A team for each few columns, with vectors across them.
-ENTRY(reduce_sum_column)(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
+ENTRY(reduce_sum_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

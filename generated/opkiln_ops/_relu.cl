@@ -37,7 +37,8 @@ INLINE T_t_v relu_map_at(
 
 #if BUILD_relu_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(relu_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(relu_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -123,7 +124,8 @@ ENTRY(relu_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_relu_map
 // Vectors along one axis.
-ENTRY(relu_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(relu_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -177,7 +177,7 @@ class ReluOp(Op):
 OP = ReluOp
 
 DIGESTS = {
-    "_relu.cl": "78c7676f061dfc5e974d90dda092ed5991c1c1b5747e156be7a52b694ee51836",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_relu.cl": "9dc886a90449e0939c7beee5734966a702963f8de0271b354e7d57c0eab854f6",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

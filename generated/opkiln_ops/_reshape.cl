@@ -41,7 +41,8 @@ INLINE T_t_v reshape_map_at(
 
 #if BUILD_reshape_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(reshape_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(reshape_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -127,7 +128,8 @@ ENTRY(reshape_transpose)(const Geometry geometry, __global const T_t *restrict x
 
 #if BUILD_reshape_map
 // Vectors along one axis.
-ENTRY(reshape_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(reshape_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

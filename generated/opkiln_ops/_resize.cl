@@ -65,7 +65,8 @@ INLINE void resize_1_map_at(
 
 #if BUILD_resize_1_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(resize_1_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(resize_1_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -141,7 +142,8 @@ INLINE void resize_1_map_masked_at(
 
 #if BUILD_resize_1_map_masked
 // Vectors along one axis.
-ENTRY(resize_1_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(resize_1_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -253,7 +255,7 @@ __kernel void resize_1_general(const Geometry geometry, __global const T_t *rest
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #else
 #define T_derived1_t f32
 #endif
@@ -282,7 +284,7 @@ INLINE void resize_2_map_at(
     const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
     const ix first = QUOTIENT(ix, numerator_2, g->by_denominator);
     const ix difference = numerator_2 - first * g->denominator_3;
-    const T_derived1_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference)) : CAST(T_derived1_t, CAST(f32, difference))) / SCALAR(T_derived1_t, g->denominator);
+    const T_derived1_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, difference)) : CAST(T_derived1_t, CAST(f32, difference))) / SCALAR(T_derived1_t, g->denominator);
     const truth test = down == (T_derived1_t)0.0f;
     const ix j = AT(g->j_at);
     const ix product_2 = 2 * j;
@@ -290,7 +292,7 @@ INLINE void resize_2_map_at(
     const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
     const ix first_2 = QUOTIENT(ix, numerator_4, g->by_denominator_2);
     const ix difference_2 = numerator_4 - first_2 * g->denominator_4;
-    const T_derived1_t across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference_2)) : CAST(T_derived1_t, CAST(f32, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
+    const T_derived1_t across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, difference_2)) : CAST(T_derived1_t, CAST(f32, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
     const truth test_2 = across == (T_derived1_t)0.0f;
     const truth test_3 = (interior || 0 <= first) && (interior || first < g->H);
     const truth test_4 = interior || 0 <= first_2;
@@ -319,17 +321,17 @@ INLINE void resize_2_map_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at), test_3 && test_6);
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
+        const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
         const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at), test_3 && test_8);
         const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v upper = test_2 ? chosen_6 : chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
+        const T_derived1_t_v upper = test_2 ? chosen_6 : chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
         const truth test_10 = test_9 && bottom < g->H;
         const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at), test_10 && test_6);
         const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_7 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
+        const T_derived1_t_v chosen_7 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
         const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at), test_10 && test_8);
         const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v lower = test_2 ? chosen_7 : chosen_7 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
+        const T_derived1_t_v lower = test_2 ? chosen_7 : chosen_7 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
         const T_t_v value = SATURATE(T_t_v, T_derived1_t_v, test ? upper : upper * ((T_derived1_t)1.0f - down) + lower * down, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         REPORT(chosen_5);
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
@@ -339,7 +341,8 @@ INLINE void resize_2_map_at(
 
 #if BUILD_resize_2_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(resize_2_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(resize_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -397,7 +400,7 @@ INLINE void resize_2_map_masked_at(
     const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, SPLAT(ix_v, 0)), SPLAT(ix_v, g->my_H_minus_one_times_denominator));
     const ix_v first = QUOTIENT(ix_v, numerator_2, g->by_denominator);
     const ix_v difference = numerator_2 - first * g->denominator_3;
-    const T_derived1_t_v down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, difference)) : CAST(T_derived1_t_v, CAST(f32_v, difference))) / SCALAR(T_derived1_t, g->denominator);
+    const T_derived1_t_v down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, difference)) : CAST(T_derived1_t_v, CAST(f32_v, difference))) / SCALAR(T_derived1_t, g->denominator);
     const truth_v test = MASK(T_derived1_t_v, down == (T_derived1_t)0.0f);
     const ix_v j = AT_LANES(g->j_at);
     const ix_v product_2 = 2 * j;
@@ -405,7 +408,7 @@ INLINE void resize_2_map_masked_at(
     const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, SPLAT(ix_v, 0)), SPLAT(ix_v, g->my_W_minus_one_times_denominator));
     const ix_v first_2 = QUOTIENT(ix_v, numerator_4, g->by_denominator_2);
     const ix_v difference_2 = numerator_4 - first_2 * g->denominator_4;
-    const T_derived1_t_v across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, difference_2)) : CAST(T_derived1_t_v, CAST(f32_v, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
+    const T_derived1_t_v across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, difference_2)) : CAST(T_derived1_t_v, CAST(f32_v, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
     const truth_v test_2 = MASK(T_derived1_t_v, across == (T_derived1_t)0.0f);
     const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= first)) & (SPLAT(truth_v, interior) | MASK(ix_v, first < g->H));
     const truth_v test_4 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= first_2);
@@ -429,14 +432,14 @@ INLINE void resize_2_map_masked_at(
     EACH_LAYER {
         const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, test_3 & test_6);
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_5 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
+        const T_derived1_t_v chosen_5 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
         const truth_v test_10 = test_2;
         T_derived1_t_v upper = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
         if (ANY(test_10)) upper = chosen_5;
         if (ANY(!test_10)) {
             const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 & test_8);
             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            upper = SELECT(T_derived1_t_v, test_10, upper, chosen_5 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across);
+            upper = SELECT(T_derived1_t_v, test_10, upper, chosen_5 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across);
         }
         const truth_v test_13 = test;
         T_derived1_t_v chosen_7 = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
@@ -445,14 +448,14 @@ INLINE void resize_2_map_masked_at(
             const truth_v test_11 = test_9 & MASK(ix_v, bottom < g->H);
             const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_11 & test_6);
             const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
+            const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
             const truth_v test_12 = test_2;
             T_derived1_t_v lower = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
             if (ANY(test_12)) lower = chosen_6;
             if (ANY(!test_12)) {
                 const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_11 & test_8);
                 const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                lower = SELECT(T_derived1_t_v, test_12, lower, chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across);
+                lower = SELECT(T_derived1_t_v, test_12, lower, chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across);
             }
             chosen_7 = SELECT(T_derived1_t_v, test_13, chosen_7, upper * ((T_derived1_t)1.0f - down) + lower * down);
         }
@@ -464,7 +467,8 @@ INLINE void resize_2_map_masked_at(
 
 #if BUILD_resize_2_map_masked
 // Vectors along one axis.
-ENTRY(resize_2_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(resize_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -518,7 +522,7 @@ ENTRY(resize_2_map_masked)(const Geometry geometry, __global const T_t *restrict
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #else
 #define T_derived1_t f32
 #endif
@@ -546,7 +550,7 @@ INLINE void resize_2_general_at(
     const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
     const ix first = QUOTIENT(ix, numerator_2, g->by_denominator);
     const ix difference = numerator_2 - first * g->denominator_3;
-    const T_derived1_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference)) : CAST(T_derived1_t, CAST(f32, difference))) / SCALAR(T_derived1_t, g->denominator);
+    const T_derived1_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, difference)) : CAST(T_derived1_t, CAST(f32, difference))) / SCALAR(T_derived1_t, g->denominator);
     const truth test = down == (T_derived1_t)0.0f;
     const ix j = AT(g->j_at);
     const ix product_2 = 2 * j;
@@ -554,7 +558,7 @@ INLINE void resize_2_general_at(
     const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
     const ix first_2 = QUOTIENT(ix, numerator_4, g->by_denominator_2);
     const ix difference_2 = numerator_4 - first_2 * g->denominator_4;
-    const T_derived1_t across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, difference_2)) : CAST(T_derived1_t, CAST(f32, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
+    const T_derived1_t across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, difference_2)) : CAST(T_derived1_t, CAST(f32, difference_2))) / SCALAR(T_derived1_t, g->denominator_2);
     const truth test_2 = across == (T_derived1_t)0.0f;
     const truth test_3 = 0 <= first && first < g->H;
     const truth test_4 = 0 <= first_2;
@@ -562,7 +566,7 @@ INLINE void resize_2_general_at(
     const truth test_6 = test_4 && test_5;
     const T_t x_read = test_3 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2) : FILLER((T_t)0);
     const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_derived1_t chosen = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value)) : CAST(T_derived1_t, CAST(f32, x_value));
+    const T_derived1_t chosen = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value)) : CAST(T_derived1_t, CAST(f32, x_value));
     const T_derived1_t difference_3 = (T_derived1_t)1.0f - across;
     const ix right = MIN(ix, first_2 + 1, g->my_W_minus_one);
     const truth test_7 = 0 <= right;
@@ -573,7 +577,7 @@ INLINE void resize_2_general_at(
     } else {
         const T_t x_read_2 = test_3 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
         const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        upper = chosen * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value_2)) : CAST(T_derived1_t, CAST(f32, x_value_2))) * across;
+        upper = chosen * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value_2)) : CAST(T_derived1_t, CAST(f32, x_value_2))) * across;
     }
     const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
     const truth test_9 = 0 <= bottom;
@@ -584,14 +588,14 @@ INLINE void resize_2_general_at(
         const truth test_10 = test_9 && bottom < g->H;
         const T_t x_read_3 = test_10 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2) : FILLER((T_t)0);
         const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value_3)) : CAST(T_derived1_t, CAST(f32, x_value_3));
+        const T_derived1_t chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value_3)) : CAST(T_derived1_t, CAST(f32, x_value_3));
         T_derived1_t lower;
         if (test_2) {
             lower = chosen_2;
         } else {
             const T_t x_read_4 = test_10 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
             const T_wide_t x_value_4 = WIDEN(T_t, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            lower = chosen_2 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value_4)) : CAST(T_derived1_t, CAST(f32, x_value_4))) * across;
+            lower = chosen_2 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value_4)) : CAST(T_derived1_t, CAST(f32, x_value_4))) * across;
         }
         chosen_3 = upper * ((T_derived1_t)1.0f - down) + lower * down;
     }
@@ -631,7 +635,7 @@ __kernel void resize_2_general(const Geometry geometry, __global const T_t *rest
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #else
 #define T_derived1_t f32
 #endif
@@ -679,21 +683,21 @@ INLINE void resize_3_stencil_at(
             const ix sum = value + u2;
             const truth test_2 = 0 <= sum && sum < g->H;
             const ix overlap = MIN(ix, (sum + 1) * g->OH_2, product) - MAX(ix, sum * g->OH_2, product_2);
-            const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
+            const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
             LADDER(T_derived1_t_v, sum_of_so_far);
             for (ix v2 = 0; v2 < max_of_2; v2++) {
                 const ix sum_2 = value_2 + v2;
                 const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2, STEP_OF(g->x_at), test_2 && (0 <= sum_2 && sum_2 < g->W));
                 const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
-                const T_derived1_t_v product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
+                const T_derived1_t_v product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
                 CLIMB(T_derived1_t_v, sum_of_so_far, product_5);
             }
             T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
             CLIMB(T_derived1_t_v, total_so_far, sum_of);
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-        const T_derived1_t_v ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
+        const T_derived1_t_v ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64_t, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
         REPORT(MAX(i32, max_of_3, 0));
         WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, ratio_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -702,7 +706,8 @@ INLINE void resize_3_stencil_at(
 
 #if BUILD_resize_3_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(resize_3_stencil)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(resize_3_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -756,7 +761,7 @@ ENTRY(resize_3_stencil)(const Geometry geometry, __global const T_t *restrict x,
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #if (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
-#define T_derived1_t f64
+#define T_derived1_t f64_t
 #else
 #define T_derived1_t f32
 #endif
@@ -793,21 +798,21 @@ INLINE void resize_3_general_at(
         const ix sum = value + u;
         const truth test = 0 <= sum && sum < g->H;
         const ix overlap = MIN(ix, (sum + 1) * g->OH_2, product) - MAX(ix, sum * g->OH_2, product_2);
-        const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
+        const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
         LADDER(T_derived1_t, sum_of_so_far);
         for (ix v = 0; v < max_of_2; v++) {
             const ix sum_2 = value_2 + v;
             const T_t x_read = test && (0 <= sum_2 && sum_2 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u * g->x_per_step + value_2 * g->x_per_step_2 + v * g->x_per_step_2) : FILLER((T_t)0);
             const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
-            const T_derived1_t product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, x_value)) : CAST(T_derived1_t, CAST(f32, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
+            const T_derived1_t product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value)) : CAST(T_derived1_t, CAST(f32, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
             CLIMB(T_derived1_t, sum_of_so_far, product_5);
         }
         T_derived1_t sum_of = TOTAL(T_derived1_t, sum_of_so_far);
         CLIMB(T_derived1_t, total_so_far, sum_of);
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
-    const T_derived1_t ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
+    const T_derived1_t ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64_t, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
     i32 max_of_3 = LOWEST(i32);
     for (ix u2 = 0; u2 < max_of; u2++) {
         const truth test_2 = value + u2 < g->H;

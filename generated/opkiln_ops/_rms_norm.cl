@@ -74,7 +74,8 @@ INLINE void rms_norm_row_at(
 
 #if BUILD_rms_norm_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(rms_norm_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+ENTRY(rms_norm_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -98,7 +99,8 @@ ENTRY(rms_norm_short_rows)(const Geometry geometry, __global const T_t *restrict
 
 #if BUILD_rms_norm_split_row
 // Few long rows, each cut into parts.
-ENTRY(rms_norm_split_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(rms_norm_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -132,7 +134,8 @@ ENTRY(rms_norm_split_row)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_rms_norm_row
 // A team for each row, with vectors along it.
-ENTRY(rms_norm_row)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+ENTRY(rms_norm_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -206,7 +209,8 @@ INLINE void rms_norm_column_at(
 
 #if BUILD_rms_norm_split_column
 // Few long columns, each cut into parts.
-ENTRY(rms_norm_split_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(rms_norm_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -240,7 +244,8 @@ ENTRY(rms_norm_split_column)(const Geometry geometry, __global const T_t *restri
 
 #if BUILD_rms_norm_column
 // A team for each few columns, with vectors across them.
-ENTRY(rms_norm_column)(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+ENTRY(rms_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

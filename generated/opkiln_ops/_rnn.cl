@@ -112,10 +112,11 @@ void rnn_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict bi
     rnn_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(T_wide_t, total));
 }
 
-ENTRY(rnn_1_contraction)(const Geometry geometry, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
+ENTRY(rnn_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -323,7 +324,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(rnn_1_contraction)(const Geometry geometry, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
+ENTRY(rnn_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -437,7 +439,8 @@ INLINE void rnn_1_row_at(
 
 #if BUILD_rnn_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(rnn_1_split_row)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed, __global ulong *workspace) {
+ENTRY(rnn_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -471,7 +474,8 @@ ENTRY(rnn_1_split_row)(const Geometry geometry, __global const T_t *restrict bia
 
 #if BUILD_rnn_1_row
 // A team for each row, with vectors along it.
-ENTRY(rnn_1_row)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed) {
+ENTRY(rnn_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -532,7 +536,8 @@ INLINE void rnn_1_column_at(
 
 #if BUILD_rnn_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(rnn_1_split_column)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed, __global ulong *workspace) {
+ENTRY(rnn_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -566,7 +571,8 @@ ENTRY(rnn_1_split_column)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_rnn_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(rnn_1_column)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed) {
+ENTRY(rnn_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -683,7 +689,8 @@ INLINE T_t_v rnn_2_map_at(
 
 #if BUILD_rnn_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(rnn_2_transpose)(const Geometry geometry, __global const T_t *restrict h0, __global T_t *restrict state_pair) {
+ENTRY(rnn_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict h0, __global T_t *restrict state_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -769,7 +776,8 @@ ENTRY(rnn_2_transpose)(const Geometry geometry, __global const T_t *restrict h0,
 
 #if BUILD_rnn_2_map
 // Vectors along one axis.
-ENTRY(rnn_2_map)(const Geometry geometry, __global const T_t *restrict h0, __global T_t *restrict state_pair) {
+ENTRY(rnn_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict h0, __global T_t *restrict state_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1003,10 +1011,11 @@ void rnn_3_contraction_at_sum(const Geometry *g, __global const T_wide_t *restri
     rnn_3_contraction_at(g, fed_, r_, state_pair_, y_, p, 1, true, AS(T_wide_t, total));
 }
 
-ENTRY(rnn_3_contraction)(const Geometry geometry, __global const T_wide_t *restrict fed_, __global const T_t *restrict r_, __global T_t *restrict state_pair_, __global T_t *restrict y_) {
+ENTRY(rnn_3_contraction)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed_, __global const T_t *restrict r_, __global T_t *restrict state_pair_, __global T_t *restrict y_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1214,7 +1223,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(rnn_3_contraction)(const Geometry geometry, __global const T_wide_t *restrict fed_, __global const T_t *restrict r_, __global T_t *restrict state_pair_, __global T_t *restrict y_) {
+ENTRY(rnn_3_contraction)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed_, __global const T_t *restrict r_, __global T_t *restrict state_pair_, __global T_t *restrict y_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1370,7 +1380,8 @@ INLINE void rnn_3_row_at(
 
 #if BUILD_rnn_3_row
 // A team for each row, with vectors along it.
-ENTRY(rnn_3_row)(const Geometry geometry, __global const T_wide_t *restrict fed, __global const T_t *restrict r, __global T_t *restrict state_pair, __global T_t *restrict y) {
+ENTRY(rnn_3_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed, __global const T_t *restrict r, __global T_t *restrict state_pair, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1472,7 +1483,8 @@ INLINE void rnn_3_column_at(
 
 #if BUILD_rnn_3_column
 // A team for each few columns, with vectors across them.
-ENTRY(rnn_3_column)(const Geometry geometry, __global const T_wide_t *restrict fed, __global const T_t *restrict r, __global T_t *restrict state_pair, __global T_t *restrict y) {
+ENTRY(rnn_3_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict fed, __global const T_t *restrict r, __global T_t *restrict state_pair, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1623,7 +1635,8 @@ INLINE T_t_v rnn_4_map_at(
 
 #if BUILD_rnn_4_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(rnn_4_transpose)(const Geometry geometry, __global const T_t *restrict state_pair, __global T_t *restrict h) {
+ENTRY(rnn_4_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict state_pair, __global T_t *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1709,7 +1722,8 @@ ENTRY(rnn_4_transpose)(const Geometry geometry, __global const T_t *restrict sta
 
 #if BUILD_rnn_4_map
 // Vectors along one axis.
-ENTRY(rnn_4_map)(const Geometry geometry, __global const T_t *restrict state_pair, __global T_t *restrict h) {
+ENTRY(rnn_4_map)(GEOMETRY_PARAMETER, __global const T_t *restrict state_pair, __global T_t *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

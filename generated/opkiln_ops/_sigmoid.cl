@@ -37,7 +37,8 @@ INLINE T_t_v sigmoid_map_at(
 
 #if BUILD_sigmoid_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(sigmoid_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(sigmoid_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -123,7 +124,8 @@ ENTRY(sigmoid_transpose)(const Geometry geometry, __global const T_t *restrict x
 
 #if BUILD_sigmoid_map
 // Vectors along one axis.
-ENTRY(sigmoid_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(sigmoid_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -182,7 +184,8 @@ INLINE T_t sigmoid_lookup_at(
 
 #if BUILD_sigmoid_lookup
 // Looks each element up in a table of all results.
-ENTRY(sigmoid_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(sigmoid_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -210,7 +210,7 @@ class SigmoidOp(Op):
 OP = SigmoidOp
 
 DIGESTS = {
-    "_sigmoid.cl": "d2afcc5f36959b06e832f875bede9fb5106e0587fa9e6825768b4012ef05aed5",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_sigmoid.cl": "33c2b6ee3c0d63e4f738d8143ea8856de507090a54c6435347631d7f5713e0af",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

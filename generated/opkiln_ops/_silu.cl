@@ -37,7 +37,8 @@ INLINE T_t_v silu_map_at(
 
 #if BUILD_silu_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(silu_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(silu_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -123,7 +124,8 @@ ENTRY(silu_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_silu_map
 // Vectors along one axis.
-ENTRY(silu_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(silu_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -182,7 +184,8 @@ INLINE T_t silu_lookup_at(
 
 #if BUILD_silu_lookup
 // Looks each element up in a table of all results.
-ENTRY(silu_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(silu_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

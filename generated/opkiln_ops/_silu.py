@@ -210,7 +210,7 @@ class SiluOp(Op):
 OP = SiluOp
 
 DIGESTS = {
-    "_silu.cl": "fadb3096a9f2ced9fce91004fb0a5f40255183f6e35053def8913146b3052d0e",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_silu.cl": "7009c3245d3cfdd6e54803467098e6c838cfb0a8b7cf0e03840e9487489473de",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

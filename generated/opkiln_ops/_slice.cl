@@ -42,7 +42,8 @@ INLINE T_t_v slice_map_at(
 
 #if BUILD_slice_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(slice_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(slice_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -128,7 +129,8 @@ ENTRY(slice_transpose)(const Geometry geometry, __global const T_t *restrict x, 
 
 #if BUILD_slice_map
 // Vectors along one axis.
-ENTRY(slice_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(slice_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -88,7 +88,8 @@ INLINE void softmax_row_at(
 
 #if BUILD_softmax_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(softmax_short_rows)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(softmax_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -112,7 +113,8 @@ ENTRY(softmax_short_rows)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_softmax_split_row
 // Few long rows, each cut into parts.
-ENTRY(softmax_split_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(softmax_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -146,7 +148,8 @@ ENTRY(softmax_split_row)(const Geometry geometry, __global const T_t *restrict x
 
 #if BUILD_softmax_row
 // A team for each row, with vectors along it.
-ENTRY(softmax_row)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(softmax_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -233,7 +236,8 @@ INLINE void softmax_column_at(
 
 #if BUILD_softmax_split_column
 // Few long columns, each cut into parts.
-ENTRY(softmax_split_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+ENTRY(softmax_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -267,7 +271,8 @@ ENTRY(softmax_split_column)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_softmax_column
 // A team for each few columns, with vectors across them.
-ENTRY(softmax_column)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(softmax_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -39,8 +39,8 @@ def plan(call: Call) -> None:
     window_extent = call.window((*A, N, *B))[1]
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(B)
     few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (math.prod(A) * math.prod(B) * N >= 262144 and 256 * target.compute_units > math.prod(A) * math.prod(B) if target.gpu else False))
-    most_parts = max(min(N // 32, 64) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"softmax_split_row_{form_name}", few_rows) or call.wants(f"softmax_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B)) * 16,), (0,), (0,))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(math.prod(A) * math.prod(B) * 16, 1))) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"softmax_split_row_{form_name}", few_rows) or call.wants(f"softmax_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B) * 16),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent[:len(A)]) * planning.at(window_extent, len(A)) * math.prod(window_extent[len(A) + 1:len(A) + len(B) + 1]) > 0:
 
@@ -314,7 +314,7 @@ class SoftmaxOp(Op):
 OP = SoftmaxOp
 
 DIGESTS = {
-    "_softmax.cl": "4381f728c9a4e72ed2544d7189278cd56fc92f62c1576dbb7a95892668180092",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_softmax.cl": "d945cb3c16aaeed9ababd5c52f8c9617da2015686dfa4d276cbe393f2a38da42",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/softmax.op": "4c91ae8ae93ee0104acdd87347c42963620ff1d3da377171930ba3c50191ddf0",
 }

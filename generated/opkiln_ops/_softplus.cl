@@ -38,7 +38,8 @@ INLINE T_t_v softplus_map_at(
 
 #if BUILD_softplus_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(softplus_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(softplus_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -124,7 +125,8 @@ ENTRY(softplus_transpose)(const Geometry geometry, __global const T_t *restrict 
 
 #if BUILD_softplus_map
 // Vectors along one axis.
-ENTRY(softplus_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(softplus_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -184,7 +186,8 @@ INLINE T_t softplus_lookup_at(
 
 #if BUILD_softplus_lookup
 // Looks each element up in a table of all results.
-ENTRY(softplus_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(softplus_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

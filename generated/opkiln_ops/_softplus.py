@@ -210,7 +210,7 @@ class SoftplusOp(Op):
 OP = SoftplusOp
 
 DIGESTS = {
-    "_softplus.cl": "0699c3583114e153007beea5012fafdc7f1c01d0dce2a0729fe330aacca38d06",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_softplus.cl": "75dc2ef9506065a9bf3aaa58ed3a8fb75b90e18a03570d70b5bc8050de6196e6",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -62,7 +62,8 @@ INLINE void space_to_batch_map_at(
 
 #if BUILD_space_to_batch_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(space_to_batch_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(space_to_batch_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -141,7 +142,8 @@ INLINE void space_to_batch_map_masked_at(
 
 #if BUILD_space_to_batch_map_masked
 // Vectors along one axis.
-ENTRY(space_to_batch_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(space_to_batch_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

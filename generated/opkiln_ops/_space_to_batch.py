@@ -226,8 +226,8 @@ class SpaceToBatchOp(Op):
 OP = SpaceToBatchOp
 
 DIGESTS = {
-    "_space_to_batch.cl": "e45f447b6dc1fc030e9e6b393680f324e70d7e25e350be6d96b17d024c7aefbc",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_space_to_batch.cl": "b63060a60ff9ec53fc8578c5921f1bcaf763fdb0df208664f76a8e4e87108f66",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "8f8b224333009c64729810262f69687698caeb42ccd0761362a699a4f9e4e0a9",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

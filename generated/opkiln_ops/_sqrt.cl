@@ -36,7 +36,8 @@ INLINE T_t_v sqrt_map_at(
 
 #if BUILD_sqrt_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(sqrt_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(sqrt_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -122,7 +123,8 @@ ENTRY(sqrt_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_sqrt_map
 // Vectors along one axis.
-ENTRY(sqrt_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(sqrt_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -180,7 +182,8 @@ INLINE T_t sqrt_lookup_at(
 
 #if BUILD_sqrt_lookup
 // Looks each element up in a table of all results.
-ENTRY(sqrt_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(sqrt_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

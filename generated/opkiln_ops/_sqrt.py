@@ -210,7 +210,7 @@ class SqrtOp(Op):
 OP = SqrtOp
 
 DIGESTS = {
-    "_sqrt.cl": "d9007546c6b3012cd29e5ac023696aa37c69a17342fd4cec93f0fa3f5790e881",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_sqrt.cl": "f2ff5c5ec995a7b969de4397c1f73571fdd3f0ec571e75cb205e13735617db0c",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

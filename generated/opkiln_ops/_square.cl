@@ -37,7 +37,8 @@ INLINE T_t_v square_map_at(
 
 #if BUILD_square_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(square_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(square_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -123,7 +124,8 @@ ENTRY(square_transpose)(const Geometry geometry, __global const T_t *restrict x,
 
 #if BUILD_square_map
 // Vectors along one axis.
-ENTRY(square_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(square_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -177,7 +177,7 @@ class SquareOp(Op):
 OP = SquareOp
 
 DIGESTS = {
-    "_square.cl": "aa4e430899ac1aacf1e65c9dc4638f23fa98dbf6156e38f41be7ea2bd5ee997e",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_square.cl": "1bcdb893141a62566f1bb47ddea6818bab7d2ee62be164ca2cc88364e7fa82c3",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -38,7 +38,7 @@ enum { is_wrap, is_saturate, is_identity, is_relu, is_leaky_relu, is_elu, is_sof
 #elif IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -64,13 +64,13 @@ enum { is_wrap, is_saturate, is_identity, is_relu, is_leaky_relu, is_elu, is_sof
 #elif IS(TYPE_T, bf16)
 #define T_derived3_t bf16
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, f64)
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #else
 #define T_derived4_t f32
 #endif
@@ -158,7 +158,8 @@ INLINE T_t_v sub_map_at(
 
 #if BUILD_sub_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(sub_transpose)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(sub_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -244,7 +245,8 @@ ENTRY(sub_transpose)(const Geometry geometry, __global const T_t *restrict a, __
 
 #if BUILD_sub_map
 // Vectors along one axis.
-ENTRY(sub_map)(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(sub_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -317,7 +319,7 @@ ENTRY(sub_map)(const Geometry geometry, __global const T_t *restrict a, __global
 #elif IS(TYPE_T, u64)
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -343,13 +345,13 @@ ENTRY(sub_map)(const Geometry geometry, __global const T_t *restrict a, __global
 #elif IS(TYPE_T, bf16)
 #define T_derived3_t bf16
 #elif IS(TYPE_T, f64)
-#define T_derived3_t f64
+#define T_derived3_t f64_t
 #else
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, f64)
-#define T_derived4_t f64
+#define T_derived4_t f64_t
 #else
 #define T_derived4_t f32
 #endif

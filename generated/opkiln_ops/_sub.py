@@ -224,8 +224,8 @@ class SubOp(Op):
 OP = SubOp
 
 DIGESTS = {
-    "_sub.cl": "e683e771732014fefb5217aeed1804f557783ff1f4ab4be2a6e746edface8ed4",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_sub.cl": "2d5fe130670ec03bba808cbb0d9d5464e46a81d91f9d4e21620cc537c3f5f356",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/elementwise.op": "67f3f3105cfb2ddba66682e5fc24d5ec73f1924a109848db47f91ac1248d789f",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -36,7 +36,8 @@ INLINE T_t_v tanh_map_at(
 
 #if BUILD_tanh_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(tanh_transpose)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(tanh_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -122,7 +123,8 @@ ENTRY(tanh_transpose)(const Geometry geometry, __global const T_t *restrict x, _
 
 #if BUILD_tanh_map
 // Vectors along one axis.
-ENTRY(tanh_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(tanh_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -180,7 +182,8 @@ INLINE T_t tanh_lookup_at(
 
 #if BUILD_tanh_lookup
 // Looks each element up in a table of all results.
-ENTRY(tanh_lookup)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(tanh_lookup)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -210,7 +210,7 @@ class TanhOp(Op):
 OP = TanhOp
 
 DIGESTS = {
-    "_tanh.cl": "f6b239c1870c7a0576a650abb600180966a2f48b7689a3663322f8965ffa59b6",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_tanh.cl": "252855fb68a2eec65d6671a0fae895e67c638fab37db08bd8666ec449f0b3738",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

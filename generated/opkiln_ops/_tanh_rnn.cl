@@ -99,10 +99,11 @@ void tanh_rnn_1_contraction_at_sum(const Geometry *g, __global const T_t *restri
     tanh_rnn_1_contraction_at(g, bias_, x_, w_, rnn_fed_, p, 1, true, AS(T_wide_t, total));
 }
 
-ENTRY(tanh_rnn_1_contraction)(const Geometry geometry, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict rnn_fed_) {
+ENTRY(tanh_rnn_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict rnn_fed_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -310,7 +311,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(tanh_rnn_1_contraction)(const Geometry geometry, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict rnn_fed_) {
+ENTRY(tanh_rnn_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict rnn_fed_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -418,7 +420,8 @@ INLINE void tanh_rnn_1_row_at(
 
 #if BUILD_tanh_rnn_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(tanh_rnn_1_split_row)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed, __global ulong *workspace) {
+ENTRY(tanh_rnn_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -452,7 +455,8 @@ ENTRY(tanh_rnn_1_split_row)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_tanh_rnn_1_row
 // A team for each row, with vectors along it.
-ENTRY(tanh_rnn_1_row)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+ENTRY(tanh_rnn_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -507,7 +511,8 @@ INLINE void tanh_rnn_1_column_at(
 
 #if BUILD_tanh_rnn_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(tanh_rnn_1_split_column)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed, __global ulong *workspace) {
+ENTRY(tanh_rnn_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed, __global ulong *workspace) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -541,7 +546,8 @@ ENTRY(tanh_rnn_1_split_column)(const Geometry geometry, __global const T_t *rest
 
 #if BUILD_tanh_rnn_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(tanh_rnn_1_column)(const Geometry geometry, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+ENTRY(tanh_rnn_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -644,7 +650,8 @@ INLINE T_t_v tanh_rnn_2_map_at(
 
 #if BUILD_tanh_rnn_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(tanh_rnn_2_transpose)(const Geometry geometry, __global const T_t *restrict h0, __global T_t *restrict rnn_state_pair) {
+ENTRY(tanh_rnn_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict h0, __global T_t *restrict rnn_state_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -730,7 +737,8 @@ ENTRY(tanh_rnn_2_transpose)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_tanh_rnn_2_map
 // Vectors along one axis.
-ENTRY(tanh_rnn_2_map)(const Geometry geometry, __global const T_t *restrict h0, __global T_t *restrict rnn_state_pair) {
+ENTRY(tanh_rnn_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict h0, __global T_t *restrict rnn_state_pair) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -911,10 +919,11 @@ void tanh_rnn_3_contraction_at_sum(const Geometry *g, __global const T_wide_t *r
     tanh_rnn_3_contraction_at(g, rnn_fed_, r_, rnn_state_pair_, y_, p, 1, true, AS(T_wide_t, total));
 }
 
-ENTRY(tanh_rnn_3_contraction)(const Geometry geometry, __global const T_wide_t *restrict rnn_fed_, __global const T_t *restrict r_, __global T_t *restrict rnn_state_pair_, __global T_t *restrict y_) {
+ENTRY(tanh_rnn_3_contraction)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict rnn_fed_, __global const T_t *restrict r_, __global T_t *restrict rnn_state_pair_, __global T_t *restrict y_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1122,7 +1131,8 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(tanh_rnn_3_contraction)(const Geometry geometry, __global const T_wide_t *restrict rnn_fed_, __global const T_t *restrict r_, __global T_t *restrict rnn_state_pair_, __global T_t *restrict y_) {
+ENTRY(tanh_rnn_3_contraction)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict rnn_fed_, __global const T_t *restrict r_, __global T_t *restrict rnn_state_pair_, __global T_t *restrict y_) {
+    LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
     ix batch = get_group_id(0);
@@ -1233,7 +1243,8 @@ INLINE void tanh_rnn_3_row_at(
 
 #if BUILD_tanh_rnn_3_row
 // A team for each row, with vectors along it.
-ENTRY(tanh_rnn_3_row)(const Geometry geometry, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r, __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+ENTRY(tanh_rnn_3_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r, __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1291,7 +1302,8 @@ INLINE void tanh_rnn_3_column_at(
 
 #if BUILD_tanh_rnn_3_column
 // A team for each few columns, with vectors across them.
-ENTRY(tanh_rnn_3_column)(const Geometry geometry, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r, __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+ENTRY(tanh_rnn_3_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r, __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1397,7 +1409,8 @@ INLINE T_t_v tanh_rnn_4_map_at(
 
 #if BUILD_tanh_rnn_4_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(tanh_rnn_4_transpose)(const Geometry geometry, __global const T_t *restrict rnn_state_pair, __global T_t *restrict h) {
+ENTRY(tanh_rnn_4_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict rnn_state_pair, __global T_t *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -1483,7 +1496,8 @@ ENTRY(tanh_rnn_4_transpose)(const Geometry geometry, __global const T_t *restric
 
 #if BUILD_tanh_rnn_4_map
 // Vectors along one axis.
-ENTRY(tanh_rnn_4_map)(const Geometry geometry, __global const T_t *restrict rnn_state_pair, __global T_t *restrict h) {
+ENTRY(tanh_rnn_4_map)(GEOMETRY_PARAMETER, __global const T_t *restrict rnn_state_pair, __global T_t *restrict h) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

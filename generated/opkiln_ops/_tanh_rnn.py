@@ -40,10 +40,12 @@ def plan(call: Call) -> None:
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
-    few_rows = I_ >= 32768 and 2 * target.compute_units > L * B * H
-    few_columns = few_rows or (I_ >= 1024 and (abs(planning.at(planning.row_major((L, B, I_)), 2)) > 1 or abs(planning.at(planning.row_major((H, I_)), 1)) > 1) and (L * B * H * I_ >= 262144 and 256 * target.compute_units > L * B * H if target.gpu else L * B * H >= 1024))
-    most_parts = max(min(I_ // 32, 64) if not target.gpu and L * B * H >= 1024 else min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(L * B * H, 1))), 1024), 3) if call.wants(f"tanh_rnn_1_split_row_{form_name}", few_rows) or call.wants(f"tanh_rnn_1_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((max(L * B * H, 0) * planning.BYTES[planning.WIDE[call.types["T"]]], max(2 * B * H, 0) * planning.BYTES[call.types["T"]], most_parts * (L * B * H) * 8), (0, 1, 0), (2, 3, 0))
+    few_rows = I_ >= 32768 and 2 * target.compute_units > L * B * H and not (I_ <= 442368 and (not target.gpu or L * B * H >= 16384) and planning.floordiv(L * B * H * I_, 12 if target.gpu else 4) >= planning.at(planning.span((L * B * I_, H * I_)), 1))
+    part = L * B * H * I_
+    part_2 = not (I_ <= 442368 and (not target.gpu or L * B * H >= 16384) and planning.floordiv(part, 12 if target.gpu else 4) >= planning.at(planning.span((L * B * I_, H * I_)), 1))
+    few_columns = few_rows or (I_ >= 1024 and (abs(planning.at(planning.row_major((L, B, I_)), 2)) > 1 or abs(planning.at(planning.row_major((H, I_)), 1)) > 1) and part_2 and (part >= 262144 and 256 * target.compute_units > L * B * H if target.gpu else L * B * H >= 1024 and min(min(I_ // 32, 64), planning.floordiv(H * planning.BYTES[call.types["T"]] + L * B * I_ * planning.BYTES[call.types["T"]] + H * I_ * planning.BYTES[call.types["T"]], max(L * B * H * 8, 1))) >= 3))
+    most_parts = max(min(min(I_ // 32, 64), planning.floordiv(H * planning.BYTES[call.types["T"]] + L * B * I_ * planning.BYTES[call.types["T"]] + H * I_ * planning.BYTES[call.types["T"]], max(L * B * H * 8, 1))) if not target.gpu and L * B * H >= 1024 else min(min(planning.floordiv(I_, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(L * B * H, 1))), 1024), 3) if call.wants(f"tanh_rnn_1_split_row_{form_name}", few_rows) or call.wants(f"tanh_rnn_1_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((max(L * B * H, 0) * planning.BYTES[planning.WIDE[call.types["T"]]], max(2 * B * H, 0) * planning.BYTES[call.types["T"]], most_parts * (L * B * H * 8)), (0, 1, 0), (2, 3, 0))
     rnn_fed = planning.temp(planning.WIDE[call.types["T"]], (L, B, H), planning.at(offsets, 0))
     rnn_state_pair = planning.temp(call.types["T"], (2, B, H), planning.at(offsets, 1))
     call.reserve(planning.at(offsets, 3))
@@ -83,9 +85,9 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*rnn_fed_at, *w_at), ()))
             output_forms = (*rnn_fed_at, *rnn_fed_at, *bias_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_2 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904, planning.ceildiv(part_2 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_2 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"tanh_rnn_1_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
             width = call.knob(f"tanh_rnn_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 and columns > 16 else 16)
             slab = call.knob(f"tanh_rnn_1_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[planning.WIDE[call.types["T"]]]), 8))
@@ -360,9 +362,9 @@ def plan(call: Call) -> None:
                 return
 
             widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part = planning.step(axes, h0_at, 0) == 0
-            part_2 = planning.step(axes, rnn_state_pair_at, 0) == 0
-            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, h0_at, 0) == 1) and (part_2 or planning.step(axes, rnn_state_pair_at, 0) == 1)) and ((part or planning.aligned(axes, h0_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, rnn_state_pair_at, 1, (), widest_2)))
+            part_3 = planning.step(axes, h0_at, 0) == 0
+            part_4 = planning.step(axes, rnn_state_pair_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, h0_at, 0) == 1) and (part_4 or planning.step(axes, rnn_state_pair_at, 0) == 1)) and ((part_3 or planning.aligned(axes, h0_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, rnn_state_pair_at, 1, (), widest_2)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"tanh_rnn_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"tanh_rnn_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -385,8 +387,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_3 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_3) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_3
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"tanh_rnn_2_map_{form_name}", "RANK", 1)
@@ -455,9 +457,9 @@ def plan(call: Call) -> None:
                 right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *r_at), ()), planning.collapse(batch, (*rnn_state_pair_at, *r_at), ()))
                 output_forms = (*rnn_state_pair_at, *rnn_state_pair_at, *rnn_fed_at, *y_at)
                 output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-                part = math.prod(batch) * planning.ceildiv(rows, 128)
-                part_2 = math.prod(batch) * planning.ceildiv(rows, 64)
-                best = min(min(min(min(planning.ceildiv(part * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904, planning.ceildiv(part_2 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_2 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+                part_3 = math.prod(batch) * planning.ceildiv(rows, 128)
+                part_4 = math.prod(batch) * planning.ceildiv(rows, 64)
+                best = min(min(min(min(planning.ceildiv(part_3 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904, planning.ceildiv(part_4 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_3 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 else 4611686018427387904), planning.ceildiv(part_4 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
                 height = call.knob(f"tanh_rnn_3_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
                 width = call.knob(f"tanh_rnn_3_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[planning.WIDE[call.types["T"]]] <= 4 and columns > 16 else 16)
                 slab = call.knob(f"tanh_rnn_3_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[planning.WIDE[call.types["T"]]]), 8))
@@ -655,9 +657,9 @@ def plan(call: Call) -> None:
                 return
 
             widest_2 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part = planning.step(axes, rnn_state_pair_at, 0) == 0
-            part_2 = planning.step(axes, h_at, 0) == 0
-            in_words = widest_2 <= planning.at(axes, 0) and ((part or planning.step(axes, rnn_state_pair_at, 0) == 1) and (part_2 or planning.step(axes, h_at, 0) == 1)) and ((part or planning.aligned(axes, rnn_state_pair_at, 1, (), widest_2)) and (part_2 or planning.aligned(axes, h_at, 1, (), widest_2)))
+            part_3 = planning.step(axes, rnn_state_pair_at, 0) == 0
+            part_4 = planning.step(axes, h_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, rnn_state_pair_at, 0) == 1) and (part_4 or planning.step(axes, h_at, 0) == 1)) and ((part_3 or planning.aligned(axes, rnn_state_pair_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, h_at, 1, (), widest_2)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"tanh_rnn_4_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"tanh_rnn_4_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else widest_2 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -680,8 +682,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 1
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_3 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_3) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_3
+                part_5 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_5) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_5
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"tanh_rnn_4_map_{form_name}", "RANK", 1)
@@ -765,8 +767,8 @@ class TanhRnnOp(Op):
 OP = TanhRnnOp
 
 DIGESTS = {
-    "_tanh_rnn.cl": "503f581fc42700ff2f8dcc8326c1abf841b84e47c06d311cf5e9211a97a588cf",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_tanh_rnn.cl": "f281a5973c2aaf9d1a386ba1cb8f6111a8df69128742ebfeb63b75e88cbb796f",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/recurrent.op": "0e20885ae8493bf54349d26b3335e5ea2a6158ecaa4de9594334202702c3ad43",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -45,7 +45,8 @@ INLINE void top_k_1_map_at(
 
 #if BUILD_top_k_1_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(top_k_1_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict keys, __global i32 *restrict places, __global uint *status, const uint token) {
+ENTRY(top_k_1_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict keys, __global i32 *restrict places, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -109,7 +110,8 @@ INLINE void top_k_1_map_masked_at(
 
 #if BUILD_top_k_1_map_masked
 // Vectors along one axis.
-ENTRY(top_k_1_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict keys, __global i32 *restrict places, __global uint *status, const uint token) {
+ENTRY(top_k_1_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict keys, __global i32 *restrict places, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -284,7 +286,7 @@ __kernel void top_k_1_general(const Geometry geometry, __global const T_t *restr
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -372,7 +374,8 @@ INLINE void top_k_2_stencil_at(
 
 #if BUILD_top_k_2_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(top_k_2_stencil)(const Geometry geometry, __global T_t *restrict keys, __global i32 *restrict places) {
+ENTRY(top_k_2_stencil)(GEOMETRY_PARAMETER, __global T_t *restrict keys, __global i32 *restrict places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -520,7 +523,8 @@ INLINE void top_k_2_stencil_masked_at(
 
 #if BUILD_top_k_2_stencil_masked
 // Vectors along one axis.
-ENTRY(top_k_2_stencil_masked)(const Geometry geometry, __global T_t *restrict keys, __global i32 *restrict places) {
+ENTRY(top_k_2_stencil_masked)(GEOMETRY_PARAMETER, __global T_t *restrict keys, __global i32 *restrict places) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -573,7 +577,7 @@ ENTRY(top_k_2_stencil_masked)(const Geometry geometry, __global T_t *restrict ke
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, f64)
-#define T_derived2_t f64
+#define T_derived2_t f64_t
 #else
 #define T_derived2_t f32
 #endif
@@ -808,7 +812,8 @@ INLINE void top_k_3_map_at(
 
 #if BUILD_top_k_3_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(top_k_3_map)(const Geometry geometry, __global const T_t *restrict keys, __global const i32 *restrict places, __global T_t *restrict my_values, __global i64 *restrict indices, __global uint *status, const uint token) {
+ENTRY(top_k_3_map)(GEOMETRY_PARAMETER, __global const T_t *restrict keys, __global const i32 *restrict places, __global T_t *restrict my_values, __global i64 *restrict indices, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -896,7 +901,8 @@ INLINE void top_k_3_map_masked_at(
 
 #if BUILD_top_k_3_map_masked
 // Vectors along one axis.
-ENTRY(top_k_3_map_masked)(const Geometry geometry, __global const T_t *restrict keys, __global const i32 *restrict places, __global T_t *restrict my_values, __global i64 *restrict indices, __global uint *status, const uint token) {
+ENTRY(top_k_3_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict keys, __global const i32 *restrict places, __global T_t *restrict my_values, __global i64 *restrict indices, __global uint *status, const uint token) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -549,8 +549,8 @@ class TopKOp(Op):
 OP = TopKOp
 
 DIGESTS = {
-    "_top_k.cl": "0a0620ff21659ab67a5db95e08620e6dcc34cd78cbfd198db01606b927b1a383",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_top_k.cl": "f641dfc5e3176716681f9e79e1fdf00a2406c2f9a1588f1f6e534bb367d07ef8",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/detection.op": "ef80c7132d03d731e9155e3f235d579c071b10b5f8da7364ca5fc3a9f898208e",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
 }

@@ -62,7 +62,8 @@ INLINE void upsample_zeros_map_at(
 
 #if BUILD_upsample_zeros_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(upsample_zeros_map)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(upsample_zeros_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -144,7 +145,8 @@ INLINE void upsample_zeros_map_masked_at(
 
 #if BUILD_upsample_zeros_map_masked
 // Vectors along one axis.
-ENTRY(upsample_zeros_map_masked)(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
+ENTRY(upsample_zeros_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

@@ -47,7 +47,8 @@ INLINE T_t_v where_map_at(
 
 #if BUILD_where_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(where_transpose)(const Geometry geometry, __global const C_t *restrict cond, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(where_transpose)(GEOMETRY_PARAMETER, __global const C_t *restrict cond, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else
@@ -133,7 +134,8 @@ ENTRY(where_transpose)(const Geometry geometry, __global const C_t *restrict con
 
 #if BUILD_where_map
 // Vectors along one axis.
-ENTRY(where_map)(const Geometry geometry, __global const C_t *restrict cond, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+ENTRY(where_map)(GEOMETRY_PARAMETER, __global const C_t *restrict cond, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
 #else

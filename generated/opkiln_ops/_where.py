@@ -200,7 +200,7 @@ class WhereOp(Op):
 OP = WhereOp
 
 DIGESTS = {
-    "_where.cl": "cc5510b6ac83ac71be9e16a5ae8c7161492c872a6429b6dc15f0e0d020917f05",
-    "prelude.cl": "231fd9da7c62aa88b3d31bc3d1f6c6c164b1857bf636718e95b16bb832047199",
+    "_where.cl": "9667a50b1729ca2ab80bc1b416745bf166bfb7878e7236c05eb21a1a99f8ac76",
+    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

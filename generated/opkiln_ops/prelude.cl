@@ -22,6 +22,9 @@
 // RANK   how many merged axes there are at most
 // INDEX  how many bits index arithmetic has
 // GROUP  how many work-items a group has
+// USES_F64 whether the kernel computes in f64, where its TYPE options do not say so
+// GEOMETRY_IN_BUFFER whether the first argument is a buffer that holds the geometry. Hosts set it if the arguments
+//        would otherwise exceed CL_DEVICE_MAX_PARAMETER_SIZE
 // RUNG_SIZE how many values each rung of a sum's ladder takes. Only checks set it, to reach the top with short sums
 // NVIDIA an NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64
 #ifndef VEC
@@ -75,6 +78,12 @@
 #ifndef GROUP
 #define GROUP 1
 #endif
+#ifndef USES_F64
+#define USES_F64 0
+#endif
+#ifndef GEOMETRY_IN_BUFFER
+#define GEOMETRY_IN_BUFFER 0
+#endif
 #ifndef RUNG_SIZE
 #define RUNG_SIZE 64
 #endif
@@ -84,6 +93,21 @@
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#define f64_t f64
+#elif USES_F64
+#error the device does not have f64
+#else
+// Only code that this build never runs has the type, but that must compile too.
+#define f64_t f32
+#endif
+#define f64_t_v LANES(f64_t)
+
+#if GEOMETRY_IN_BUFFER
+#define GEOMETRY_PARAMETER __global const Geometry *restrict geometry_
+#define LOAD_GEOMETRY const Geometry geometry = *geometry_;
+#else
+#define GEOMETRY_PARAMETER const Geometry geometry
+#define LOAD_GEOMETRY
 #endif
 
 // NVIDIA's compiler takes inline PTX, which reaches what OpenCL C 1.2 has no name for.
