@@ -98,6 +98,7 @@ def test_two_ops_of_one_name_are_refused(command):
         (["sofmax", "-o", "out"], "did you mean 'softmax'"),
         (["notes.txt", "-o", "out"], "ends in .op"),
         (["empty", "-o", "out"], "holds no .op file"),
+        (["blank.op", "-o", "out"], "no op in blank.op"),
         (["a.op", "-o", "notes.txt"], "is a file"),
         (["a.op", "-o", "notes.txt/out"], "notes.txt"),
         (["a.op", "-o", "taken"], "did not write"),
@@ -109,6 +110,7 @@ def test_a_bad_path_is_named(command, words, message):
     Path("a.op").write_text(spec("first"))
     Path("notes.txt").write_text("notes")
     Path("empty").mkdir()
+    Path("blank.op").touch()
     Path("taken").mkdir()
     Path("taken/__init__.py").write_text("mine")
     before = snapshot(".")

@@ -65,11 +65,14 @@ def _changes(arguments: argparse.Namespace) -> writing.Changes:
     generator = Generator(arguments.target, tuple(sorted(set(arguments.host) - {"python"})), arguments.templates)
     paths = spec_paths(arguments.specs)
     try:
-        files = generator.assemble(parts_of(generator, paths))
+        parts = parts_of(generator, paths)
+        files = generator.assemble(parts)
     except Exception as error:
         if arguments.templates and (place := _place_in(arguments.templates, error)):
             raise CommandError(f"{place}: {error}") from error
         raise
+    if not any(part.ops for part in parts):
+        raise CommandError(f"there is no op in {', '.join(arguments.specs)}, so there is nothing to generate")
     # A spec may import any of its neighbours.
     folders = {folder for path in paths for folder in (path.parent.resolve(), path.resolve().parent)}
     if (arguments.output / "specs").resolve() in folders:
