@@ -20,11 +20,13 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/opkiln fmt --check $(SPECS) examples/demo
+	$(BIN)/opkiln fmt --check $(SPECS) examples/demo dsl/probe.op
 	$(BIN)/opkiln gen dsl/ops -o generated/opkiln_ops --check
+	$(BIN)/opkiln gen dsl/probe.op -o generated/opkiln_probe --check
 
 gen: $(VENV)/.has-opkiln
 	$(BIN)/opkiln gen dsl/ops -o generated/opkiln_ops
+	$(BIN)/opkiln gen dsl/probe.op -o generated/opkiln_probe
 
 docs: setup
 	$(BIN)/python -m scripts.operators_page

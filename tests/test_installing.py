@@ -20,6 +20,7 @@ FOLDERS = {
     "dsl/ops": "opkiln/specs",
     "templates": "opkiln/templates",
     "generated/opkiln_ops": "opkiln_ops",
+    "generated/opkiln_probe": "opkiln_probe",
     "runtime/opkiln_runtime": "opkiln_runtime",
 }
 OFFLINE = ["-q", "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
@@ -130,8 +131,9 @@ def test_gen_check_and_run_work_on_a_users_spec(installed, request, tmp_path):
 def test_a_generated_package_needs_only_the_runtime_pyopencl_and_numpy(from_wheel, project):
     script = """
 import sys
-# pyopencl's own dependencies are among these.
-ALLOWED = {"my_ops", "opkiln_runtime", "numpy", "pyopencl", "pytools", "platformdirs", "siphash24", "typing_extensions"}
+ALLOWED = {"my_ops", "opkiln_runtime", "opkiln_probe", "numpy", "pyopencl"}
+# pyopencl's own dependencies.
+ALLOWED |= {"pytools", "platformdirs", "siphash24", "typing_extensions"}
 
 class Bare:
     def find_spec(name, path=None, target=None):

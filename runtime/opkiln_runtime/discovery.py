@@ -42,7 +42,7 @@ class Finding(NamedTuple):
     platform: str
     kind: str
     driver: str
-    # Why it cannot be used, or None if a kernel built and ran on it.
+    # Why it cannot be used, or None if it passed the probe.
     problem: str | None
 
 
@@ -57,7 +57,7 @@ def survey() -> list[Finding]:
 
 
 def device(which: str | None = None, *, queue: Any = None) -> Device:
-    """The best device on which a kernel really builds and runs.
+    """The best device on which test kernels build and give right results.
 
     `which`, or else OPKILN_DEVICE, narrows the choice to "cpu", "gpu", "oclgrind", or the devices with that
     text in their or their platform's name. "gles" opens an OpenGL ES context instead. With `queue`, all work
@@ -105,9 +105,10 @@ def _on_queue(queue: Any) -> Device:
 
 
 def _ranked() -> list[Any]:
-    def rank(each: Any) -> tuple[int, bool, bool]:
-        # A GPU with memory of its own is the faster one. Otherwise the loader's order stands.
-        return _KINDS.index(drivers.kind(each)), bool(each.host_unified_memory), drivers.is_dated(each)
+    def rank(each: Any) -> tuple[int, bool, int]:
+        # A GPU with memory of its own is the faster one.
+        kind = drivers.kind(each)
+        return _KINDS.index(kind), kind != "cpu" and bool(each.host_unified_memory), drivers.standing(each)
 
     _need_pyopencl()
     return sorted(drivers.installed(), key=rank)
@@ -128,7 +129,8 @@ def _choose(which: str) -> Device:
         if not candidates:
             raise DeviceError("Oclgrind was not found. On Debian and Ubuntu, install the package oclgrind.")
     problems = []
-    for each in candidates:
+    # One that has failed before gets another trial only if no other works.
+    for each in sorted(candidates, key=probe.has_failed):
         try:
             if (problem := _problem(each)) is None:
                 return _open(each)
@@ -136,7 +138,7 @@ def _choose(which: str) -> Device:
             problem = str(error)
         problems.append(f"  {each.name} ({each.platform.name}): {problem}")
     if problems:
-        raise DeviceError("\n".join(["no OpenCL device could build and run a kernel:", *problems, _ADVICE]))
+        raise DeviceError("\n".join(["no OpenCL device passed its test:", *problems, _ADVICE]))
     if others := ", ".join(f"{each.name} ({drivers.kind(each)})" for each in _ranked()):
         asked = f"OPKILN_DEVICE={which}" if which == os.environ.get("OPKILN_DEVICE", "").lower() else repr(which)
         raise DeviceError(f"no device matches {asked}. The devices are: {others}. {_ADVICE}")

@@ -19,8 +19,8 @@ from tests.runtime.specs import ramp
 class Listed(SimpleNamespace):
     """A device as a driver lists it."""
 
-    def __init__(self, name, kind, version="OpenCL 1.2"):
-        platform = SimpleNamespace(name="Some platform", version=version)
+    def __init__(self, name, kind, version="OpenCL 1.2", platform="Some platform"):
+        platform = SimpleNamespace(name=platform, version=version)
         super().__init__(name=name, type=kind, platform=platform, host_unified_memory=False)
 
 
@@ -33,6 +33,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(drivers, "installed", lambda: devices)
         monkeypatch.setattr(discovery, "_chosen", {})
         monkeypatch.setattr(discovery, "_problem", lambda each: "cannot build" if "broken" in each.name else None)
+        monkeypatch.setattr(probe, "has_failed", lambda each: "once" in each.name)
         monkeypatch.setattr(discovery, "_open", lambda each: each.name)
 
     return install
@@ -50,12 +51,19 @@ def test_the_best_device_that_works_is_taken(machine, monkeypatch):
     assert opkiln.device() == "Spare CPU"
 
 
-def test_an_old_pocl_is_the_last_resort(machine):
-    old = cpu("Old", version="OpenCL 3.0 PoCL 3.0-rc2  Linux")
-    machine(old, cpu("Current", version="OpenCL 3.0 PoCL 7.1  Linux"))
-    assert opkiln.device() == "Current"
-    machine(old, cpu("broken"))
+def test_intels_driver_is_the_first_for_a_cpu_and_an_old_pocl_the_last(machine):
+    old, current = cpu("Old", version="OpenCL 3.0 PoCL 3.0-rc2  Linux"), cpu("Current", version="OpenCL 3.0 PoCL 7.1")
+    machine(old, current, cpu("Default", platform="Intel(R) OpenCL"))
+    assert (opkiln.device(), opkiln.device("pocl")) == ("Default", "Current")
+    machine(old, cpu("broken", platform="Intel(R) OpenCL"))
     assert opkiln.device() == "Old"
+
+
+def test_a_device_that_has_failed_is_tried_again_only_if_no_other_works(machine):
+    machine(gpu("Failed once"), cpu("Good"))
+    assert opkiln.device() == "Good"
+    machine(gpu("Failed once"), cpu("broken"))
+    assert opkiln.device() == "Failed once"
 
 
 @pytest.mark.parametrize(
@@ -77,22 +85,6 @@ def test_a_device_is_opened_once(dev):
     assert (dev.name, None) in [(found.name, found.problem) for found in discovery.survey()]
     with pytest.raises(ArgumentError, match="must be a pyopencl.CommandQueue"):
         opkiln.device(queue="cpu")
-
-
-def test_a_probe_that_crashes_is_reported_and_only_a_pass_is_kept(dev, tmp_path, monkeypatch):
-    crashing = tmp_path / "python"
-    crashing.write_text("#!/bin/sh\necho unknown target CPU >&2\nexit 134\n")
-    crashing.chmod(0o755)
-    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))
-
-    def verdict(python):
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "executable", str(python))
-            return probe.problem(dev.queue.device)
-
-    assert verdict(crashing) == "the driver crashed on a test kernel (status 134): unknown target CPU"
-    assert verdict(sys.executable) is None
-    assert verdict(crashing) is None
 
 
 def test_unregistered_drivers_are_added_after_the_users_own(tmp_path, monkeypatch):

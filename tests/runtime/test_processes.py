@@ -8,6 +8,7 @@ import pytest
 
 import opkiln
 from opkiln_runtime import storage
+from opkiln_runtime.opencl import drivers
 from tests.runtime.specs import output_of, run_python, start_python
 
 CALL = """
@@ -24,7 +25,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's pr
 def filled_cache(tmp_path_factory):
     """A cache that eight processes filled at once."""
     folder = tmp_path_factory.mktemp("cache")
-    opkiln.device()
+    if drivers.is_pocl(opkiln.device().queue.device):
+        pytest.skip("PoCL caches its programs itself")
     # With the probe's verdict at hand, all eight get to the program at about the same time.
     shutil.copytree(storage.folder() / "devices", folder / "devices")
     processes = [start_python(CALL, OPKILN_CACHE_DIR=folder) for _ in range(8)]

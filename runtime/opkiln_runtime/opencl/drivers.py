@@ -150,9 +150,12 @@ def is_pocl(device: Any) -> bool:
     return bool(device.platform.name == "Portable Computing Language")
 
 
-def is_dated(device: Any) -> bool:
-    """Whether the driver is a PoCL before 7. Those miscompile some kernels, which no short probe is sure to hold."""
-    return bool(re.search(r"\bPoCL [0-6]\.", device.platform.version))
+def standing(device: Any) -> int:
+    """Orders the drivers of like devices, lowest first. The loader's own order is that of a folder's entries."""
+    if kind(device) == "cpu" and device.platform.name.startswith("Intel"):
+        return 0
+    # PoCL 3 miscompiles some kernels that no short probe is sure to hold, and the first that is tested since is 7.
+    return 2 if re.search(r"\bPoCL [0-6]\.", device.platform.version) else 1
 
 
 @functools.cache

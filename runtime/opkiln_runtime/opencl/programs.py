@@ -94,12 +94,10 @@ class Programs:
         except (cl.Error, DeviceError) as error:
             raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
         self.compiled += 1
-        if drivers.kind(self._device) != "simulator":
+        # PoCL has a cache of its own, and would compile the kernel once more to give us its binary.
+        if drivers.kind(self._device) != "simulator" and not drivers.is_pocl(self._device):
             self._save(entry, program)
         return kernel
-
-    def save_pending(self) -> None:
-        """Nothing waits to be saved."""
 
     def _save(self, entry: str, program: Any) -> None:
         if not storage.can_write(storage.folder() / "programs"):
