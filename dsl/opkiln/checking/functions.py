@@ -18,7 +18,7 @@ from opkiln.checking.signature import Argument
 from opkiln.checking.values import WHOLE, Loose, Number, Saturate, Value, View, unexpected
 from opkiln.ir import build
 from opkiln.ir.build import apply
-from opkiln.ir.expressions import TRUE, Expr, new_index
+from opkiln.ir.expressions import TRUE, Expr, Rare, new_index
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import INT, TRUTH, Scalar, Type, derive
 
@@ -154,6 +154,9 @@ FUNCTIONS: dict[str, Function] = {
     "clamp": Function("value, low, high", _clamp),
     "ceildiv": Function("a, b", _ceildiv),
     "saturate": Function("value, type?", _saturate),
+    "rarely": Function(
+        "condition", lambda cx, test: Rare(TRUTH, "rare", operands.condition(cx, test.value, test.span))
+    ),
     "code": Function("read", lambda cx, read: code_of(cx, _number(cx, read))),
     "present": Function("tensor", lambda _, tensor: _view(tensor).present),
     "shape": Function("tensor", lambda _, tensor: _view(tensor).shape),

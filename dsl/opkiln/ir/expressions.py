@@ -219,6 +219,10 @@ class Named(Expr):
         return self.value.vector
 
 
+class Rare(Named):
+    """`rarely(value)`. Like a name, it changes no value: it tells the schedules that the condition seldom holds."""
+
+
 class Apply(Expr):
     """An operation from `opkiln.ir.operations`. Build it with `opkiln.ir.build.apply`."""
 

@@ -44,6 +44,7 @@ from opkiln.lowering.nodes import (
     Option,
     Position,
     Quotient,
+    Rarely,
     Watch,
 )
 from opkiln.lowering.static import Statics, conjuncts, is_slow
@@ -230,6 +231,8 @@ class _Builder:
                 return self._fold(node, scope, placed.inner[-1])
             case Apply(operation="select"):
                 return self._select(node, scope, *placed.inner[-2:])
+            case Rarely(test=test):
+                return [], build.apply("and", self._is_known(test), self._value(test, scope))
             case Access():
                 return [], self._memory(scope).read(node)
             case Position(form=form) if self._lanes.along == "listed":
@@ -250,10 +253,21 @@ class _Builder:
                 return [], Helper(INT, f"pick_{name}{'_v' * varies(value)}", (word("g"), value), varies(value))
         return [], node.rebuilt(lambda child: self._value(child, scope))
 
+    def _is_known(self, node: Expr) -> Expr:
+        """Whether a node has its value. In a split kernel's early launches, the passes that it needs have not run."""
+        passes = self._placement.passes
+        needed = sum(each.level <= self._placement.level[node] for each in passes)
+        return build.any_of(map(_runs, range(needed, len(passes) + 1))) if needed else TRUE
+
     def _select(self, node: Apply, scope: Scope, taken: Scope, untaken: Scope) -> tuple[list[Statement], Expr]:
         condition = self._value(node.operands[0], scope)
         first, second = self._statements(taken), self._statements(untaken)
         a, b = self._value(node.operands[1], taken), self._value(node.operands[2], untaken)
+        if isinstance(node.operands[0], Rarely) and varies(condition):
+            result = self._variable(node)
+            mend = Assign(result, Apply(node.type, "select", (condition, splat(a), result)))
+            rare = Branch(Helper(TRUTH, "ANY", (condition,)), (*first, mend))
+            return [*second, Define(result, splat(b), False), rare], result
         if not (first or second) or self._takes_both(node, condition, taken, untaken):
             return [*first, *second], Apply(node.type, "select", (condition, a, b))
         result = self._variable(node)
@@ -278,6 +292,8 @@ class _Builder:
 
     def _takes_both(self, select: Apply, condition: Expr, taken: Scope, untaken: Scope) -> bool:
         """Whether a choice had better compute both its sides than branch."""
+        if isinstance(select.operands[0], Rarely):
+            return False
         if varies(condition):
             # Lanes that disagree need both sides, so only a costly side is worth a test.
             return not any(map(self._is_costly, _inside(taken) + _inside(untaken)))

@@ -24,6 +24,7 @@ from opkiln.ir.expressions import (
     Index,
     Load,
     Named,
+    Rare,
     Reduce,
     Symbol,
     Tensor,
@@ -51,6 +52,7 @@ from opkiln.lowering.nodes import (
     Option,
     Position,
     Quotient,
+    Rarely,
     Watch,
     Write,
 )
@@ -155,6 +157,8 @@ class BlockLowering:
         return self._done[node]
 
     def _lower(self, node: Expr) -> Expr:
+        if isinstance(node, Rare) and not node.on_host:
+            return Rarely(TRUTH, self.lower(node.value))
         if isinstance(node, Named | Checked):
             lowered = self.lower(node.value)
             if isinstance(node, Named):

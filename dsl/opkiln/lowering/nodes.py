@@ -121,6 +121,12 @@ class Access(Expr):
         return (self.position,)
 
 
+class Rarely(Expr):
+    """A test that seldom holds."""
+
+    test: Expr
+
+
 class Watch(Expr):
     """The largest value, from 0, that `watched` takes in the course of a fold."""
 

@@ -9,7 +9,7 @@ from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Apply, Attribute, Const, Convert, Expr, Named, Symbol, TypeTest, walk
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
-from opkiln.lowering.nodes import Field, Host, Option
+from opkiln.lowering.nodes import Field, Host, Option, Rarely
 
 
 def option(node: Expr) -> Option | None:
@@ -107,6 +107,8 @@ def conjuncts(condition: Expr) -> list[Expr]:
     """The parts of a chain of `and`s."""
     if isinstance(condition, Named):
         return conjuncts(condition.value)
+    if isinstance(condition, Rarely):
+        return conjuncts(condition.test)
     if isinstance(condition, Apply) and condition.operation == "and":
         return [part for operand in condition.operands for part in conjuncts(operand)]
     return [] if condition is TRUE else [condition]

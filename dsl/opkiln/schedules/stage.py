@@ -36,6 +36,7 @@ from opkiln.kernel.placement import Pass, Placement
 from opkiln.lowering.blocks import AXIS, lower_exactly, lower_fast
 from opkiln.lowering.nodes import Access, Form, Limit, Lowered, Position
 from opkiln.lowering.products import Product, lower_product
+from opkiln.lowering.rarity import deferred
 from opkiln.lowering.spans import Spans
 from opkiln.lowering.static import is_function, needs, to_host
 from opkiln.lowering.widening import widened
@@ -213,6 +214,9 @@ class Stage:
         return lower_product(self.block) if self.abilities.has("contraction") and not self.sweep else None
 
     def _lowering(self, lowered: Lowered) -> Lowering:
+        # A driver that counts a work-item's rounds would stop one that runs through a long row alone.
+        if not self.abilities.counts_rounds:
+            lowered = deferred(lowered)
         if self.abilities.pinned.get("INDEX") == 32:
             lowered = widened(lowered)
         return Lowering(lowered, lay_out(lowered, self.reserved))
